@@ -22,7 +22,7 @@ from rich.table import Table
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import get_platform
-from hyper_parallel.platform.host import HostChannel
+from hyper_parallel.distributed.host import HostChannel
 
 Step = Callable[[], object]
 _QUIET_RANKS = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}

@@ -19,9 +19,9 @@ from torch.distributed.tensor import Replicate, Shard
 from benchmarks.harness import Row, count_calls, in_fast_dtype, run, take_turns
 from benchmarks.muon_workloads import WORKLOADS, Shapes, layers, parameters, sharded, textbook
 from hyper_parallel import get_platform
+from hyper_parallel.distributed.host import HostChannel
 from hyper_parallel.optim import MatrixView, Muon, NewtonSchulz, Pipeline
 from hyper_parallel.optim.plan import Settings, summarize_plan
-from hyper_parallel.platform.host import HostChannel
 
 TARGETS = {"smol": 0.85, "wide": 0.70, "many": 1.0}
 OURS, TORCH = "ours", "torch.optim.Muon"

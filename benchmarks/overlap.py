@@ -20,9 +20,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from benchmarks.harness import Row, Step, peak_bytes, run, take_turns
 from benchmarks.muon_workloads import WORKLOADS, parameters
 from hyper_parallel import get_platform
+from hyper_parallel.distributed.host import HostChannel
 from hyper_parallel.optim import Muon, Pipeline
 from hyper_parallel.platform import Handle
-from hyper_parallel.platform.host import HostChannel
 
 
 class SlowLink:

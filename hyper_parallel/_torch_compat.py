@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wra
 
 __all__ = ["DTensorSpec", "StridedShard", "is_wrapper_subclass"]
 
+chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
 foreach_addcdiv_ = torch._foreach_addcdiv_
 foreach_addcmul_ = torch._foreach_addcmul_
@@ -42,6 +43,9 @@ next_node_number = torch._C._autograd._get_sequence_nr
 backward_id = torch._C._current_graph_task_id
 """Identifies the call of backward that this thread is in; -1 outside one."""
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+backward_fills_grads = torch.autograd._is_checkpoint_valid
+"""False within `autograd.grad` and `backward(inputs=...)`."""
+is_profiling = torch.autograd._profiler_enabled
 call_when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
@@ -61,6 +65,16 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
         except (AttributeError, RuntimeError):
             continue
     return dist.default_pg_timeout
+
+
+def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:
+    """The object of the group's store, which torch holds until the group is destroyed, and no longer."""
+    entry = dist.distributed_c10d._world.pg_map.get(group)  # type: ignore[arg-type]
+    return entry[1] if entry else None
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    return group._get_backend(device).name()
 
 
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:

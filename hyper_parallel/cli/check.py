@@ -19,9 +19,9 @@ from hyper_parallel import __version__
 from hyper_parallel.cli.check_bandwidth import Bandwidth, measure_bandwidth
 from hyper_parallel.cli.check_training import training_checks
 from hyper_parallel.cli.launch import add_nproc_argument, launch, positive_int, should_launch, world_size
+from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.platform import Platform, get_platform
 from hyper_parallel.platform.contract import Outcome, run_contract, run_on_all_ranks
-from hyper_parallel.platform.host import HostChannel
 
 _FORMAT = 1
 
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         _print_json(report)
     if not report.ok:
         # The launcher ends all ranks once one fails, and rank 0 has to finish printing first.
-        HostChannel([_world()], "check").union(0)
+        Agreement([_world()], "check").meet("the end of the check")
     return 0 if report.ok else 1
 
 
@@ -81,7 +81,9 @@ def _check(platform: Platform, report: Report, timeout: int, text: _Text) -> Non
     text.line(", ".join(f"{name} {version}" for name, version in report.versions.items()))
     mesh = platform.init_mesh(timeout=timeout)
     mine = {"host": socket.gethostname(), "torch": torch.__version__, "hyper-parallel": __version__}
-    report.ranks = list(HostChannel([_world()], "check").gather(mine | platform.describe()).values())
+    report.ranks = list(
+        Agreement([_world()], "check").gather("the check", mine | platform.describe()).values()
+    )
     text.devices(report)
 
     def note(outcomes: list[Outcome]) -> None:

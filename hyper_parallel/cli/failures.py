@@ -10,8 +10,8 @@ import traceback
 from pathlib import Path
 
 from hyper_parallel.cli.launch import is_rank
+from hyper_parallel.distributed.host import PeerLost
 from hyper_parallel.platform import PlatformUnavailable
-from hyper_parallel.platform.host import PeerLost
 from hyper_parallel.train.errors import ConfigError, TrainError
 
 

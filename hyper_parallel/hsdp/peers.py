@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from hyper_parallel.platform.host import HostChannel, PeerLost
+from hyper_parallel.distributed.host import HostChannel, PeerLost
 
 
 class Peers:
@@ -74,7 +74,7 @@ class Peers:
     def require_same(self, subject: str, lines: list[str]) -> None:
         """Raise on every rank, with the first line that differs, unless all have the same `lines`."""
         with self.in_step(f"the comparison of {subject}"):
-            if self._channel.agree(lines):
+            if len(set(map(str, self._channel.gather(lines).values()))) == 1:
                 return
             by_rank = self._channel.gather(lines)
         for row in zip_longest(*by_rank.values(), fillvalue="nothing more"):

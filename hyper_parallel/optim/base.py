@@ -13,13 +13,13 @@ from torch.optim.optimizer import ParamsT
 
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.optim import state as stored
-from hyper_parallel.optim.agreement import Agreement
 from hyper_parallel.optim.elementwise import arithmetic_dtype, pass_elements
 from hyper_parallel.optim.gradients import all_finite, clip_each
 from hyper_parallel.optim.groups import ModelParams, ModelWatch
 from hyper_parallel.optim.options import MatrixView, Pipeline
 from hyper_parallel.optim.params import UNNAMED, Param, Ranks, settle_gradient
 from hyper_parallel.optim.rules import Rule
+from hyper_parallel.optim.step_check import StepCheck
 from hyper_parallel.platform.lookup import platform_for
 
 
@@ -67,7 +67,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._params_changed()
 
     def _params_changed(self) -> None:
-        self._agreement = Agreement(self._params, self._settings)
+        self._step_check = StepCheck(self._params, self._settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict) or isinstance(param_group.get("params"), set):
@@ -163,13 +163,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
             checked = arguments()
         except ValueError as error:
             problem = str(error)
-        self._agreement.confirm(rules, checked, problem)
+        self._step_check.confirm(rules, checked, problem)
 
         active = {i: p for i, p in enumerate(self._params) if p.here and p.tensor.grad is not None}
         for param in active.values():
             settle_gradient(param.tensor)
         if self._options.skip_nonfinite:
-            self.last_step_skipped = self._agreement.anywhere(
+            self.last_step_skipped = self._step_check.anywhere(
                 not all_finite(active.values(), self._pass_elements)
             )
             if self.last_step_skipped:

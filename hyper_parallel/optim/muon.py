@@ -162,7 +162,7 @@ class Muon(ShardedOptimizer):
         self._qk_clipper().clip(logits, self.state, self._pass_elements)
         if self._options.hooks != MuonHooks():
             error = next(filter(None, errors), None)
-            message = self._agreement.first_message(f"A Muon hook failed with {error!r}." if error else None)
+            message = self._step_check.first_message(f"A Muon hook failed with {error!r}." if error else None)
             if message:
                 raise error or RuntimeError(f"{message} The step was completed without it.")
 
@@ -198,7 +198,7 @@ class Muon(ShardedOptimizer):
         return plan
 
     def _new_plan(self, shards: dict[int, Shards], device: torch.device, platform: Platform) -> _BoundPlan:
-        options, meshes = self._options, self._agreement.meshes
+        options, meshes = self._options, self._step_check.meshes
         dtype = options.newton_schulz.dtype or platform.capabilities.matmul_dtype
         settings = Settings(
             options.pipeline, options.newton_schulz, dtype, platform.kernels, bool(options.normuon)

@@ -37,6 +37,12 @@ class Collectives:
     def __init__(self, wire_dtypes: frozenset[torch.dtype]) -> None:
         self._wire_dtypes = wire_dtypes
 
+    def __init_subclass__(cls) -> None:
+        # Whoever replaces a collective must not be passed by, through an inherited coalesced form of it.
+        for name in ("start_all_gather", "start_reduce_scatter"):
+            if name in vars(cls) and f"{name}_coalesced" not in vars(cls):
+                setattr(cls, f"{name}_coalesced", getattr(Collectives, f"{name}_coalesced"))
+
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> Handle:
         """Fill `output` with every rank's `input`. `input` may be this rank's own slice of `output`."""
         _check_buffers("all_gather", output, input)
@@ -49,6 +55,36 @@ class Collectives:
         _check_reducible("reduce_scatter", input)
         _check_size("reduce_scatter", "input", input, output.numel() * group.size())
         return self.start_reduce_scatter(output, input, group)
+
+    def all_gather_coalesced(
+        self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        """`all_gather` for each output and its input, as one launch where the backend can."""
+        _check_pairs("all_gather_coalesced", outputs, inputs)
+        if len(outputs) == 1:
+            return self.all_gather(outputs[0], inputs[0], group)
+        size = group.size()
+        for output, input in zip(outputs, inputs, strict=True):
+            _check_size("all_gather_coalesced", "output", output, input.numel() * size)
+        dtype, *others = {input.dtype for input in inputs}
+        if others or dtype not in self._wire_dtypes:
+            # A coalesced call takes one dtype.
+            outputs, inputs = ([buffer.view(torch.uint8) for buffer in each] for each in (outputs, inputs))
+        return self.start_all_gather_coalesced(list(outputs), list(inputs), group)
+
+    def reduce_scatter_coalesced(
+        self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        """`reduce_scatter` for each output and its input, all of one dtype. One launch likewise."""
+        _check_pairs("reduce_scatter_coalesced", outputs, inputs)
+        if len(outputs) == 1:
+            return self.reduce_scatter(outputs[0], inputs[0], group)
+        _check_buffers("reduce_scatter_coalesced", *inputs)
+        _check_reducible("reduce_scatter_coalesced", inputs[0])
+        size = group.size()
+        for output, input in zip(outputs, inputs, strict=True):
+            _check_size("reduce_scatter_coalesced", "input", input, output.numel() * size)
+        return self.start_reduce_scatter_coalesced(list(outputs), list(inputs), group)
 
     def all_reduce(self, tensor: torch.Tensor, group: dist.ProcessGroup, op: Reduction = "sum") -> Handle:
         """Replace `tensor` with its sum or maximum over ranks."""
@@ -102,6 +138,20 @@ class Collectives:
         reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
         return _handle(reduce_scatter(output, input, dist.ReduceOp.SUM, group, True))
 
+    def start_all_gather_coalesced(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        """By default, `start_all_gather` for each pair."""
+        return _all_of([self.start_all_gather(*pair, group) for pair in zip(outputs, inputs, strict=True)])
+
+    def start_reduce_scatter_coalesced(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        """By default, `start_reduce_scatter` for each pair."""
+        return _all_of(
+            [self.start_reduce_scatter(*pair, group) for pair in zip(outputs, inputs, strict=True)]
+        )
+
     def start_all_reduce(self, tensor: torch.Tensor, group: dist.ProcessGroup, op: Reduction) -> Handle:
         return _handle(dist.all_reduce(tensor, _REDUCE_OPS[op], group, async_op=True))
 
@@ -129,6 +179,20 @@ def _renamed(name: str, before_torch_2_13: str) -> Callable[..., dist.Work]:
 
 def _handle(work: dist.Work) -> Handle:
     return Handle(work.wait)
+
+
+def _all_of(handles: list[Handle]) -> Handle:
+    return Handle(lambda: [handle.wait() for handle in handles])  # type: ignore[func-returns-value]
+
+
+def _check_pairs(collective: str, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+    if not outputs or len(outputs) != len(inputs):
+        raise ValueError(
+            f"{collective} needs an input for each of one or more outputs, "
+            f"but got {len(outputs)} outputs and {len(inputs)} inputs."
+        )
+    for output, input in zip(outputs, inputs, strict=True) if len(outputs) > 1 else ():
+        _check_buffers(collective, output, input)
 
 
 def _check_buffers(collective: str, *buffers: torch.Tensor) -> None:

@@ -13,10 +13,10 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.distributed.mesh import checked_timeout, make_mesh, mesh_axes
 from hyper_parallel.platform.capabilities import Capabilities
 from hyper_parallel.platform.collectives import Collectives
 from hyper_parallel.platform.kernels import Kernels
-from hyper_parallel.platform.mesh import checked_timeout, make_mesh, mesh_axes
 
 
 class PlatformUnavailable(RuntimeError):
@@ -90,6 +90,10 @@ class Platform(ABC):
     @abstractmethod
     def peak_memory_bytes(self) -> int:
         """The most device memory that this process has held."""
+
+    def new_comm_stream(self) -> Stream:
+        """A stream for communication: of high priority, where the device has that."""
+        return self.new_stream()
 
     @cached_property
     def collectives(self) -> Collectives:

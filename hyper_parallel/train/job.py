@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.distributed.agreement import Agreement, RankFailed
 from hyper_parallel.platform import Platform
-from hyper_parallel.platform.host import HostChannel
 from hyper_parallel.train.errors import ConfigError, TrainError
 
 _Result = TypeVar("_Result")
@@ -24,29 +24,30 @@ class Job:
         self.rank, self.size = dist.get_rank(), mesh.size()
         replicate, shard, self.tensor_rank = mesh.get_coordinate() or (0, 0, 0)
         self.data_rank, self.data_size = replicate * mesh.size(1) + shard, mesh.size(0) * mesh.size(1)
-        self.host = HostChannel(mesh.get_all_groups(), "train")
+        self.agreement = Agreement(mesh.get_all_groups(), "train")
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def everywhere(self, action: Callable[[], _Result]) -> _Result:
+    def on_every_rank(self, action: Callable[[], _Result]) -> _Result:
         """Run `action` on every rank. A `TrainError` on any of them is raised on all."""
         failure: TrainError | None = None
         try:
             result = action()
         except TrainError as error:
             failure = error
-        if not self.host.union(failure is not None):
-            return result
-        reports = self.host.gather(failure and (isinstance(failure, ConfigError), str(failure)))
-        rank, (in_config, message) = next((rank, report) for rank, report in reports.items() if report)
-        where = f"on rank {rank}: " if rank else ""
-        raise (ConfigError if in_config else TrainError)(where + message) from failure
+        try:
+            self.agreement.meet("the trainer", error=failure)
+        except RankFailed as first:
+            kind = ConfigError if first.kind == ConfigError.__name__ else TrainError
+            raise kind(f"on rank {first.rank}: " * bool(first.rank) + first.message) from failure
+        return result
 
     def on_main(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0, and give all ranks its JSON result or its `TrainError`."""
-        return self.host.gather(self.everywhere(action if self.is_main else lambda: None))[0]
+        result = self.on_every_rank(action if self.is_main else lambda: None)
+        return self.agreement.meet("the trainer", [result] if self.is_main else [], lambda a, b: a or b)[0]
 
     def sum_over_data(self, value: torch.Tensor) -> float:
         """The sum of an fp32 scalar over the ranks that see different data."""

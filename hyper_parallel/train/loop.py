@@ -80,12 +80,10 @@ def _check_same_config(config: Config, job: Job) -> None:
     """Each host has its own command line, and ranks that differ would hang or mix their updates."""
     local = {"data": {"path", "validation_path", "cache_dir"}, "model": {"hf", "tokenizer", "factory"}}
     settings = config.model_dump(mode="json", exclude=local)
-    if not job.host.agree(settings):
-        for rank, theirs in (everyone := job.host.gather(settings)).items():
-            if keys := [key for key in settings if theirs[key] != everyone[0][key]]:
-                raise TrainError(
-                    f"Rank {rank} differs from rank 0 in `{keys[0]}`. Give every host one config."
-                )
+    if differing := job.agreement.two_that_differ("the check of the config", settings):
+        (first, ours), (second, theirs) = differing.items()
+        key = next(key for key in settings if ours[key] != theirs[key])
+        raise TrainError(f"Rank {second} differs from rank {first} in `{key}`. Give every host one config.")
 
 
 def _summary(trainer: Trainer) -> str:

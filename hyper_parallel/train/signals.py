@@ -37,8 +37,8 @@ class StopRequest:
 
     def agreed(self) -> int | None:
         """The signal that any rank has received. All ranks ask after the same step, and get one answer."""
-        bits = self._job.host.union(1 << self._received[0] if self._received else 0)
-        self.signal = bits.bit_length() - 1 if bits else None
+        own = self._received[0] if self._received else 0
+        self.signal = self._job.agreement.meet("the end of a step", own) or None
         return self.signal
 
     def _note(self, number: int, frame: object) -> None:

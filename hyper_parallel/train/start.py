@@ -21,14 +21,14 @@ from hyper_parallel.train.watch.metrics import rewind_metrics
 def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Checkpoints:
     """Nothing in the folder changes until every check has passed and the state is loaded."""
     config, source, job = trainer.config, trainer.source, trainer.job
-    job.everywhere(partial(_check_shared, folder))
+    job.on_every_rank(partial(_check_shared, folder))
     facts = _run_facts(trainer)
-    if not job.host.agree(facts.data):
+    if job.agreement.two_that_differ("the check of the data", facts.data):
         raise TrainError("The ranks read different training data. Give every host the same files.")
     checkpoints = Checkpoints(folder.checkpoints, config.checkpoint, facts, job)
     newest = checkpoints.newest(say)
     if newest is None:
-        job.everywhere(
+        job.on_every_rank(
             lambda: fill(trainer.model, source.weights(trainer.model, config.seed, say), source.name)
         )
     else:

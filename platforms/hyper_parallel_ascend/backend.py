@@ -12,7 +12,14 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.platform import AcceleratorPlatform, Capabilities, PlatformBroken, PlatformUnavailable
+from hyper_parallel.platform import (
+    AcceleratorPlatform,
+    Capabilities,
+    Collectives,
+    PlatformBroken,
+    PlatformUnavailable,
+)
+from hyper_parallel.platform.coalesced import CoalescingCollectives
 
 _DEVICE_FILES = "/dev/davinci[0-9]*"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph")
@@ -40,6 +47,10 @@ class AscendPlatform(AcceleratorPlatform):
             alignment_bytes=512,
             pack_below_bytes=8 * 2**20,
         )
+
+    @cached_property
+    def collectives(self) -> Collectives:
+        return CoalescingCollectives(self.capabilities.wire_dtypes)
 
     def profiler(self) -> Any:
         profiler = self._torch_npu.profiler

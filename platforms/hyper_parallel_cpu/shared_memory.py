@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 import struct
-import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 
-from hyper_parallel.platform.local_link import LocalLink, Ticket
+from hyper_parallel.distributed.local_link import LocalLink, Ticket
 
 AVAILABLE = hasattr(os, "memfd_create")
 MAX_BYTES = 16 * 2**20
 """Segments are kept for the whole job, so a larger message is better left to gloo."""
 
 _NOTICE = struct.Struct("<II")  # segment, bytes in it
+_CACHED_VIEWS = 32
 _RETURNS = 0  # The topic on which a receiver gives segments back.
 
 
@@ -30,12 +29,18 @@ class _Segment:
             self._bytes = torch.from_file(
                 f"/proc/self/fd/{file}", True, self.size, dtype=torch.uint8, device="cpu"
             )
-        self._view = self._bytes
+        self._views: dict[tuple[object, ...], list[torch.Tensor]] = {}
 
-    def like(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._view.dtype != tensor.dtype or self._view.shape != tensor.shape:
-            self._view = self._bytes[: tensor.nbytes].view(tensor.dtype)
-        return self._view
+    def like(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Views for flat `tensors` of one dtype, one after the other."""
+        dtype, sizes = tensors[0].dtype, [tensor.numel() for tensor in tensors]
+        if (key := (dtype, *sizes)) not in self._views:
+            if len(self._views) >= _CACHED_VIEWS:
+                self._views.clear()
+            with torch.inference_mode(False):
+                whole = self._bytes[: sum(sizes) * dtype.itemsize].view(dtype)
+                self._views[key] = list(whole.split_with_sizes(sizes))
+        return self._views[key]
 
 
 @dataclass
@@ -46,48 +51,55 @@ class _Pair:
     theirs: dict[int, _Segment] = field(default_factory=dict)
     idle: list[int] = field(default_factory=list)
     next_return: Ticket | None = None
+    borrowed: bytes = b""
+    """The notice of their segment that this rank is reading."""
 
 
 class SharedMemory:
     """The sender copies a tensor into a segment of its own, which the receiver reads and gives back."""
 
     def __init__(self, link: LocalLink) -> None:
-        self._link = weakref.proxy(link)
+        self._link = link
         self._pairs: dict[int, _Pair] = defaultdict(_Pair)
 
-    def send(self, tensor: torch.Tensor, peer: int, topic: int, timeout: timedelta) -> None:
-        pair, file = self._pairs[peer], None
-        index = self._idle_segment(peer, tensor.nbytes)
+    def close(self) -> None:
+        self._pairs.clear()
+
+    def send(self, tensors: list[torch.Tensor], peer: int, topic: int, timeout: timedelta) -> None:
+        pair, file, nbytes = self._pairs[peer], None, sum(tensor.nbytes for tensor in tensors)
+        index = self._idle_segment(peer, nbytes)
         if index is None:
             # Unlike a file in /dev/shm, this has no quota, and goes when its last process does.
             index, file = len(pair.ours), os.memfd_create("hyper_parallel")
-            os.ftruncate(file, max(2**16, 1 << (tensor.nbytes - 1).bit_length()))
+            os.ftruncate(file, max(2**16, 1 << (nbytes - 1).bit_length()))
             pair.ours.append(_Segment(file))
         try:
-            pair.ours[index].like(tensor).copy_(tensor.detach() if tensor.requires_grad else tensor)
-            self._link.send(peer, topic, _NOTICE.pack(index, tensor.nbytes), timeout, file)
+            sources = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+            torch._foreach_copy_(pair.ours[index].like(tensors), sources)
+            self._link.send(peer, topic, _NOTICE.pack(index, nbytes), timeout, file)
         finally:
             if file is not None:
                 os.close(file)
 
-    @contextmanager
-    def received(self, ticket: Ticket, like: torch.Tensor, timeout: timedelta) -> Iterator[torch.Tensor]:
-        """The tensor that `ticket` stands for, which can be read until the context ends."""
-        notice, file = self._link.receive(ticket, timeout)
-        index, nbytes = _NOTICE.unpack(notice)
+    def receive(self, ticket: Ticket, like: list[torch.Tensor], timeout: timedelta) -> list[torch.Tensor]:
+        """The tensors that `ticket` stands for, which can be read until `give_back`."""
         pair = self._pairs[ticket.peer]
+        pair.borrowed, file = self._link.receive(ticket, timeout)
+        index, nbytes = _NOTICE.unpack(pair.borrowed)
         if file is not None:
             pair.theirs[index] = _Segment(file)
             os.close(file)
-        if nbytes != like.nbytes:
+        if nbytes != (expected := sum(tensor.nbytes for tensor in like)):
             raise RuntimeError(
-                f"Rank {ticket.peer} sent {nbytes} bytes where {like.nbytes} were expected. "
+                f"Rank {ticket.peer} sent {nbytes} bytes where {expected} were expected. "
                 "All ranks must run the same collectives, in the same order."
             )
-        yield pair.theirs[index].like(like)
+        return pair.theirs[index].like(like)
+
+    def give_back(self, peer: int, timeout: timedelta) -> None:
         # A sender that has finished its job needs nothing back.
         with suppress(RuntimeError):
-            self._link.send(ticket.peer, _RETURNS, notice, timeout)
+            self._link.send(peer, _RETURNS, self._pairs[peer].borrowed, timeout)
 
     def _idle_segment(self, peer: int, nbytes: int) -> int | None:
         pair = self._pairs[peer]

@@ -15,10 +15,13 @@ import torch.distributed as dist
 from hyper_parallel.platform import (
     AcceleratorPlatform,
     Capabilities,
+    Collectives,
     Kernels,
     PlatformBroken,
     PlatformUnavailable,
+    Stream,
 )
+from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_cuda.kernels import CudaKernels
 
 _SHARE_GPUS = "HYPER_PARALLEL_SHARE_GPUS"
@@ -65,10 +68,19 @@ class CudaPlatform(AcceleratorPlatform):
         )
 
     @cached_property
+    def collectives(self) -> Collectives:
+        return CoalescingCollectives(self.capabilities.wire_dtypes)
+
+    def new_comm_stream(self) -> Stream:
+        return self.module.Stream(priority=-1)
+
+    @cached_property
     def kernels(self) -> Kernels:
         return CudaKernels()
 
     def set_device(self, local_rank: int, local_world_size: int) -> None:
+        # NCCL runs an asynchronous collective on a stream of its own, which it makes with the group.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
         count = self.module.device_count()
         if local_world_size > count and os.environ.get(_SHARE_GPUS) == "1":
             # NCCL refuses two ranks on one GPU. gloo takes CUDA tensors, by way of the host.

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from hyper_parallel.platform import Capabilities, Collectives, Event, Stream
+from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_cpu import CpuPlatform
 from hyper_parallel_sim import streams
 from hyper_parallel_sim.checking import checked, is_checking
@@ -31,7 +32,7 @@ class SimPlatform(CpuPlatform):
     @cached_property
     def collectives(self) -> Collectives:
         # The calls that an accelerator makes, not the CPU's own fast forms.
-        return Collectives(self.capabilities.wire_dtypes)
+        return CoalescingCollectives(self.capabilities.wire_dtypes)
 
     def new_stream(self) -> Stream:
         return streams.SimStream()

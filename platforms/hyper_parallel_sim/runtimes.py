@@ -36,7 +36,7 @@ class Runtime:
             raise RuntimeError(f"invalid device ordinal {device}")
         self._index = device
 
-    def Stream(self) -> streams.SimStream:
+    def Stream(self, device: int | None = None, priority: int = 0) -> streams.SimStream:
         return streams.SimStream()
 
     def Event(self, enable_timing: bool = False, blocking: bool = False) -> streams.SimEvent:

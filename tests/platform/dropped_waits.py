@@ -11,7 +11,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from hyper_parallel import get_platform
-from hyper_parallel.platform.host import HostChannel
+from hyper_parallel.distributed.host import HostChannel
 from hyper_parallel_sim import streams
 from hyper_parallel_sim.collectives import Flight
 from hyper_parallel_sim.memory import findings

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import get_platform
-from hyper_parallel.platform.host import HostChannel, PeerLost
-from hyper_parallel.platform.local_link import local_link
+from hyper_parallel.distributed.host import HostChannel, PeerLost
+from hyper_parallel.distributed.local_link import local_link
 from hyper_parallel_cpu.shared_memory import MAX_BYTES
 from tests.ranks import cached_mesh, run_ranks
 
@@ -17,8 +17,7 @@ def _exchange(replicate, shard):
     rank = dist.get_rank()
     return (
         channel.union(1 << (100 * rank)),
-        channel.agree({"same": 1}),
-        channel.agree(rank == 1),
+        channel.merge(rank, max),
         channel.gather("x" * rank),
     )
 
@@ -26,20 +25,20 @@ def _exchange(replicate, shard):
 @pytest.mark.parametrize(("replicate", "shard"), [(1, 4), (2, 2), (3, 1)])
 def test_every_rank_learns_the_same_facts(replicate, shard):
     ranks = range(replicate * shard)
-    expected = (sum(1 << (100 * rank) for rank in ranks), True, False, {rank: "x" * rank for rank in ranks})
+    expected = (sum(1 << (100 * rank) for rank in ranks), ranks[-1], {rank: "x" * rank for rank in ranks})
     assert run_ranks(len(ranks), _exchange, replicate, shard) == [expected] * len(ranks)
 
 
 def _wait_for_a_stuck_rank():
     channel = HostChannel(cached_mesh().get_all_groups(), "test")
     assert channel.timeout == timedelta(seconds=120)
-    channel.agree(0)
+    channel.union(0)
     channel.timeout = timedelta(seconds=0.3)
     if dist.get_rank() == 1:
         time.sleep(1.5)
         return
     with pytest.raises(PeerLost, match="rank 1.*0.3 s"):
-        channel.agree(0)
+        channel.union(0)
 
 
 def test_a_stuck_rank_is_named():

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import get_platform
+from hyper_parallel.distributed.mesh import fill_mesh_sizes
 from hyper_parallel.platform.lookup import platform_for
-from hyper_parallel.platform.mesh import fill_mesh_sizes
 from tests.legs import leg_platform
 from tests.ranks import COLLECTIVE_TIMEOUT, cached_mesh, free_port, run_ranks
 

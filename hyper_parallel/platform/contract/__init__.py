@@ -8,8 +8,8 @@ from functools import partial
 
 import torch.distributed as dist
 
+from hyper_parallel.distributed.agreement import Agreement, RankFailed
 from hyper_parallel.platform.contract import collectives, device
-from hyper_parallel.platform.host import HostChannel
 from hyper_parallel.platform.interface import Platform
 
 __all__ = ["Outcome", "run_contract"]
@@ -44,8 +44,9 @@ def run_on_all_ranks(
             check()
             platform.synchronize()
     except Exception as failure:
-        error = f"{type(failure).__name__}: {failure}"
-    channel = HostChannel([group], "contract")
-    if not channel.union(error is not None):
-        return Outcome(name)
-    return Outcome(name, next(f"rank {rank}: {text}" for rank, text in channel.gather(error).items() if text))
+        error = failure
+    try:
+        Agreement([group], "contract").meet(name, error=error)
+    except RankFailed as first:
+        return Outcome(name, f"rank {first.rank}: {first.kind}: {first.message}")
+    return Outcome(name)

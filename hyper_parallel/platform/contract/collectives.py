@@ -61,6 +61,26 @@ def _reduce_scatter(dtype: torch.dtype, platform: Platform, group: ProcessGroup)
     expect_equal(input, mine, "the input afterwards")
 
 
+def _all_gather_coalesced(dtypes: tuple[torch.dtype, ...], platform: Platform, group: ProcessGroup) -> None:
+    pairs = list(zip((5, 1, 12), dtypes, strict=True))
+    inputs = [_data(group.rank(), size, dtype).to(platform.device) for size, dtype in pairs]
+    outputs = [input.new_zeros(input.numel() * group.size()) for input in inputs]
+    inputs[0] = outputs[0].chunk(group.size())[group.rank()].copy_(inputs[0])
+    platform.collectives.all_gather_coalesced(outputs, inputs, group).wait()
+    for output, pair in zip(outputs, pairs, strict=True):
+        expect_equal(output, torch.cat([_data(rank, *pair) for rank in range(group.size())]), "an output")
+
+
+def _reduce_scatter_coalesced(dtype: torch.dtype, platform: Platform, group: ProcessGroup) -> None:
+    mine = [_addends(group.rank(), size * group.size(), dtype) for size in (5, 1, 12)]
+    inputs = [addends.to(platform.device, copy=True) for addends in mine]
+    outputs = inputs[0].new_ones(18).split([5, 1, 12])
+    platform.collectives.reduce_scatter_coalesced(outputs, inputs, group).wait()
+    for output, input, addends in zip(outputs, inputs, mine, strict=True):
+        expect_equal(output, _sum(input.numel(), dtype, group).chunk(group.size())[group.rank()], "an output")
+        expect_equal(input, addends, "an input afterwards")
+
+
 def _all_reduce(op: Reduction, dtype: torch.dtype, platform: Platform, group: ProcessGroup) -> None:
     tensor = _addends(group.rank(), 9, dtype).to(platform.device)
     platform.collectives.all_reduce(tensor, group, op).wait()
@@ -135,6 +155,11 @@ def _per_dtype(
 CLAUSES: dict[str, Callable[[Platform, ProcessGroup], None]] = {
     **_per_dtype("all_gather:", _all_gather, _MOVED),
     **_per_dtype("reduce_scatter:", _reduce_scatter, _REDUCED),
+    "all_gather: coalesced": partial(_all_gather_coalesced, (torch.bfloat16,) * 3),
+    "all_gather: coalesced, of mixed dtypes": partial(
+        _all_gather_coalesced, (torch.bfloat16, torch.bool, torch.float32)
+    ),
+    **_per_dtype("reduce_scatter: coalesced", _reduce_scatter_coalesced, _REDUCED[:2]),
     **_per_dtype("all_reduce: sum of", partial(_all_reduce, "sum"), _REDUCED),
     **_per_dtype("all_reduce: max of", partial(_all_reduce, "max"), _REDUCED),
     **_per_dtype("all_to_all: uneven", partial(_all_to_all, _uneven), _MOVED),

@@ -61,7 +61,7 @@ class Checkpoints:
         return newest_whole([self._root / name for name in names], self._damage, say)
 
     def load(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        self._job.everywhere(partial(_load, folder, tensors))
+        self._job.on_every_rank(partial(_load, folder, tensors))
 
     def set_aside_after(self, folder: Path | None) -> None:
         """On rank 0: rename the checkpoints that are newer than the one loaded, and so are damaged."""
@@ -93,10 +93,10 @@ class Checkpoints:
                 for old in list_checkpoints(self._root)[self._config.keep :]:
                     shutil.rmtree(old.rename(unfinished))
 
-        job.everywhere(partial(_check_finite, tensors, progress.step))
+        job.on_every_rank(partial(_check_finite, tensors, progress.step))
         try:
             job.on_main(prepare)
-            written = job.host.gather(job.everywhere(write)).values()
+            written = job.agreement.gather("a save", job.on_every_rank(write)).values()
             checksums = {name: value for files in written for name, value in files.items()}
             job.on_main(commit)
         except TrainError:
@@ -106,8 +106,8 @@ class Checkpoints:
         return folder
 
     def _damage(self, folder: Path) -> str | None:
-        found = self._job.everywhere(partial(find_damage, folder, self._job.rank, self._job.size))
-        return next(filter(None, self._job.host.gather(found).values()), None)
+        found = self._job.on_every_rank(partial(find_damage, folder, self._job.rank, self._job.size))
+        return next(filter(None, self._job.agreement.gather("a load", found).values()), None)
 
 
 def _load(folder: Path, tensors: dict[str, Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import field_validator
 
-from hyper_parallel.platform.mesh import fill_mesh_sizes
+from hyper_parallel.distributed.mesh import fill_mesh_sizes
 from hyper_parallel.train.checkpoint.store import CheckpointConfig
 from hyper_parallel.train.config.section import Conflict, Count, FilePath, NonNegative, Section, Size
 from hyper_parallel.train.data.config import DataConfig

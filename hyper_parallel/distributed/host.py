@@ -1,11 +1,9 @@
-"""Small facts that ranks agree on at host level, so that nobody has to read from the device."""
+"""Small messages between hosts, so that nobody has to read from the device. `Agreement` stands on this."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import operator
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,14 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel._torch_compat import group_timeout
-from hyper_parallel.platform.local_link import local_link
+from hyper_parallel._torch_compat import group_timeout, registered_store
+from hyper_parallel.distributed.lifetime import owned_by
+from hyper_parallel.distributed.local_link import local_link
 
 # gloo's receiver must know a message's size, so each starts with one frame that holds its length.
 _FRAME_BYTES = 512
 _LENGTH_BYTES = 4
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-_routes: weakref.WeakKeyDictionary[dist.ProcessGroup, _Route] = weakref.WeakKeyDictionary()
 
 
 class PeerLost(RuntimeError):
@@ -55,11 +53,6 @@ class HostChannel:
         """The bitwise OR of every rank's `bits`."""
         return int(self.merge(hex(bits), lambda ours, theirs: hex(int(ours, 16) | int(theirs, 16))), 16)
 
-    def agree(self, value: Any) -> bool:
-        """Whether all ranks hold the same JSON `value`. Cheap at any scale: only a digest travels."""
-        digest = hashlib.blake2b(_encode(value).encode(), digest_size=16).hexdigest()
-        return self.merge(digest, lambda ours, theirs: ours if ours == theirs else None) is not None
-
     def gather(self, value: Any) -> dict[int, Any]:
         """Every rank's JSON `value`, by global rank. For set-up and error messages, not for each step."""
         known = self.merge(
@@ -70,8 +63,10 @@ class HostChannel:
     def _shift(self, group: dist.ProcessGroup, distance: int, message: bytes) -> bytes:
         """Send `message` to the rank `distance` ahead, and return that of the rank as far behind."""
         ahead, behind = (group.rank() + distance) % group.size(), (group.rank() - distance) % group.size()
+        if registered_store(group) is None:
+            raise RuntimeError("The process group has been destroyed. Make a new mesh.")
         try:
-            route = _route(group, self.timeout)
+            route = owned_by(group, _Route, lambda: _Route(group, self.timeout))
             sending = route.send(ahead, self._topic, message, self.timeout)
             received = route.receive(behind, self._topic, self.timeout)
             for work in sending:
@@ -92,7 +87,7 @@ class _Route:
         self._ranks, self._local = dist.get_process_group_ranks(group), local_link()
         self._name = zlib.crc32(group.group_name.encode())
         # Built on the group's own store, it needs no other rank and no name that all ranks must count alike.
-        store = dist.PrefixStore("hyper_parallel/host", group.get_group_store())
+        store = dist.PrefixStore(f"hyper_parallel/host/{self._local.attempt}", group.get_group_store())
         self._gloo: Any = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
     def send(self, peer: int, topic: int, message: bytes, timeout: timedelta) -> list[dist.Work]:
@@ -118,9 +113,3 @@ class _Route:
         received = bytearray(size)
         self._gloo.recv([torch.frombuffer(received, dtype=torch.uint8)], peer, topic).wait(timeout)
         return bytes(received)
-
-
-def _route(group: dist.ProcessGroup, timeout: timedelta) -> _Route:
-    if group not in _routes:
-        _routes[group] = _Route(group, timeout)
-    return _routes[group]

@@ -13,20 +13,18 @@ import select
 import socket
 import struct
 import time
-import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from datetime import timedelta
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from hyper_parallel.distributed.lifetime import owned_by
+
 _HEADER = struct.Struct("<IIQI?")  # sender, topic, number, length, whether a file comes with it
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
-_links: weakref.WeakKeyDictionary[dist.ProcessGroup, LocalLink] = weakref.WeakKeyDictionary()
-_jobs_joined = count()
 
 
 class Ticket(NamedTuple):
@@ -55,9 +53,7 @@ def local_link() -> LocalLink:
     """This process's link, for the job that it is in."""
     world = dist.group.WORLD
     assert world is not None
-    if world not in _links:
-        _links[world] = LocalLink(world.rank(), world.get_group_store())
-    return _links[world]
+    return owned_by(world, LocalLink, lambda: LocalLink(world.rank(), world.get_group_store()))
 
 
 class LocalLink:
@@ -65,8 +61,9 @@ class LocalLink:
 
     def __init__(self, rank: int, store: dist.Store) -> None:
         # A launcher keeps its store through restarts, and with it the addresses of dead processes.
-        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs_joined)}"
-        self._rank, self._store = rank, dist.PrefixStore(f"hyper_parallel/local/{attempt}", store)
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        self.attempt = f"{restarts}/{store.add(f'hyper_parallel/joined/{restarts}/{rank}', 1)}"
+        self._rank, self._store = rank, dist.PrefixStore(f"hyper_parallel/local/{self.attempt}", store)
         self._addresses: dict[int, str | None] = {}
         self._outgoing: dict[int, socket.socket] = {}
         self._incoming: dict[int, _Incoming] = {}
@@ -81,6 +78,16 @@ class LocalLink:
             self._poller = select.poll()
             self._poller.register(self._listener, select.POLLIN)
         self._store.set(str(rank), f"{self._host} {address}")
+
+    def close(self) -> None:
+        unread = [message.file for message in self._inbox.values() if message.file is not None]
+        for incoming in self._incoming.values():
+            incoming.connection.close()
+            unread += incoming.files
+        for connection in (*self._outgoing.values(), *([self._listener] if self._host else [])):
+            connection.close()
+        for file in unread:
+            os.close(file)
 
     def reaches(self, peer: int, timeout: timedelta) -> bool:
         """Whether `peer` is on this host. Both ends give the same answer."""

@@ -1,9 +1,9 @@
-"""Joining a job and laying its ranks out as a mesh."""
+"""Laying a job's ranks out as a mesh."""
 
 from __future__ import annotations
 
-import atexit
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_parallel._torch_compat import group_timeout as group_timeout
+from hyper_parallel.distributed.join import join_job
 
 _LONGEST_TIMEOUT = 2_000_000
 """Seconds. Its milliseconds fit 32 bits."""
@@ -45,6 +46,12 @@ def mesh_axes(replicate: int | None, shard: int | None, tensor: int | None) -> d
     return dict(zip(names, sizes, strict=False))
 
 
+def meeting_order(ranks: Sequence[int]) -> tuple[int, list[int], int]:
+    """Sorts the sets of ranks that one rank is in, largest first. All take a grid's axes in one order."""
+    first = min(ranks, default=0)
+    return -len(ranks), sorted(rank - first for rank in ranks), first
+
+
 def checked_timeout(timeout: float | timedelta) -> timedelta:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     # torch counts milliseconds, and reads 0 as "never".
@@ -57,7 +64,7 @@ def make_mesh(backend: str, device_type: str, axes: dict[str, int], timeout: tim
     """Make the default process group, unless the user has, and then the mesh."""
     joining = not dist.is_initialized()
     if joining:
-        _join_job(backend, timeout)
+        join_job(backend, timeout)
         _agree_on(axes)
     mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     for group in mesh.get_all_groups():
@@ -69,18 +76,6 @@ def make_mesh(backend: str, device_type: str, axes: dict[str, int], timeout: tim
     return mesh
 
 
-def _join_job(backend: str, timeout: timedelta) -> None:
-    on_one_host = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
-    if on_one_host and os.path.exists("/sys/class/net/lo"):
-        # gloo would resolve the host's name, which often fails in containers.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(_leave_job)
-
-
 def _agree_on(axes: dict[str, int]) -> None:
     # Ranks that make different groups would wait for each other until torch's own timeout.
     sizes = torch.tensor([axes["replicate"], axes["shard"], axes.get("tensor", 0)], device="cpu")
@@ -90,9 +85,3 @@ def _agree_on(axes: dict[str, int]) -> None:
         raise ValueError(
             f"Ranks ask for different meshes; rank {dist.get_rank()} for {axes}. Give all the same."
         )
-
-
-def _leave_job() -> None:
-    # A process that exits with live groups can abort in their threads.
-    if dist.is_initialized():
-        dist.destroy_process_group()

@@ -1,0 +1,199 @@
+"""Ranks meet on the host, to learn that they are at the same place, and whether any of them has failed.
+
+Mismatched collectives hang, or deliver the wrong bytes. So HSDP, the optimizers and the trainer settle here
+what they are about to do. No meeting reads the device, or waits for it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import zip_longest
+from typing import Any
+
+import torch.distributed as dist
+
+from hyper_parallel.distributed.host import HostChannel, PeerLost
+from hyper_parallel.distributed.lifetime import owned_by
+
+_LONGEST_MESSAGE = 4000
+
+
+class RankFailed(RuntimeError):
+    """The lowest rank that came to a meeting with an error, and what that error was."""
+
+    def __init__(self, place: str, rank: int, kind: str, message: str) -> None:
+        super().__init__(place, rank, kind, message)
+        self.place, self.rank, self.kind, self.message = place, rank, kind, message
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} failed in {self.place}, with {self.kind}: {self.message}"
+
+
+class Agreement:
+    """The ranks that `groups` span, as this rank sees them. All make the same calls, in the same order."""
+
+    def __init__(self, groups: Sequence[dist.ProcessGroup], topic: str) -> None:
+        self.channel = HostChannel(groups, topic)
+        self.meetings = 0
+        """A clock that reads the same on every rank."""
+        self.advice = ""
+        """Added to the error if a wait fails."""
+        self._unchecked: list[str] = []
+        self._failure: str | None = None
+
+    def meet(
+        self,
+        place: str,
+        facts: Any = None,
+        combine: Callable[[Any, Any], Any] = max,
+        *,
+        error: BaseException | None = None,
+        doing: str = "",
+    ) -> Any:
+        """Wait until all ranks are at `place`, and return their JSON `facts`, combined.
+
+        All raise if some are elsewhere, and all raise `RankFailed` if any brings an `error`. They can go on
+        afterwards. `combine` must not mind order or repeats, and facts of None absorb all others.
+        `doing` may tell this rank's purpose more exactly, for the error if it waits in vain.
+        """
+
+        def fold(ours: list[Any], theirs: list[Any]) -> list[Any]:
+            places = {key: min(at, ours[0].get(key, at)) for key, at in theirs[0].items()}
+            places = ours[0] | places
+            failure = min(ours[1] or theirs[1], theirs[1] or ours[1])
+            if len(places) > 1 or failure or ours[2] is None or theirs[2] is None:
+                return [places, failure, None]
+            return [places, failure, combine(ours[2], theirs[2])]
+
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        for finish in list(before_any_meeting()) if dist.is_initialized() else ():
+            finish()
+        key = "\n".join([place, *self._unchecked])
+        self._unchecked.clear()
+        with self.in_step(doing or place):
+            places, failure, facts = self.channel.merge([{key: rank}, _told(rank, error), facts], fold)
+        self.meetings += 1
+        if len(places) > 1:
+            raise self._parted(places)
+        if failure:
+            raise RankFailed(place, *failure)
+        return facts
+
+    @contextmanager
+    def all_or_none(self, place: str, others_raise: type[Exception] | None = None) -> Iterator[None]:
+        """Around what each rank does alone. If it raises on any rank, the others raise too."""
+        try:
+            yield
+        except Exception as error:
+            try:
+                self.meet(place, error=error)
+            except RankFailed:
+                raise error from error.__cause__
+        try:
+            self.meet(place)
+        except RankFailed as failure:
+            if others_raise is None:
+                raise
+            raise others_raise(str(failure)) from None
+
+    def gather(self, place: str, value: Any) -> dict[int, Any]:
+        """Every rank's JSON `value`, by global rank. Not for each step: it grows with the job."""
+        self.meet(place)
+        with self.in_step(place):
+            return self.channel.gather(value)
+
+    def two_that_differ(self, place: str, value: Any) -> dict[int, Any]:
+        """Nothing if all ranks hold the same JSON `value`, else two ranks' values. Only those travel."""
+        rank, own = dist.get_rank() if dist.is_initialized() else 0, digest(value)
+        first_holders = self.meet(place, {own: rank}, _lowest_two)
+        if len(first_holders) == 1:
+            return {}
+        told = self.meet(place, {str(rank): value} if rank in first_holders.values() else {}, dict.__or__)
+        return {int(key): told[key] for key in sorted(told, key=int)}
+
+    def require_same(self, subject: str, lines: list[str], error: type[Exception] = ValueError) -> None:
+        """Raise on every rank, with the first line that differs, unless all have the same `lines`."""
+        by_rank = self.two_that_differ(f"the comparison of {subject}", lines)
+        for row in zip_longest(*by_rank.values(), fillvalue="nothing more"):
+            if row[0] != row[1]:
+                found = "; ".join(f"rank {rank} has {line}" for rank, line in zip(by_rank, row, strict=True))
+                raise error(f"Ranks disagree on {subject}: {found}. Make them the same on every rank.")
+
+    @property
+    def has_unchecked(self) -> bool:
+        return bool(self._unchecked)
+
+    def check_later(self, collective: str) -> None:
+        """Note a collective that was started without meeting. The next meeting compares the notes."""
+        self._unchecked.append(collective)
+
+    @contextmanager
+    def in_step(self, doing: str) -> Iterator[None]:
+        """Around communication. After a failure here, nobody can tell which collectives the others ran."""
+        if self._failure:
+            raise RuntimeError(
+                f"These ranks are no longer usable together, since they fell out of step: {self._failure} "
+                "Restart the job from a checkpoint."
+            )
+        try:
+            yield
+        except BaseException as error:
+            if self._failure:
+                raise
+            self._failure = f"{type(error).__name__} in {doing}."
+            if isinstance(error, PeerLost):
+                raise PeerLost(f"Gave up at {doing}: {error}.{self.advice}") from error.__cause__
+            if type(error) is RuntimeError or isinstance(error, dist.DistError):
+                raise type(error)(f"Failed in {doing}: {error}{self.advice}") from error
+            raise
+
+    @contextmanager
+    def waiting_at_most(self, timeout: timedelta) -> Iterator[None]:
+        before = self.channel.timeout
+        self.channel.timeout = min(before, timeout)
+        try:
+            yield
+        finally:
+            self.channel.timeout = before
+
+    def _parted(self, places: dict[str, int]) -> RuntimeError:
+        found = "; ".join(
+            f"rank {rank} is at {key}".replace("\n", ", after starting ")
+            for key, rank in sorted(places.items(), key=lambda item: item[1])
+        )
+        if len({key.partition("\n")[2] for key in places}) > 1:
+            self._failure = f"{found}."
+        return RuntimeError(
+            f"Ranks are at different places: {found}. Every rank must make the same calls in the same order, "
+            "each forward and backward among them. A unit that only some ranks run must lie within one that "
+            "all of them run."
+        )
+
+
+def before_any_meeting() -> list[Callable[[], None]]:
+    """What this rank may still owe to others, who would wait for it in another place."""
+    return owned_by(None, before_any_meeting, list)
+
+
+def digest(value: Any) -> str:
+    """Equal for equal JSON values, in every process."""
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
+
+
+def same_or_none(ours: Any, theirs: Any) -> Any:
+    return ours if ours == theirs else None
+
+
+def _told(rank: int, error: BaseException | None) -> list[Any]:
+    if isinstance(error, RankFailed):
+        return [error.rank, error.kind, error.message]
+    return [] if error is None else [rank, type(error).__name__, str(error)[:_LONGEST_MESSAGE]]
+
+
+def _lowest_two(ours: dict[str, int], theirs: dict[str, int]) -> dict[str, int]:
+    holders = ours | {key: min(rank, ours.get(key, rank)) for key, rank in theirs.items()}
+    return dict(sorted(holders.items(), key=lambda item: item[1])[:2])

@@ -1,0 +1,41 @@
+"""Collectives for a communication library that takes many buffers in one call."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from hyper_parallel._torch_compat import backend_name
+from hyper_parallel.platform.collectives import Collectives, Handle
+
+
+class CoalescingCollectives(Collectives):
+    """Calls the group itself: torch's coalescing manager swallows later collectives after an exception."""
+
+    def start_all_gather_coalesced(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        if not _coalesces(group, outputs[0]):
+            return super().start_all_gather_coalesced(outputs, inputs, group)
+        return _start(
+            group, "all_gather_single_coalesced", "allgather_into_tensor_coalesced", outputs, inputs
+        )
+
+    def start_reduce_scatter_coalesced(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        if not _coalesces(group, outputs[0]):
+            return super().start_reduce_scatter_coalesced(outputs, inputs, group)
+        names = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
+        return _start(group, *names, outputs, inputs)
+
+
+def _coalesces(group: dist.ProcessGroup, buffer: torch.Tensor) -> bool:
+    # gloo coalesces host memory alone.
+    return buffer.is_cpu or backend_name(group, buffer.device) != "gloo"
+
+
+def _start(
+    group: dist.ProcessGroup, name: str, before_torch_2_13: str, *buffers: list[torch.Tensor]
+) -> Handle:
+    return Handle(getattr(group, name if hasattr(group, name) else before_torch_2_13)(*buffers).wait)
