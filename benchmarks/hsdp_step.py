@@ -75,9 +75,8 @@ def _peak_mib(workload: Workload, library: object, mesh: DeviceMesh) -> float:
     model = with_our_collectives(workload.sharded(library, mesh))
     step = workload.forward_backward(model)
     if library is hyper_parallel:
-        context = hyper_parallel.fully_shard.state(model)._context
-        for pool in (context.gather_pool, context.reductions.pack_pool, context.reductions.shard_pool):
-            pool._idle.clear()
+        for pool in hyper_parallel.fully_shard.state(model)._registry.context.pools:
+            pool.clear()
     shards = sum(param.to_local().nbytes for param in model.parameters())
     return (shards + peak_bytes(lambda: (step(), step()))) / 2**20
 

@@ -11,15 +11,17 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
 
-from hyper_parallel.hsdp.context import Context
-from hyper_parallel.hsdp.forward import run_forward
-from hyper_parallel.hsdp.module import FSDPModule, sharded_class, unit_of
-from hyper_parallel.hsdp.optimizer_watch import watch_optimizers
+from hyper_parallel.distributed.lifetime import owned_by
+from hyper_parallel.hsdp.hooks.backward import grad_arrived
+from hyper_parallel.hsdp.hooks.forward import run_forward
+from hyper_parallel.hsdp.hooks.optimizer import watch_optimizers
+from hyper_parallel.hsdp.module import FSDPModule, sharded_class, state_of
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.hsdp.registry import Registry
+from hyper_parallel.hsdp.shard_params import data_mesh
 from hyper_parallel.hsdp.state import HSDPState
-from hyper_parallel.hsdp.takeover import data_mesh
-from hyper_parallel.hsdp.unit import Unit
 from hyper_parallel.platform import Platform, get_platform
+from hyper_parallel.platform.lookup import platform_for
 
 
 def fully_shard(
@@ -56,7 +58,8 @@ def fully_shard(
     if dp_mesh_dims is not None:
         raise NotImplementedError("dp_mesh_dims is not offered. Pass the data-parallel axes as `mesh`.")
     mesh = data_mesh(_default_mesh() if mesh is None else mesh)
-    with Context.of(mesh).peers.checking_input("fully_shard"):
+    registry = Registry.of(platform_for(mesh.device_type))
+    with registry.scope_of(mesh).agreement.all_or_none("fully_shard", ValueError):
         modules = _outermost([module] if isinstance(module, nn.Module) else module)
         reshard = _checked_reshard(reshard_after_forward, mesh.size(mesh.ndim - 1))
     state = HSDPState(
@@ -69,16 +72,17 @@ def fully_shard(
         replicate_params=replicate_params,
         bucket_bytes=bucket_bytes,
     )
-    unit = Unit(state, modules, reshard)
-    watch_optimizers(unit.context)
+    state._settings.reshard_after_forward = reshard
+    state._take_over_modules(grad_arrived)
+    watch_optimizers(registry)
     for member in modules:
         member.__class__ = sharded_class(type(member))  # type: ignore[arg-type]
-        member.register_state_dict_pre_hook(_show_shards)
-        member.register_load_state_dict_pre_hook(_show_shards)
+        member.register_state_dict_pre_hook(_register_shards)
+        member.register_load_state_dict_pre_hook(_register_shards)
     return module
 
 
-fully_shard.state = lambda module: module._hsdp_unit.state if isinstance(module, FSDPModule) else None  # type: ignore[attr-defined]
+fully_shard.state = lambda module: state_of(module) if isinstance(module, FSDPModule) else None  # type: ignore[attr-defined]
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -91,15 +95,15 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
     @functools.wraps(method)
     def as_forward(*args: Any, **kwargs: Any) -> Any:
-        return run_forward(unit_of(module), module, method, args, kwargs)
+        return run_forward(state_of(module), module, method, args, kwargs)
 
     setattr(module, method_name, as_forward)
 
 
 def share_comm_ctx(modules: Iterable[FSDPModule]) -> None:
-    """Check that `modules` share streams and staging buffers, as all units on the same ranks do."""
-    if len({unit_of(module).context for module in modules}) > 1:
-        raise NotImplementedError("Units whose meshes have different ranks cannot share streams.")
+    """Check that `modules` share streams and staging buffers, as all units on one platform do."""
+    if len({state_of(module)._registry for module in modules}) > 1:
+        raise NotImplementedError("Units on different platforms cannot share streams.")
 
 
 def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -133,13 +137,11 @@ def _default_mesh() -> DeviceMesh:
     platform = Platform._checking or Platform._made_mesh or get_platform()
     if not dist.is_initialized():
         platform.init_mesh()
-    return _world_mesh(dist.group.WORLD, platform.device.type)
+    make = functools.partial(
+        init_device_mesh, platform.device.type, (dist.get_world_size(),), mesh_dim_names=("shard",)
+    )
+    return owned_by(None, (DeviceMesh, platform.device.type), make)
 
 
-@functools.cache
-def _world_mesh(world: dist.ProcessGroup, device_type: str) -> DeviceMesh:
-    return init_device_mesh(device_type, (world.size(),), mesh_dim_names=("shard",))
-
-
-def _show_shards(module: nn.Module, *_: Any) -> None:
-    unit_of(module).weights.hide_if_idle()
+def _register_shards(module: nn.Module, *_: Any) -> None:
+    state_of(module)._register_shards_if_idle()

@@ -11,11 +11,10 @@ import torch
 from torch import nn
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.forward import run_forward
-from hyper_parallel.hsdp.grad_buffer import AllReduceHook
-from hyper_parallel.hsdp.state import UnshardHandle
-from hyper_parallel.hsdp.unit import Unit
-from hyper_parallel.hsdp.weights import Weights
+from hyper_parallel.hsdp.comm.all_reduce import AllReduceHook
+from hyper_parallel.hsdp.hooks.backward import recover
+from hyper_parallel.hsdp.hooks.forward import run_forward
+from hyper_parallel.hsdp.state import HSDPState, UnshardHandle
 from hyper_parallel.platform import Event, Stream
 
 _Module = nn.Module if TYPE_CHECKING else object
@@ -24,7 +23,7 @@ _Module = nn.Module if TYPE_CHECKING else object
 class FSDPModule(_Module):  # type: ignore[misc,valid-type]
     """A module that is, or is part of, a unit. Methods without `recurse` act on this unit alone."""
 
-    _hsdp_unit: Unit
+    _hsdp_state: HSDPState
     _unsharded_class: ClassVar[type[nn.Module]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -34,78 +33,77 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
     # Unlike a pair of hooks, this surrounds a compiled forward, and cleans up after any exception.
     @partial(compat.disable_compiler, recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return run_forward(self._hsdp_unit, self, super().__call__, args, kwargs)
+        return run_forward(self._hsdp_state, self, super().__call__, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("A sharded module cannot be copied or pickled. Copy it before, or use state_dict().")
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather and register the unsharded parameters. With `async_op`, return at once, with a handle."""
-        return self._hsdp_unit.state.unshard(async_op)
+        return self._hsdp_state.unshard(async_op)
 
     def reshard(self) -> None:
         """Register the sharded parameters, and free the unsharded ones."""
-        self._hsdp_unit.state.shard()
+        self._hsdp_state.shard()
 
     def reset_iter_state(self) -> None:
         """Reshard all units below, and drop their unreduced gradients. Not needed after an exception."""
-        for unit in self._units(recurse=True):
-            unit.backward.recover()
-            unit.weights.discard_grads()
-            unit.state.shard()
+        for state in self._states(recurse=True):
+            recover(state)
+            state._discard_grads()
+            state.shard()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As `nn.Module.zero_grad`, and also drop gradients that were accumulated without being reduced."""
-        for unit in self._units(recurse=True):
-            if compat.backward_id() == -1:
-                unit.backward.recover()
-            unit.weights.discard_grads()
-            unit.weights.hide_if_idle()
+        for state in self._states(recurse=True):
+            recover(state)
+            state._discard_grads()
+            state._register_shards_if_idle()
         super().zero_grad(set_to_none)
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
-        for unit in self._units(recurse):
-            unit.state.set_requires_grad_sync(requires_gradient_sync)
+        for state in self._states(recurse):
+            state.set_requires_grad_sync(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """While False, gradients are reduce-scattered, but not yet summed over replicas or put in `.grad`."""
-        for unit in self._units(recurse):
-            unit.weights.gradients.settings.all_reduce = bool(requires_all_reduce)
+        for state in self._states(recurse):
+            state._set_reduce(all_reduce=bool(requires_all_reduce))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """While False, reductions that do not end in `.grad` may still be running when backward returns."""
-        self._hsdp_unit.backward.is_last = bool(is_last_backward)
+        self._hsdp_state._root_scope.reducer.is_last_backward = bool(is_last_backward)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         """Change `fully_shard`'s argument of that name."""
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"set_reshard_after_forward takes True or False, not {reshard_after_forward!r}.")
-        for unit in self._units(recurse):
-            unit.reshard_after_forward = reshard_after_forward
+        for state in self._states(recurse):
+            state._settings.reshard_after_forward = reshard_after_forward
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         """While False, the next forward reuses the gathered weights, unless they have been updated."""
-        for unit in self._units(recurse):
-            unit.weights.reshard_after_backward = bool(reshard_after_backward)
+        for state in self._states(recurse):
+            state._settings.reshard_after_backward = bool(reshard_after_backward)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """While False, backward gathers this unit only if it turns out to read a weight."""
-        self._hsdp_unit.unshard_in_backward = bool(unshard_in_backward)
+        self._hsdp_state._settings.unshard_in_backward = bool(unshard_in_backward)
 
     def set_modules_to_forward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
         """Gather these when this unit's forward begins, in place of the unit that came next last time."""
-        self._hsdp_unit.forward_prefetch = self._prefetchable(modules)
+        self._hsdp_state._settings.forward_prefetch = list(map(state_of, modules))
 
     def set_modules_to_backward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
         """Gather these when this unit's backward begins, in place of the unit that ran before it."""
-        self._hsdp_unit.backward_prefetch = self._prefetchable(modules)
+        self._hsdp_state._settings.backward_prefetch = list(map(state_of, modules))
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divide this unit's summed gradients by `factor`, in place of the number of ranks."""
         if not math.isfinite(factor) or factor == 0:
             raise ValueError(f"The divide factor must be a finite number other than 0, not {factor!r}.")
-        self._hsdp_unit.weights.gradients.settings.divisor = float(factor)
+        self._hsdp_state._set_reduce(divisor=float(factor))
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
@@ -116,27 +114,34 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
         """While True, backward through a unit gives zeros, not None, to parameters that no rank used."""
-        for unit in self._units(recurse):
-            unit.weights.gradients.settings.zeros_for_unused = bool(reduce_scatter_unused_params)
+        for state in self._states(recurse):
+            state._set_reduce(zeros_for_unused=bool(reduce_scatter_unused_params))
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
-        """Let this many reduce-scatters be in flight, each with a staging buffer."""
+        """Let this many units' reduce-scatters be in flight, each with its buffers."""
         if type(max_input_buffers) is not int or max_input_buffers < 1:
             raise ValueError(
                 f"max_input_buffers must be a whole number of 1 or more, not {max_input_buffers!r}."
             )
-        for unit in self._units(recurse):
-            unit.weights.gradients.settings.depth = max_input_buffers
+        for state in self._states(recurse):
+            state._set_reduce(depth=max_input_buffers)
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: Stream | None = None
     ) -> None:
         """Call `hook` on each flat buffer of reduced, divided gradients. It may change them in place."""
-        self._hsdp_unit.weights.gradients.hook = AllReduceHook(hook, stream)
+        self._hsdp_state._settings.all_reduce_hook = AllReduceHook(hook, stream)
 
     def set_post_optim_event(self, event: Event) -> None:
         """Make the next forward wait for `event`, recorded after the optimizer's step."""
-        self._hsdp_unit.post_optim_event = event
+        self._hsdp_state._settings.post_optim_event = event
+
+    def set_schedule_replay(self, enabled: bool) -> None:
+        """While False, ranks meet at each unit of a pass that has this unit, or one below it."""
+        if not isinstance(enabled, bool):
+            raise ValueError(f"set_schedule_replay takes True or False, not {enabled!r}.")
+        for state in self._states(recurse=True):
+            state._settings.schedule_replay = enabled
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Not offered."""
@@ -164,25 +169,15 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
         self.reshard()
         return super()._apply(*args, **kwargs)
 
-    def _units(self, recurse: bool) -> list[Unit]:
+    def _states(self, recurse: bool) -> list[HSDPState]:
         modules = self.modules() if recurse else [self]
-        return [module._hsdp_unit for module in modules if isinstance(module, FSDPModule)]
-
-    def _prefetchable(self, modules: Iterable[FSDPModule]) -> list[Weights]:
-        units = [unit_of(module) for module in modules]
-        for unit in units:
-            if unit.context is not self._hsdp_unit.context:
-                raise NotImplementedError(
-                    f"{self._hsdp_unit.weights} cannot prefetch {unit.weights}, whose mesh has other ranks. "
-                    "Call its unshard(async_op=True) instead."
-                )
-        return [unit.weights for unit in units]
+        return [module._hsdp_state for module in modules if isinstance(module, FSDPModule)]
 
 
-def unit_of(module: object) -> Unit:
+def state_of(module: object) -> HSDPState:
     if not isinstance(module, FSDPModule):
         raise ValueError(f"This {type(module).__name__} is not a unit. Call fully_shard on it first.")
-    return module._hsdp_unit
+    return module._hsdp_state
 
 
 @cache

@@ -15,7 +15,7 @@ class MixedPrecisionPolicy:
     param_dtype: torch.dtype | None = None
     """Floating parameters are gathered and used in this dtype. None: each in its own."""
     reduce_dtype: torch.dtype | None = None
-    """Gradients are accumulated and summed in this dtype. None: the one they were computed in."""
+    """Gradients are accumulated and summed in this dtype. None: as computed, but float16 in float32."""
     output_dtype: torch.dtype | None = None
     """The forward's floating outputs are cast to this dtype."""
     cast_forward_inputs: bool = True

@@ -18,7 +18,6 @@ MAX_BYTES = 16 * 2**20
 """Segments are kept for the whole job, so a larger message is better left to gloo."""
 
 _NOTICE = struct.Struct("<II")  # segment, bytes in it
-_CACHED_VIEWS = 32
 _RETURNS = 0  # The topic on which a receiver gives segments back.
 
 
@@ -29,18 +28,18 @@ class _Segment:
             self._bytes = torch.from_file(
                 f"/proc/self/fd/{file}", True, self.size, dtype=torch.uint8, device="cpu"
             )
-        self._views: dict[tuple[object, ...], list[torch.Tensor]] = {}
+        self._layout: tuple[torch.dtype, list[int]] | None = None
+        self._views: list[torch.Tensor] = []
 
     def like(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Views for flat `tensors` of one dtype, one after the other."""
         dtype, sizes = tensors[0].dtype, [tensor.numel() for tensor in tensors]
-        if (key := (dtype, *sizes)) not in self._views:
-            if len(self._views) >= _CACHED_VIEWS:
-                self._views.clear()
+        if self._layout != (dtype, sizes):
             with torch.inference_mode(False):
                 whole = self._bytes[: sum(sizes) * dtype.itemsize].view(dtype)
-                self._views[key] = list(whole.split_with_sizes(sizes))
-        return self._views[key]
+                self._views = [whole] if len(sizes) == 1 else list(whole.split_with_sizes(sizes))
+            self._layout = dtype, sizes
+        return self._views
 
 
 @dataclass

@@ -130,7 +130,7 @@ def assert_same(ours, whole, name="", **tolerance):
 
 def is_gathered(module):
     """Whether the unit's unsharded parameters take up memory."""
-    buffers = fully_shard.state(module)._weights._buffers
+    buffers = fully_shard.state(module)._all_gather.buffers
     return any(buffer.storage.nbytes() or buffer._staging for buffer in buffers)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import MixedPrecisionPolicy
-from hyper_parallel.hsdp import pool
+from hyper_parallel.hsdp.comm import pool
 from tests.hsdp.reference import (
     Block,
     Net,

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel import MixedPrecisionPolicy, fully_shard
 from hyper_parallel.hsdp import HSDPState, build_rs_plan
-from hyper_parallel.hsdp.plan import ParamSpec, plan_gathers, plan_grads
+from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers, plan_grads
 from hyper_parallel.platform import Capabilities
 from tests.hsdp.reference import (
     MESHES,
@@ -128,11 +128,8 @@ def test_buckets_fill_by_a_running_total_of_bytes(bucket_bytes, expected):
 
 def test_large_parameters_are_gathered_in_place_and_small_ones_packed():
     plans = plan_gathers(_specs(10, 1000, 7, 2000), Capabilities(pack_below_bytes=4000))
-    assert [(plan.direct, plan.packed, plan.packed_row) for plan in plans] == [
-        ((), (0, 2), 9),
-        ((1, 3), (), 0),
-    ]
-    assert all(offset % 16 == 0 for plan in plans for offset in plan.offsets.values())
+    assert [(plan.members, plan.packed_row) for plan in plans] == [((0, 2), 9), ((1, 3), 0)]
+    assert all(offset % 16 == 0 for plan in plans for offset in plan.offsets)
 
 
 def test_large_even_gradients_are_sent_from_where_they_lie():

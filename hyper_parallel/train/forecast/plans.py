@@ -9,9 +9,9 @@ from math import prod
 import torch
 from torch.distributed.tensor import Shard
 
-from hyper_parallel.hsdp.pack_plan import build_rs_plan
-from hyper_parallel.hsdp.plan import ParamSpec
-from hyper_parallel.hsdp.summary import UnitSummary, summarize_unit
+from hyper_parallel.hsdp.comm.pack_plan import build_rs_plan
+from hyper_parallel.hsdp.comm.plan import ParamSpec
+from hyper_parallel.hsdp.comm.summary import UnitSummary, summarize_unit
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.newton_schulz import Iteration
 from hyper_parallel.optim.plan import PlanSummary, Settings, summarize_plan

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Literal
 
 from torch import nn
@@ -82,7 +81,7 @@ def _hsdp(plans: Plans) -> Iterator[Flow]:
         yield _flow(plans, "shard", "weights", "all_gather", "backward", gathers, times)
 
     buckets = [bucket for unit in (*blocks, root) for bucket in unit.reduce_scatters]
-    early, last = chain(*buckets[:-1]), chain(*buckets[-1:])
+    early, last = buckets[:-1], buckets[-1:]
     yield _flow(plans, "shard", "gradients", "reduce_scatter", "backward", early, times)
     yield _flow(plans, "shard", "gradients", "reduce_scatter", "exposed", last, times)
     unsharded = [size for unit in (root, *blocks) for size in unit.shard_all_reduces]

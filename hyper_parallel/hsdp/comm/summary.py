@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from hyper_parallel.hsdp.plan import ParamSpec, plan_gathers, plan_grads
+from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers, plan_grads
 from hyper_parallel.platform import Capabilities
 
 
@@ -20,11 +20,11 @@ class UnitSummary:
     grad_bytes: int
     """The flat buffers that the sharded gradients are views of, with their padding."""
     whole_grad_bytes: int
-    """Unsharded gradients that wait for their bucket to fill."""
+    """Unsharded gradients until the next unit's backward has been queued."""
     reduce_staging_bytes: int
     all_gathers: tuple[int, ...]
-    reduce_scatters: tuple[tuple[int, ...], ...]
-    """By bucket."""
+    reduce_scatters: tuple[int, ...]
+    """One for each bucket."""
     shard_all_reduces: tuple[int, ...]
     """Of the parameters that are not sharded."""
     replica_all_reduces: tuple[int, ...]
@@ -40,27 +40,20 @@ def summarize_unit(
     results = [(plan, (bucket.end - bucket.start) * plan.dtype.itemsize) for plan, bucket in buckets]
     whole = [prod(spec.pack.unpacked_shape) * spec.compute_dtype.itemsize for spec in specs]
     sums = [(plan, plan.numel * plan.dtype.itemsize) for plan in grads if plan.numel]
+    sharded = [spec for spec in specs if spec.pack.world_size > 1]
+    gathered = sum(spec.row * spec.compute_dtype.itemsize for spec in sharded)
     return UnitSummary(
         gathered_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers),
         prefetched_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers if not plan.packed_row),
         gather_staging_bytes=sum(plan.world_size * plan.packed_row * plan.dtype.itemsize for plan in gathers),
         grad_bytes=sum(plan.numel * plan.master_dtype.itemsize for plan in grads),
-        whole_grad_bytes=max((sum(whole[i] for i in bucket.members) for _, bucket in buckets), default=0),
+        whole_grad_bytes=sum(whole[index] for plan in grads for index in plan.members),
         # The packed rows, and a result that is then added to an earlier one.
         reduce_staging_bytes=max(
             (size * (1 + plan.world_size * (plan.world_size > 1)) for plan, size in results), default=0
         ),
-        all_gathers=tuple(
-            row * plan.dtype.itemsize
-            for plan in gathers
-            for row in (*(specs[index].row for index in plan.direct), plan.packed_row)
-            if row and plan.world_size > 1
-        ),
-        reduce_scatters=tuple(
-            tuple(scatter.row * plan.dtype.itemsize for scatter in bucket.scatters if scatter.row)
-            for plan, bucket in buckets
-            if plan.world_size > 1
-        ),
+        all_gathers=(gathered,) if gathered else (),
+        reduce_scatters=tuple(size for plan, size in results if size and plan.world_size > 1),
         shard_all_reduces=tuple(size for plan, size in sums if plan.world_size == 1),
         replica_all_reduces=tuple(size for _, size in sums),
     )

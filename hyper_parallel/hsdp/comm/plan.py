@@ -13,9 +13,12 @@ from itertools import accumulate
 
 import torch
 
-from hyper_parallel.hsdp.pack_plan import ReduceScatterPlan, packs_as_view
+from hyper_parallel.hsdp.comm.pack_plan import ReduceScatterPlan, packs_as_view
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.platform import Capabilities
+
+SUMMED_ON_THE_WIRE = (torch.float32, torch.bfloat16, torch.float16)
+"""Every platform sums these. Others (fp64, complex) travel as they are, and are summed on arrival."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class ParamSpec:
         if not dtype.is_floating_point:
             return ParamSpec(pack, dtype, dtype, dtype)
         compute_dtype = policy.param_dtype or dtype
-        return ParamSpec(pack, dtype, compute_dtype, policy.reduce_dtype or compute_dtype)
+        # A sum of float16 over many ranks overflows, and a mean underflows.
+        unless_given = torch.float32 if compute_dtype == torch.float16 else compute_dtype
+        return ParamSpec(pack, dtype, compute_dtype, policy.reduce_dtype or unless_given)
 
     @property
     def row(self) -> int:
@@ -47,25 +52,25 @@ class GatherPlan:
     dtype: torch.dtype
     world_size: int
     numel: int
-    offsets: dict[int, int]
-    direct: tuple[int, ...]
-    """Each is gathered straight into its place in the buffer."""
-    packed: tuple[int, ...]
-    """Or else all share one all-gather into a staging buffer, and are copied out."""
+    members: tuple[int, ...]
+    offsets: tuple[int, ...]
     packed_row: int
+    """If 0, each is gathered straight into its place. Else all go through a staging buffer of such rows."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """The gradients of one reduce-scatter, which gives `row` elements to each rank."""
+    """The gradients in one buffer of a reduce-scatter, which gives `row` elements to each rank."""
 
     members: tuple[int, ...]
     row: int
+    as_is: bool
+    """A lone gradient, which is sent from where it lies."""
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket:
-    """Gradients that are reduced together. The result is `flat[start:end]` of the gradient buffer."""
+class GradBucket:
+    """Gradients that share one launch. The result is `flat[start:end]` of the gradient buffer."""
 
     scatters: tuple[Scatter, ...]
     """One for each large gradient that can be sent from where it lies, and one for the rest, packed."""
@@ -84,7 +89,7 @@ class GradPlan:
     world_size: int
     numel: int
     members: tuple[int, ...]
-    buckets: tuple[Bucket, ...]
+    buckets: tuple[GradBucket, ...]
 
 
 @lru_cache(maxsize=1024)
@@ -108,9 +113,8 @@ def plan_gathers(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tu
                 world_size,
                 # Divisible, so that any group of the ranks can keep an equal part each after forward.
                 _round_up(sum(sizes), world_size),
-                dict(zip(members, accumulate(sizes, initial=0), strict=False)),
-                direct=() if packed else tuple(members),
-                packed=tuple(members) if packed else (),
+                tuple(members),
+                tuple(accumulate(sizes[:-1], initial=0)),
                 packed_row=sum(specs[index].row for index in members) if packed else 0,
             )
         )
@@ -133,10 +137,14 @@ def plan_grads(
         for run in _fill_buckets(sizes, bucket_bytes):
             direct = [i for i in run if sizes[i] >= capabilities.pack_below_bytes and _sends_as_is(specs[i])]
             parts = [*([index] for index in direct), sorted(set(run) - set(direct), reverse=True)]
-            scatters = tuple(Scatter(tuple(part), sum(specs[i].row for i in part)) for part in parts if part)
+            scatters = tuple(
+                Scatter(tuple(part), sum(specs[i].row for i in part), part[0] in direct)
+                for part in parts
+                if part
+            )
             end = start + sum(scatter.row for scatter in scatters)
             in_order = tuple(index for part in parts for index in part)
-            buckets.append(Bucket(scatters, in_order, sum(1 << index for index in run), start, end))
+            buckets.append(GradBucket(scatters, in_order, sum(1 << index for index in run), start, end))
             start = end
         in_order = tuple(index for bucket in buckets for index in bucket.members)
         plans.append(GradPlan(dtype, master_dtype, world_size, start, in_order, tuple(buckets)))
@@ -144,7 +152,10 @@ def plan_grads(
 
 
 def _sends_as_is(spec: ParamSpec) -> bool:
-    return spec.pack.world_size > 1 and packs_as_view(spec.pack) and spec.compute_dtype == spec.reduce_dtype
+    # float16 is scaled on its way.
+    is_unchanged = spec.compute_dtype == spec.reduce_dtype and spec.reduce_dtype != torch.float16
+    is_sent = spec.pack.world_size > 1 and spec.reduce_dtype in SUMMED_ON_THE_WIRE
+    return is_sent and is_unchanged and packs_as_view(spec.pack)
 
 
 def _fill_buckets(sizes: dict[int, int], bucket_bytes: int | None) -> list[list[int]]:

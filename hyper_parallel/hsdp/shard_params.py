@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.context import Context
-from hyper_parallel.hsdp.param import Home, ShardedParam, Sharding, Slot
-from hyper_parallel.hsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
-
-STATE_ATTRIBUTE = "_hsdp_state"
+from hyper_parallel.distributed.agreement import Agreement
+from hyper_parallel.hsdp.comm.tensors import ShardDevice, Sharding
+from hyper_parallel.hsdp.param import ShardedParam, Slot
+from hyper_parallel.hsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, as_our_policy
+from hyper_parallel.hsdp.structure import own_modules
+from hyper_parallel.platform import Platform
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,28 @@ class Options:
     ignored_params: Collection[nn.Parameter]
     replicate_params: Collection[nn.Parameter]
     bucket_bytes: int | None
+
+
+def checked_options(
+    mesh: DeviceMesh,
+    mp_policy: MixedPrecisionPolicy,
+    offload_policy: OffloadPolicy,
+    shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None,
+    ignored_params: Collection[nn.Parameter] | None,
+    replicate_params: Collection[nn.Parameter] | None,
+    bucket_bytes: int | None,
+) -> Options:
+    if bucket_bytes is not None and (type(bucket_bytes) is not int or bucket_bytes < 0):
+        raise ValueError(f"bucket_bytes must be None or a whole number of 0 or more, not {bucket_bytes!r}.")
+    return Options(
+        mesh,
+        as_our_policy("mp_policy", mp_policy, MixedPrecisionPolicy),
+        as_our_policy("offload_policy", offload_policy, CPUOffloadPolicy, OffloadPolicy),
+        shard_placement_fn,
+        list(ignored_params or ()),
+        list(replicate_params or ()),
+        bucket_bytes,
+    )
 
 
 def data_mesh(mesh: DeviceMesh) -> DeviceMesh:
@@ -45,75 +68,69 @@ def data_mesh(mesh: DeviceMesh) -> DeviceMesh:
     return mesh
 
 
-def own_modules(roots: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """`roots` and what lies below them, with their paths, down to where other units begin."""
-    seen = set()
-    pending = [(f"{at}." if len(roots) > 1 else "", root) for at, root in enumerate(roots)][::-1]
-    while pending:
-        prefix, module = pending.pop()
-        if module not in seen:
-            seen.add(module)
-            yield prefix, module
-            children = [(f"{prefix}{name}.", child) for name, child in module.named_children()]
-            pending += [pair for pair in reversed(children) if STATE_ATTRIBUTE not in vars(pair[1])]
-
-
 def shard_params(
-    roots: Sequence[nn.Module], name: str, options: Options, context: Context
+    roots: Sequence[nn.Module],
+    unit: int,
+    name: str,
+    options: Options,
+    platform: Platform,
+    agreement: Agreement,
 ) -> list[ShardedParam]:
     """Replace the parameters of `roots` with shards. If any rank objects, all raise and nothing changes."""
-    with context.peers.checking_input("fully_shard"):
-        found = _describe(roots, name, options, context)
+    with agreement.all_or_none("fully_shard", ValueError):
+        found = _describe(roots, unit, name, options, platform)
     settings = [_settings(options), f"bucket_bytes={options.bucket_bytes}"]
-    context.peers.require_same(name, [_summary(param, original) for param, original, _ in found] + settings)
-    for param, original, twin in found:
-        param.take_over(original, twin)
+    agreement.require_same(name, [_summary(param, original) for param, original, _ in found] + settings)
+    for param, original, earlier in found:
+        param.take_over(original, earlier)
     for _, module in own_modules(roots):
         for key, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if not buffer.is_meta and buffer.device != context.device:
-                setattr(module, key, buffer.to(context.device))
+            if not buffer.is_meta and buffer.device != platform.device:
+                setattr(module, key, buffer.to(platform.device))
     return [param for param, _, _ in found]
 
 
 def _describe(
-    roots: Sequence[nn.Module], unit: str, options: Options, context: Context
+    roots: Sequence[nn.Module], unit: int, unit_name: str, options: Options, platform: Platform
 ) -> list[tuple[ShardedParam, nn.Parameter, ShardedParam | None]]:
     ignored, replicated = (
         {id(p) for p in params} for params in (options.ignored_params, options.replicate_params)
     )
     if ignored & replicated:
         raise ValueError("A parameter is in both ignored_params and replicate_params. Choose one.")
-    home = Home(context.device, offloaded=False, pinned=False)
+    device = ShardDevice(platform.device, offloaded=False, pinned=False)
     if isinstance(options.offload_policy, CPUOffloadPolicy):
-        pinned = options.offload_policy.pin_memory and context.platform.capabilities.pinned_memory
-        home = Home(torch.device("cpu"), offloaded=True, pinned=pinned)
+        pinned = options.offload_policy.pin_memory and platform.capabilities.pinned_memory
+        device = ShardDevice(torch.device("cpu"), offloaded=True, pinned=pinned)
     places: dict[int, tuple[str, nn.Parameter, list[Slot]]] = {}
     for prefix, module in own_modules(roots):
         for key, original in module.named_parameters(recurse=False, remove_duplicate=False):
             if id(original) not in ignored:
-                places.setdefault(id(original), (f"{unit}.{prefix}{key}", original, []))[2].append(
+                places.setdefault(id(original), (f"{unit_name}.{prefix}{key}", original, []))[2].append(
                     (module, key)
                 )
     found = []
     for name, original, slots in places.values():
-        twin = ShardedParam.managing(original, slots)
-        if twin is not None and original is twin.sharded:
-            sharding = twin.sharding
+        earlier = ShardedParam.managing(original, slots)
+        if earlier is not None and original is earlier.sharded:
+            sharding = earlier.sharding
         else:
             dim = None if id(original) in replicated else _shard_dim(name, original, options)
             try:
                 sharding = Sharding.of(original, options.mesh, dim)
             except (ValueError, RuntimeError) as error:
                 raise ValueError(f"Cannot shard {name}: {error}") from error
-        param = ShardedParam(name, context.units_made, slots, sharding, home, _settings(options))
-        if twin is not None and (twin.settings, twin.sharding) != (param.settings, sharding):
+        param = ShardedParam(
+            name=name, unit=unit, slots=slots, sharding=sharding, device=device, settings=_settings(options)
+        )
+        if earlier is not None and (earlier.settings, earlier.sharding) != (param.settings, sharding):
             raise ValueError(
-                f"{twin.name} (unit {twin.unit}) and {name} (unit {param.unit}) are one weight, "
-                f"but their units differ: the first has {twin.settings}, {twin.sharding.placements}; "
+                f"{earlier.name} (unit {earlier.unit}) and {name} (unit {param.unit}) are one weight, "
+                f"but their units differ: the first has {earlier.settings}, {earlier.sharding.placements}; "
                 f"the second has {param.settings}, {sharding.placements}. "
                 "Give both the same, or put them in one unit: fully_shard([a, b])."
             )
-        found.append((param, original, twin))
+        found.append((param, original, earlier))
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -31,8 +32,22 @@ class Staging:
         return self._views[key]
 
 
+@dataclass
+class Flat:
+    """A flat tensor, borrowed from a pool or newly allocated."""
+
+    tensor: torch.Tensor
+    loan: tuple[Pool, Staging] | None = None
+
+    def release(self) -> None:
+        """May be called again."""
+        loan, self.loan = self.loan, None
+        if loan:
+            loan[0].give_back(loan[1])
+
+
 class Pool:
-    """Buffers are taken and given back on the compute stream, once it has waited for their last use."""
+    """Buffers are taken and given back on the caller's stream, once it has waited for their last use."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -50,8 +65,17 @@ class Pool:
         staging.large_uses += 2 * nbytes > staging.nbytes
         return staging
 
+    def flat(self, numel: int, dtype: torch.dtype, borrowed: bool = True) -> Flat:
+        if not borrowed:
+            return Flat(torch.empty(numel, dtype=dtype, device=self._device))
+        staging = self.take(numel * dtype.itemsize)
+        return Flat(staging.flat(numel, dtype), (self, staging))
+
     def give_back(self, staging: Staging) -> None:
         self._idle.append(staging)
+
+    def clear(self) -> None:
+        self._idle.clear()
 
     def trim(self) -> None:
         """At the end of a step: free the large buffers that it hardly used."""

@@ -23,14 +23,30 @@ def map_tensors(change: Change, value: Any, in_objects: bool = False) -> Any:
 
     `in_objects` also looks at the attributes of any other object, and changes those in place.
     """
-    return _Walk(change).visit(value, _OBJECT_DEPTH if in_objects else 0)
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    return Walk(change).visit(value, _OBJECT_DEPTH if in_objects else 0)
 
 
-class _Walk:
-    def __init__(self, change: Change) -> None:
+def contents(container: Any) -> dict[Any, Any]:
+    """By key, index or attribute. A set's members go by id."""
+    if isinstance(container, dict):
+        return dict(container)
+    if isinstance(container, set):
+        return {id(member): member for member in container}
+    return dict(enumerate(container)) if isinstance(container, list) else _attributes(container)
+
+
+class Walk:
+    def __init__(self, change: Change, substitutes: dict[int, Any] | None = None) -> None:
+        """`substitutes` take the place of the items with those ids."""
         self._change = change
         # By id, with the item itself to keep that id taken. A tensor passed twice stays one tensor.
-        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._seen: dict[int, tuple[Any, Any]] = {key: (new, new) for key, new in (substitutes or {}).items()}
+
+    def replaced(self) -> list[tuple[Any, Any]]:
+        """Each item that was changed or copied, with what took its place."""
+        return [(old, new) for old, new in self._seen.values() if new is not old]
 
     def visit(self, item: Any, depth: int) -> Any:
         if isinstance(item, _LEAVES):

@@ -1,0 +1,1 @@
+"""The buffers and collectives of a unit: plans first, then what runs them."""

@@ -1,0 +1,117 @@
+"""The outermost forward that is under way in a scope, and its pass."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import torch
+
+from hyper_parallel.hsdp.hooks.call import ForwardCall
+from hyper_parallel.hsdp.state import HSDPState, finish_gathers
+from hyper_parallel.hsdp.unit_pass import PATIENCE_AFTER_FAILURE, UnitPass
+
+
+class Forward:
+    """Its pass opens when it first needs other ranks, which an evaluation on kept weights never does."""
+
+    def __init__(self, root: HSDPState) -> None:
+        self.root, self.scope = root, root._root_scope
+        self.stack: list[ForwardCall] = []
+        self.current_pass: UnitPass | None = None
+        self._training = torch.is_grad_enabled()
+        self._passes = 0
+        self._ran: set[HSDPState] = set()
+        self._prefetched: set[HSDPState] = set()
+        """To be freed at the end, unless they run before."""
+        root._registry.forwards.append(self)
+
+    @staticmethod
+    def around(state: HSDPState) -> Forward | None:
+        """The forward that `state` runs within. A unit on other ranks is the root of one of its own."""
+        return next(
+            (each for each in reversed(state._registry.forwards) if each.scope.covers(state._scope)), None
+        )
+
+    @property
+    def clock(self) -> list[int]:
+        return self.current_pass.clock if self.current_pass else [self.scope.agreement.meetings, 0]
+
+    def is_prefetched(self, state: HSDPState) -> bool:
+        return self.current_pass is not None and self.current_pass.is_prefetched(state)
+
+    def unshard(self, state: HSDPState) -> None:
+        if not self._passes and self._can_run_alone(state):
+            return
+        current, explicit = self._open_pass(), state._settings.forward_prefetch
+        self._ran.add(state)
+        current.unshard(state, [-1, -state._place], [], looks_ahead=not explicit)
+        for other in explicit:
+            other._refresh()
+            if current.prefetch_listed(other) and (self.stack or other in state._inner):
+                self._prefetched.add(other)
+
+    def close(self, has_backward: bool) -> bool:
+        """Returns whether the forward has a backward on any rank."""
+        if not self._passes:
+            return has_backward
+        current = self._open_pass()
+        for state in self.root._inner if self._may_run_alone else ():
+            # The next forward may run alone, and need any of these.
+            is_kept = state._settings.reshard_after_forward is False and state._is_within(current.scope)
+            if is_kept and state not in self._ran and current.launcher.can_launch(state):
+                current.prefetch(state._id)
+                self._ran.add(state)
+        return self._close_pass(has_backward)
+
+    def interrupt(self) -> None:
+        """For a backward that is a pass of its own."""
+        if self.current_pass is not None:
+            self._close_pass(False)
+
+    def fail(self, error: BaseException) -> None:
+        if not self._passes and not self._may_run_alone:
+            # The others are waiting at the opening meeting.
+            with suppress(Exception), self.scope.agreement.waiting_at_most(PATIENCE_AFTER_FAILURE):
+                self._open_pass()
+        if self.current_pass is not None:
+            self.current_pass.fail(error)
+            self._ran |= self.current_pass.launcher.passed_by
+        self._training = False
+
+    def end(self) -> None:
+        self.root._registry.forwards.remove(self)
+        for state in self._ran:
+            state._end_forward_pass(self._training)
+        for state in self._prefetched - self._ran:
+            state._free()
+        if self._passes:
+            finish_gathers(self.root._registry)
+
+    @property
+    def _may_run_alone(self) -> bool:
+        return not self._training and self.root._settings.reshard_after_forward is False
+
+    def _can_run_alone(self, state: HSDPState) -> bool:
+        if self._training or not state._can_run_alone():
+            return False
+        # Ranks may run different units, so all must know beforehand whether any will need the others.
+        latest = next((each for each in state._schedules if each.purpose.endswith(self._purpose)), None)
+        units = state._registry.alive(latest.layouts) if latest and state is self.root else []
+        return all(unit._can_run_alone() for unit in units)
+
+    @property
+    def _purpose(self) -> str:
+        return f"forward {self._training} {self._passes}"
+
+    def _open_pass(self) -> UnitPass:
+        if self.current_pass is None:
+            purpose, self._passes = self._purpose, self._passes + 1
+            self.current_pass = UnitPass(self.root, purpose, is_backward=False, training=self._training)
+        return self.current_pass
+
+    def _close_pass(self, flag: bool) -> bool:
+        assert self.current_pass is not None
+        flag, _ = self.current_pass.close(flag)
+        self._ran |= self.current_pass.launcher.passed_by
+        self.current_pass = None
+        return flag
