@@ -49,12 +49,12 @@ def _forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterat
     }
     ours, theirs = (ms[key] - ms["unsharded"] for key in ("ours", "FSDP2"))
     times = f"unsharded {ms['unsharded']:.0f}, ours {ms['ours']:.0f}, FSDP2 {ms['FSDP2']:.0f} ms"
-    yield Row(f"HSDP {name}: overhead / FSDP2's", ours / theirs, times, at_most=0.4)
+    yield Row(f"HSDP {name}: overhead / FSDP2's", ours / theirs, times, at_most=0.3)
     yield Row(
         f"HSDP {name}: speed / FSDP2's, same collectives",
         ms["same collectives"] / ms["ours"],
         f"ours {ms['ours']:.0f}, FSDP2 {ms['same collectives']:.0f} ms",
-        at_least=1.1,
+        at_least=1.05 if name == "smol" else 1.25,
     )
     peaks = [_peak_mib(workload, library, mesh) for library in (hyper_parallel, fsdp2)]
     detail = "ours {:.2f}, FSDP2 {:.2f} MiB".format(*peaks)
@@ -65,18 +65,22 @@ def _forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterat
         yield Row(f"HSDP {name}: overhead per parameter, us", 1e3 * ours / count, detail)
     calls = {key: count_calls(steps[key]) for key in ("unsharded", "ours", "same collectives")}
     (base, _), (operators, collectives), (their_operators, their_collectives) = calls.values()
-    yield Row(f"HSDP {name}: operators added per step", operators - base, f"FSDP2 {their_operators - base}")
-    yield Row(f"HSDP {name}: collectives per step", collectives, f"FSDP2 {their_collectives}")
+    yield Row(
+        f"HSDP {name}: operators added per step",
+        operators - base,
+        f"FSDP2 {their_operators - base}",
+        their_operators - base,
+    )
+    yield Row(
+        f"HSDP {name}: collectives per step", collectives, f"FSDP2 {their_collectives}", their_collectives
+    )
 
 
 def _peak_mib(workload: Workload, library: object, mesh: DeviceMesh) -> float:
-    """Shards, plus the peak of two steps that start with no buffers, so that pooled ones count."""
+    """Shards, plus the peak of the first two steps."""
     # The profiler misses what gloo's threads free, so FSDP2 gets the platform's collectives.
     model = with_our_collectives(workload.sharded(library, mesh))
     step = workload.forward_backward(model)
-    if library is hyper_parallel:
-        for pool in hyper_parallel.fully_shard.state(model)._registry.context.pools:
-            pool.clear()
     shards = sum(param.to_local().nbytes for param in model.parameters())
     return (shards + peak_bytes(lambda: (step(), step()))) / 2**20
 

@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wra
 
 __all__ = ["DTensorSpec", "StridedShard", "is_wrapper_subclass"]
 
+_PLAIN = (torch.Tensor, nn.Parameter)
+
 chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
 foreach_addcdiv_ = torch._foreach_addcdiv_
@@ -37,7 +39,6 @@ foreach_sqrt = torch._foreach_sqrt
 disable_compiler: Callable[..., Any] = torch._disable_dynamo
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
 """Counts a tensor's in-place changes."""
-has_storage = torch._C._has_storage
 concatenate_meshes = DeviceMesh._concatenate
 next_node_number = torch._C._autograd._get_sequence_nr
 backward_id = torch._C._current_graph_task_id
@@ -65,6 +66,13 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
         except (AttributeError, RuntimeError):
             continue
     return dist.default_pg_timeout
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Identifies the storage of a dense tensor or DTensor, without making a Python object of it. Else 0."""
+    if type(tensor) not in _PLAIN and type(tensor := local_tensor(tensor)) not in _PLAIN:
+        return 0
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
 
 
 def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:

@@ -69,10 +69,6 @@ class Registry(Generic[Unit]):
     def of(platform: Platform) -> Registry[Any]:
         return owned_by(None, (Registry, platform), lambda: Registry(platform))
 
-    def close(self) -> None:
-        for pool in self.context.pools:
-            pool.clear()
-
     def scope_of(self, mesh: DeviceMesh) -> Scope:
         scope = self._scope((frozenset(mesh.mesh.flatten().tolist()),))
         scope.meet_over(mesh.get_all_groups())

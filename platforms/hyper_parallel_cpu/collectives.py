@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from hyper_parallel.platform import Collectives, Handle
-from hyper_parallel_cpu.routes import Routes
+from hyper_parallel_cpu.routes import Message, Parts, Routes
 from hyper_parallel_cpu.shared_memory import MAX_BYTES
-
-Parts = Sequence[torch.Tensor]
 
 
 class GlooCollectives(Collectives):
@@ -49,41 +47,40 @@ class GlooCollectives(Collectives):
         return self._reduce(outputs, inputs, group)
 
     def _reduce(self, outputs: list[torch.Tensor], inputs: Parts, group: dist.ProcessGroup) -> Handle:
-        routes, outgoing = Routes.of(group, MAX_BYTES), _by_rank(inputs, group)
+        routes, outgoing = Routes.of(group), _by_rank(inputs, group)
+        incoming = _messages(routes, [outputs] * routes.size)
         # Shared memory is summed from where it lies. Only what comes by gloo needs a place to land.
-        remote = [
-            (p, at) for p in routes.peers for at, out in enumerate(outputs) if not routes.is_local(p, out)
-        ]
-        sizes = [outputs[at].nbytes for _, at in remote]
-        scratch = self._take_scratch(sum(sizes))
-        incoming = [list(outputs) for _ in outgoing]
-        for (peer, at), landing in zip(
-            remote, scratch[: sum(sizes)].split(sizes) if remote else (), strict=True
-        ):
-            incoming[peer][at] = landing.view(outputs[at].dtype)
-        exchange = routes.start(incoming, outgoing, group)
+        by_gloo = [message for message in incoming if not message.is_shared]
+        scratch = self._give_landings(by_gloo) if by_gloo else None
+        totals = list(outgoing[routes.rank])
+
+        def add(message: Message, parts: list[torch.Tensor]) -> None:
+            if len(outputs) == 1:
+                totals[0] = torch.add(totals[0], parts[0], out=outputs[0])
+            else:
+                torch._foreach_add_([outputs[at] for at in message.places], parts)
+
+        exchange = _exchange(routes, incoming, _messages(routes, outgoing), add)
         # A lone sum needs no copy of this rank's part to start from.
-        totals = list(outgoing[group.rank()])
         if len(outputs) > 1 or not routes.peers:
-            torch._foreach_copy_(totals := outputs, list(outgoing[group.rank()]))
+            torch._foreach_copy_(outputs, totals)
 
         def finish() -> None:
-            for peer in routes.peers:
-                for places, parts in exchange.arrivals(peer):
-                    if len(outputs) == 1:
-                        totals[0] = torch.add(totals[0], parts[0], out=outputs[0])
-                    else:
-                        torch._foreach_add_([outputs[at] for at in places], parts)
-            exchange.wait_for_sends()
-            self._idle_scratch.append(scratch)
+            exchange()
+            if scratch is not None:
+                self._idle_scratch.append(scratch)
 
         return Handle(finish)
 
-    def _take_scratch(self, nbytes: int) -> torch.Tensor:
-        if self._idle_scratch and (scratch := self._idle_scratch.pop()).numel() >= nbytes:
-            return scratch
-        with torch.inference_mode(False):
-            return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    def _give_landings(self, messages: list[Message]) -> torch.Tensor:
+        sizes = [message.nbytes for message in messages]
+        scratch = self._idle_scratch.pop() if self._idle_scratch else None
+        if scratch is None or scratch.numel() < sum(sizes):
+            with torch.inference_mode(False):
+                scratch = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+        for message, landing in zip(messages, scratch[: sum(sizes)].split_with_sizes(sizes), strict=True):
+            message.parts = [landing.view(message.parts[0].dtype)]
+        return scratch
 
 
 def _by_rank(buffers: Parts, group: dist.ProcessGroup) -> list[Parts]:
@@ -92,18 +89,40 @@ def _by_rank(buffers: Parts, group: dist.ProcessGroup) -> list[Parts]:
     return list(zip(*[each.split_with_sizes([each.numel() // size] * size) for each in buffers], strict=True))
 
 
-def _move(incoming: Sequence[Parts], outgoing: Sequence[Parts], group: dist.ProcessGroup) -> Handle:
-    rank, routes = group.rank(), Routes.of(group, MAX_BYTES)
-    exchange = routes.start(incoming, outgoing, group)
-    for target, own in zip(incoming[rank], outgoing[rank], strict=True):
-        if target.data_ptr() != own.data_ptr():
-            target.copy_(own)
+def _messages(routes: Routes, by_rank: Sequence[Parts]) -> list[Message]:
+    return [message for peer in routes.peers for message in routes.messages(peer, by_rank[peer], MAX_BYTES)]
+
+
+def _exchange(
+    routes: Routes,
+    incoming: list[Message],
+    outgoing: list[Message],
+    use: Callable[[Message, list[torch.Tensor]], None],
+) -> Callable[[], None]:
+    """Start all messages, and return what finishes them."""
+    for message in incoming:
+        routes.expect(message)
+    for message in outgoing:
+        routes.send(message)
 
     def finish() -> None:
-        for peer in routes.peers:
-            for places, parts in exchange.arrivals(peer):
-                if parts[0] is not incoming[peer][places[0]]:
-                    torch._foreach_copy_([incoming[peer][at] for at in places], parts)
-        exchange.wait_for_sends()
+        for message in incoming:
+            routes.receive(message, use)
+        for message in outgoing:
+            routes.wait(message)
 
+    return finish
+
+
+def _move(incoming: Sequence[Parts], outgoing: Sequence[Parts], group: dist.ProcessGroup) -> Handle:
+    routes = Routes.of(group)
+    finish = _exchange(routes, _messages(routes, incoming), _messages(routes, outgoing), _copy_out)
+    for target, own in zip(incoming[routes.rank], outgoing[routes.rank], strict=True):
+        if target.data_ptr() != own.data_ptr():
+            target.copy_(own)
     return Handle(finish)
+
+
+def _copy_out(message: Message, parts: list[torch.Tensor]) -> None:
+    if message.is_shared:
+        torch._foreach_copy_(message.parts, parts)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -20,89 +21,81 @@ _TAG = 1_000_000_007
 Parts = Sequence[torch.Tensor]
 
 
+@dataclass(slots=True)
+class Message:
+    """Some of the parts that go to one rank, or come from it."""
+
+    peer: int
+    is_shared: bool
+    places: list[int]
+    parts: list[torch.Tensor]
+    nbytes: int
+    ticket: Ticket | None = None
+    work: dist.Work | None = None
+
+
 class Routes:
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.peers = [(group.rank() + distance) % group.size() for distance in range(1, group.size())]
-        self.timeout, self._max_shared_bytes = group_timeout(group), 0
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        self._send_timeout = group_timeout(group)
         self._topic = zlib.crc32(f"collectives {group.group_name}".encode())
         self._local: dict[int, int] = {}
         if self.peers and AVAILABLE and dist.get_backend(group) != "fake":
             self._link, ranks = local_link(), dist.get_process_group_ranks(group)
-            self.memory = owned_by(None, SharedMemory, lambda: SharedMemory(self._link))
-            self._local = {p: ranks[p] for p in self.peers if self._link.reaches(ranks[p], self.timeout)}
+            self._memory = owned_by(None, SharedMemory, lambda: SharedMemory(self._link))
+            self._local = {
+                p: ranks[p] for p in self.peers if self._link.reaches(ranks[p], self._send_timeout)
+            }
 
     @staticmethod
-    def of(group: dist.ProcessGroup, max_shared_bytes: int) -> Routes:
-        routes = owned_by(group, Routes, lambda: Routes(group))
-        # Sends and receives do not see a timeout that was set on the group after it was made.
-        routes.timeout, routes._max_shared_bytes = group_timeout(group), max_shared_bytes
-        return routes
+    def of(group: dist.ProcessGroup) -> Routes:
+        return owned_by(group, Routes, lambda: Routes(group))
 
-    def is_local(self, peer: int, part: torch.Tensor) -> bool:
-        return peer in self._local and part.nbytes <= self._max_shared_bytes
-
-    def start(
-        self, incoming: Sequence[Parts], outgoing: Sequence[Parts], group: dist.ProcessGroup
-    ) -> Exchange:
-        """Send `outgoing[r]` to each other rank r, and expect parts like `incoming[r]` from it."""
-        exchange = Exchange(self, incoming, group)
-        for peer in self.peers:
-            parts = incoming[peer]
-            shared, by_gloo = self._messages(peer, parts)
-            exchange.tickets[peer] = [
-                (self._link.expect(self._local[peer], self._topic), at) for at in shared
-            ]
-            exchange.receives[peer] = [(group.recv([parts[at]], peer, _tag(parts[at])), at) for at in by_gloo]
-        for peer in self.peers:
-            parts = outgoing[peer]
-            shared, by_gloo = self._messages(peer, parts)
-            for places in shared:
-                self.memory.send([parts[at] for at in places], self._local[peer], self._topic, self.timeout)
-            exchange.sends += [group.send([parts[at]], peer, _tag(parts[at])) for at in by_gloo]
-        return exchange
-
-    def _messages(self, peer: int, parts: Parts) -> tuple[list[list[int]], list[int]]:
-        """The places of the parts that share each segment, and of those that go by gloo."""
-        shared: list[list[int]] = []
-        by_gloo, room = [], 0
+    def messages(self, peer: int, parts: Parts, max_shared_bytes: int) -> list[Message]:
+        """Parts share a segment as far as they fit. One that is larger, or for another host, goes alone."""
+        messages: list[Message] = []
         for at, part in enumerate(parts):
             if not (nbytes := part.nbytes):
                 continue
-            if not self.is_local(peer, part):
-                by_gloo.append(at)
-                continue
-            if nbytes > room:
-                shared.append([])
-                room = self._max_shared_bytes
-            shared[-1].append(at)
-            room -= nbytes
-        return shared, by_gloo
+            last, is_shared = (
+                messages[-1] if messages else None,
+                peer in self._local and nbytes <= max_shared_bytes,
+            )
+            if is_shared and last and last.is_shared and last.nbytes + nbytes <= max_shared_bytes:
+                last.places.append(at)
+                last.parts.append(part)
+                last.nbytes += nbytes
+            else:
+                messages.append(Message(peer, is_shared, [at], [part], nbytes))
+        return messages
 
+    def expect(self, message: Message) -> None:
+        if message.is_shared:
+            message.ticket = self._link.expect(self._local[message.peer], self._topic)
+        else:
+            message.work = self.group.recv(message.parts, message.peer, _TAG + message.nbytes % _TAG)
 
-class Exchange:
-    """Messages in flight between this rank and all others of a group."""
+    def send(self, message: Message) -> None:
+        if message.is_shared:
+            peer = self._local[message.peer]
+            self._memory.send(message.parts, message.nbytes, peer, self._topic, self._send_timeout)
+        else:
+            message.work = self.group.send(message.parts, message.peer, _TAG + message.nbytes % _TAG)
 
-    def __init__(self, routes: Routes, incoming: Sequence[Parts], group: dist.ProcessGroup) -> None:
-        self._routes, self._incoming, self._group = routes, incoming, group
-        self.tickets: dict[int, list[tuple[Ticket, list[int]]]] = {}
-        self.receives: dict[int, list[tuple[dist.Work, int]]] = {}
-        self.sends: list[dist.Work] = []
+    def receive(self, message: Message, use: Callable[[Message, list[torch.Tensor]], None]) -> None:
+        """`use` gets the tensors: in lent memory, or else `message.parts` themselves."""
+        if message.ticket is None:
+            self.wait(message)
+            return use(message, message.parts)
+        notice = self._link.poll(message.ticket) or self._link.receive(
+            message.ticket, group_timeout(self.group)
+        )
+        segment = self._memory.open(message.ticket.peer, notice, message.nbytes)
+        use(message, segment.like(message.parts))
+        segment.is_lent.value = False
 
-    def arrivals(self, peer: int) -> Iterator[tuple[list[int], list[torch.Tensor]]]:
-        """Each message's places and parts: in `incoming` itself, or in memory that is lent until the next."""
-        routes, incoming = self._routes, self._incoming[peer]
-        routes.timeout = group_timeout(self._group)
-        for ticket, places in self.tickets[peer]:
-            yield places, routes.memory.receive(ticket, [incoming[at] for at in places], routes.timeout)
-            routes.memory.give_back(ticket.peer, routes.timeout)
-        for work, at in self.receives[peer]:
-            work.wait(routes.timeout)
-            yield [at], [incoming[at]]
-
-    def wait_for_sends(self) -> None:
-        for work in self.sends:
-            work.wait(self._routes.timeout)
-
-
-def _tag(part: torch.Tensor) -> int:
-    return _TAG + part.nbytes % _TAG
+    def wait(self, message: Message) -> None:
+        if message.work is not None:
+            # Sends and receives do not see a timeout that was set on the group after it was made.
+            message.work.wait(group_timeout(self.group))

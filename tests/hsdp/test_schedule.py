@@ -133,16 +133,14 @@ def test_memory_is_flat_and_no_staging_is_allocated_over_200_steps():
     run_ranks(2, _long_run, fresh=True)
 
 
-def test_the_pool_frees_only_large_buffers_that_a_step_hardly_uses():
-    buffers = pool.Pool(torch.device("meta"))
-
-    def step(*sizes):
-        taken = [buffers.give_back(staging := buffers.take(size)) or staging for size in sizes]
-        buffers.trim()
-        return taken[0]
-
-    assert step(2**20) is step(2**10)
-    assert step(2**30, 2**30) is step(2**30, 2**20) is not step(2**30)
+def test_an_idle_staging_buffer_keeps_its_views_but_no_memory():
+    buffers = pool.Pool(torch.device("cpu"))
+    first = buffers.flat(256, torch.float32)
+    first.release()
+    assert not first.tensor.untyped_storage().nbytes()
+    second, third = buffers.flat(256, torch.float32), buffers.flat(256, torch.float32)
+    assert second.tensor is first.tensor and third.tensor is not first.tensor
+    assert second.tensor.untyped_storage().nbytes() == 1024
 
 
 def _dropped_model():

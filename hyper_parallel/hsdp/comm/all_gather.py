@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,6 @@ from hyper_parallel.hsdp.comm.param_buffer import Pairs, ParamBuffer
 from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers
 from hyper_parallel.hsdp.comm.tensors import ParamTensors
 from hyper_parallel.platform import Event, Handle
-
-_UNIT = "_hsdp_unit"
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class AllGather:
         plans = plan_gathers(specs, context.platform.capabilities)
         self.buffers = [ParamBuffer(plan, params, context) for plan in plans]
         for buffer in self.buffers:
-            setattr(buffer.storage, _UNIT, unit)
+            context.unit_of_storage[buffer.address] = unit
+            weakref.finalize(buffer, context.unit_of_storage.pop, buffer.address)
         self._context = context
         self._from_host = any(param.device.offloaded for param in params)
         self._in_flight: list[Handle | Event] = []
@@ -90,8 +90,8 @@ class AllGather:
 
     def index_of(self, tensor: torch.Tensor) -> int | None:
         """The unsharded parameter that `tensor` is a view of, if any."""
-        storage = _storage_of(tensor)
-        views = (b.index_of(compat.local_tensor(tensor)) for b in self.buffers if b.storage is storage)
+        address = compat.storage_address(tensor)
+        views = (b.index_of(compat.local_tensor(tensor)) for b in self.buffers if b.address == address)
         return next(views, None)
 
     def _copy_in(self, pairs: Pairs) -> None:
@@ -115,14 +115,3 @@ class AllGather:
             self._in_flight.append(
                 collectives.all_to_all(parts[source], parts[own], incoming, outgoing, group)
             )
-
-
-def unit_viewed_by(tensor: torch.Tensor) -> int | None:
-    """The id of the unit whose unsharded parameters `tensor` is a view of, if any."""
-    return getattr(_storage_of(tensor), _UNIT, None)
-
-
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    local = tensor if type(tensor) is torch.Tensor else compat.local_tensor(tensor)
-    is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and compat.has_storage(local)
-    return local.untyped_storage() if is_plain else None

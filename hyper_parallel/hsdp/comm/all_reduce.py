@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.grad_buffer import ShardSum, become_grads
-from hyper_parallel.hsdp.comm.pack_plan import shard_in_row
 from hyper_parallel.hsdp.comm.pool import Flat
 from hyper_parallel.hsdp.comm.reducer import Reducer, Stages
 from hyper_parallel.platform import Event, Stream
@@ -46,7 +45,7 @@ class AllReduce:
                 total.flat.tensor[bucket.start : bucket.end].zero_()
         result, first = total.flat, total.params[0]
         if plan.dtype != plan.master_dtype:
-            result = context.shard_pool.flat(plan.numel, plan.master_dtype, not become_grads(total.params))
+            result = context.pool.flat(plan.numel, plan.master_dtype, not become_grads(total.params))
         if not first.sharding.replica_groups and not self.hook and not first.device.offloaded:
             self._divide(result.tensor)
             self._hand_over(result)
@@ -132,9 +131,10 @@ class AllReduce:
     def _hand_over(self, result: Flat) -> None:
         """Add to the gradients that exist at once, so that accumulating takes no second set of them."""
         total, existing, additions = self.total, [], []
-        rows = result.tensor.split_with_sizes([param.sharding.pack.packed_shape[1] for param in total.params])
-        for index, param, row in zip(total.plan.members, total.params, rows, strict=True):
-            shard, grad = shard_in_row(row, param.sharding.pack, param.sharding.rank), param.sharded.grad
+        flat, offset = result.tensor, result.tensor.storage_offset()
+        for index, param in zip(total.plan.members, total.params, strict=True):
+            shard, grad = flat.as_strided(*param.sharding.in_row, offset), param.sharded.grad
+            offset += param.sharding.pack.packed_shape[1]
             if isinstance(grad, DTensor) and grad.placements == param.sharding.placements:
                 existing.append(compat.local_tensor(grad))
                 additions.append(shard)

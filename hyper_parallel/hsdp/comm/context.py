@@ -23,13 +23,11 @@ class CommContext:
         self.all_gather_stream = platform.new_comm_stream()
         self.reduce_scatter_stream = platform.new_comm_stream()
         self.all_reduce_stream = platform.new_comm_stream()
-        self.gather_pool, self.pack_pool, self.shard_pool = (Pool(self.device) for _ in range(3))
+        self.pool = Pool(self.device)
+        self.unit_of_storage: dict[int, int] = {}
+        """Whose unsharded parameters lie at each `storage_address`."""
         self.is_reading_host_memory = False
         """The all-gather stream has copies from offloaded shards in its queue."""
-
-    @property
-    def pools(self) -> tuple[Pool, ...]:
-        return self.gather_pool, self.pack_pool, self.shard_pool
 
     def lend_to(self, stream: Stream) -> AbstractContextManager[Any]:
         """Work on `stream`, after all that the caller's stream has allocated and written so far."""

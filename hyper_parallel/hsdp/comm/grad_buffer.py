@@ -52,7 +52,7 @@ class GradBuffer:
 
         `finishing`: the sum ends in this backward. `depth`: for how many stages it may be in flight.
         """
-        plan, pool, group = self.plan, self._context.shard_pool, self._sharding.shard_group
+        plan, pool, group = self.plan, self._context.pool, self._sharding.shard_group
         if self.sum is None:
             is_kept = not finishing or (plan.dtype == plan.master_dtype and become_grads(self._members))
             flat = pool.flat(plan.numel, plan.dtype, borrowed=not is_kept)
@@ -90,7 +90,7 @@ class GradBuffer:
         if scatter.as_is and (grad := param.grad) is not None:
             param.grad = None
             return Flat(grad.to(dtype).contiguous().view(-1))
-        rows = self._context.pack_pool.flat(self.plan.world_size * scatter.row, dtype)
+        rows = self._context.pool.flat(self.plan.world_size * scatter.row, dtype)
         self._pack(scatter, rows.tensor)
         return rows
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from hyper_parallel._torch_compat import storage_address
 from hyper_parallel.hsdp.comm.context import CommContext
 from hyper_parallel.hsdp.comm.pack_plan import shard_in_row, unpack_from_all_gather
 from hyper_parallel.hsdp.comm.plan import GatherPlan
@@ -43,7 +44,7 @@ class ParamBuffer:
         self.group = self._params[0].sharding.shard_group
         self.rank = self._params[0].sharding.rank
         self.flat = torch.empty(plan.numel, dtype=plan.dtype, device=context.device)
-        self.storage = self.flat.untyped_storage()
+        self.storage, self.address = self.flat.untyped_storage(), storage_address(self.flat)
         self._nbytes = self.storage.nbytes()
         self._blocks, self._matrices = [], []
         for param, offset in zip(self._params, plan.offsets, strict=True):
@@ -67,9 +68,7 @@ class ParamBuffer:
         """Take the memory for a gather, and add what is to be copied, and then gathered."""
         plan = self.plan
         if plan.packed_row:
-            self._staging = self._context.gather_pool.take(
-                plan.world_size * plan.packed_row * plan.dtype.itemsize
-            )
+            self._staging = self._context.pool.take(plan.world_size * plan.packed_row * plan.dtype.itemsize)
             rows = self._staged(self._staging)
             copies.targets += rows.own_shards
             copies.sources += [param.local for param in self._params]
@@ -121,7 +120,7 @@ class ParamBuffer:
 
     def _give_back(self) -> None:
         if self._staging is not None:
-            self._context.gather_pool.give_back(self._staging)
+            self._context.pool.give_back(self._staging)
             self._staging = None
 
     def _staged(self, staging: Staging) -> _Rows:

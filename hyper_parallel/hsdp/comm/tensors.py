@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.pack_plan import ReduceScatterPlan, build_rs_plan
+from hyper_parallel.hsdp.comm.pack_plan import ReduceScatterPlan, build_rs_plan, shard_in_row
 from hyper_parallel.platform import Platform
 
 
@@ -30,6 +31,12 @@ class Sharding:
     """None if the parameter is whole on every rank."""
     replica_groups: tuple[dist.ProcessGroup, ...] = field(compare=False)
     data_ranks: int
+
+    @cached_property
+    def in_row(self) -> tuple[torch.Size, tuple[int, ...]]:
+        """The shape and strides of this rank's shard, within its packed row."""
+        shard = shard_in_row(torch.empty(self.pack.packed_shape[1], device="meta"), self.pack, self.rank)
+        return shard.shape, shard.stride()
 
     @staticmethod
     def of(param: torch.Tensor, mesh: DeviceMesh, dim: int | None) -> Sharding:

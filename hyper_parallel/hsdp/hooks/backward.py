@@ -59,21 +59,20 @@ class Backward:
     def enter(self, call: ForwardCall, needs_weights: bool = True, also: HSDPState | None = None) -> None:
         """A node of `call` is about to run. It may `also` read the weights of another unit."""
         task = compat.backward_id()
-        if self._served is call and not also and self._current.get(task) is call and call.state.is_unsharded:
-            return
         self._current[task] = call
         states = self.provide(call, needs_weights, also)
         if torch.is_grad_enabled():
             # With create_graph, backward itself saves the weights, where no hook of ours sees it.
             for state in states:
                 state._pin()
-        self._served = call if needs_weights else None
+        if needs_weights:
+            self._served, call.served_in = call, task
 
     def provide(
         self, call: ForwardCall, needs_weights: bool = True, also: HSDPState | None = None
     ) -> list[HSDPState]:
         """Open the units of `call` and of the calls around it, and return them."""
-        self._served = None
+        self._forget_served()
         calls = (*call.chain, call)
         times = {each.state: each.time for each in calls}
         if also and also._is_within(self._scope):
@@ -137,6 +136,10 @@ class Backward:
             with suppress(Exception):
                 self._leave()
 
+    def _forget_served(self) -> None:
+        if self._served is not None:
+            self._served.served_in, self._served = None, None
+
     def _open_unit(self, state: HSDPState, time: list[int], running: list[int], needs_weights: bool) -> None:
         explicit = state._settings.backward_prefetch
         with profiled("pre_backward", state._name):
@@ -165,12 +168,11 @@ class Backward:
                     state._discard_grads()
 
     def _leave(self) -> None:
-        self._scope.backward = self._served = None
+        self._scope.backward = None
+        self._forget_served()
         self._owed.remove(self.recover)
         self._current.clear()
         if not self._is_within_forward:
-            for pool in self._registry.context.pools:
-                pool.trim()
             finish_gathers(self._registry)
 
 

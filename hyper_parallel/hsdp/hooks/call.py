@@ -14,3 +14,5 @@ class ForwardCall:
         """When it returned. Backward goes from later to earlier."""
         self.is_running = True
         self.has_backward = False
+        self.served_in: int | None = None
+        """The call of autograd that has just made its weights ready, and nobody else's since."""

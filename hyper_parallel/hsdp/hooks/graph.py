@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.all_gather import unit_viewed_by
 from hyper_parallel.hsdp.hooks.backward import Backward
 from hyper_parallel.hsdp.hooks.call import ForwardCall
 from hyper_parallel.hsdp.state import HSDPState
@@ -23,6 +22,7 @@ class GraphWatch:
 
     def __init__(self, call: ForwardCall) -> None:
         self.call = call
+        self._unit_of_storage = call.state._registry.context.unit_of_storage
         self._first_node = compat.next_node_number()
         self._versions: dict[HSDPState, list[int]] = {}
         """Of each unit's shards, when one of its weights was first saved."""
@@ -46,7 +46,7 @@ class GraphWatch:
             self._is_watching = False
 
     def watch_output(self, output: torch.Tensor) -> torch.Tensor:
-        if unit_viewed_by(output) == self.call.state._id:
+        if self._unit_of_storage.get(compat.storage_address(output)) == self.call.state._id:
             # A view of a weight would be freed under its user.
             output = output.clone()
         if output.requires_grad:
@@ -65,15 +65,16 @@ class GraphWatch:
     def _enter(self, needs_weights: bool, owner: HSDPState | None) -> None:
         call = self.call
         also = None if owner is call.state else owner
-        if (also or not call.is_running) and compat.backward_id() != -1:
+        task = compat.backward_id()
+        is_ready = call.is_running or (call.served_in == task and call.state.is_unsharded)
+        if task != -1 and (also or not is_ready):
             Backward.of(call.root).enter(call, needs_weights, also)
 
+    # These two run for every saved tensor, so their usual paths are short.
+
     def _pack(self, tensor: torch.Tensor) -> tuple[Any, int, HSDPState | None]:
-        # The weight may be another unit's, which left it in an attribute.
-        unit = unit_viewed_by(tensor)
-        owner = None if unit is None else self.call.state._registry.units.get(unit)
-        if owner is not None and owner not in self._versions:
-            self._versions[owner] = owner._versions()
+        unit = self._unit_of_storage.get(compat.storage_address(tensor))
+        owner = None if unit is None else self._owner(unit)
         if self._outer:
             return self._outer[0](tensor), 0, owner
         # Holding an output itself would tie it and its node in a cycle that is never freed.
@@ -81,18 +82,32 @@ class GraphWatch:
 
     def _unpack(self, packed: tuple[Any, int, HSDPState | None]) -> torch.Tensor:
         tensor, version, owner = packed
-        state = self.call.state
+        call, task = self.call, compat.backward_id()
         if self._outer:
             self._enter(True, None)
             # This may recompute other units, and free ours meanwhile.
             tensor = self._outer[1](tensor)
         elif compat.version(tensor) != version:
-            raise _modified(f"a tensor of shape {tuple(tensor.shape)} in {state}")
-        if owner is not None or state._settings.unshard_in_backward:
-            self._enter(True, owner)
-        if owner is not None and self._unchanged != (compat.backward_id(), owner):
+            raise _modified(f"a tensor of shape {tuple(tensor.shape)} in {call.state}")
+        if owner is None:
+            if (
+                not (call.served_in == task and call.state.is_unsharded)
+                and call.state._settings.unshard_in_backward
+            ):
+                self._enter(True, None)
+            return tensor
+        self._enter(True, owner)
+        if self._unchanged != (task, owner):
             self._check_weight(owner, tensor)
         return tensor
+
+    def _owner(self, unit: int) -> HSDPState | None:
+        """A saved weight may be another unit's, which left it in an attribute."""
+        state = self.call.state
+        owner = state if unit == state._id else state._registry.units.get(unit)
+        if owner is not None and owner not in self._versions:
+            self._versions[owner] = owner._versions()
+        return owner
 
     def _check_weight(self, owner: HSDPState, tensor: torch.Tensor) -> None:
         then, now = self._versions[owner], owner._versions()
