@@ -48,7 +48,7 @@ gpu: $(DEV)
 
 # torch-npu and Triton change how torch starts, so each gets an environment of its own.
 test-torch-npu: .venv-torch-npu/.ready
-	TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-torch-npu/bin/python -m pytest tests/platforms/torch_npu_wheel.py $(ARGS)
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 .venv-torch-npu/bin/python -m pytest tests/backends/torch_npu_wheel.py $(ARGS)
 
 test-triton: .venv-triton/.ready
 	.venv-triton/bin/python -m pytest tests/optim/test_triton*.py $(ARGS)

@@ -62,8 +62,7 @@ class UnitLauncher:
                 self.reduce_settings(state)
         with agreement.all_or_none("the comparison of a unit"):
             if state:
-                dtypes = [f"{param.name} as {param.local.dtype}" for param in state._params]
-                state._scope.agreement.require_same(str(state), dtypes)
+                state._require_same_dtypes()
             if state and self._is_backward:
                 state._require_same_reduction(self.reduce_settings(state))
 
@@ -94,6 +93,10 @@ class UnitLauncher:
     def holds(self, unit: int) -> bool:
         state = self._state(unit)
         return state is not None and self._holds(state)
+
+    def times_freed(self, unit: int) -> int:
+        state = self._state(unit)
+        return state._times_freed if state else 0
 
     def held(self) -> list[int]:
         return [state._id for state in self._resident() if self._holds(state)]
@@ -128,7 +131,7 @@ class UnitLauncher:
                 facts[state._scope.name].append(f"broken on rank {dist.get_rank()}")
             else:
                 reduction = state._reduce_facts(self.reduce_settings(state)) if self._is_backward else ""
-                facts[state._scope.name].append(f"{state._id} {state._dtypes} {reduction}")
+                facts[state._scope.name].append(f"{state._gather_facts()} {reduction}")
         return {mesh: hex(zlib.crc32("\n".join(lines).encode())) for mesh, lines in facts.items()}
 
     def allows_replay(self, unit: int) -> bool:

@@ -24,12 +24,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.all_gather import AllGather, Piece
+from hyper_parallel.hsdp.comm.all_gather import Piece
 from hyper_parallel.hsdp.comm.all_reduce import AllReduceHook
 from hyper_parallel.hsdp.comm.context import outside_autograd, profiled
 from hyper_parallel.hsdp.comm.gradients import Gradients, ReduceSettings
-from hyper_parallel.hsdp.comm.plan import ParamSpec
 from hyper_parallel.hsdp.comm.reducer import Reducer
+from hyper_parallel.hsdp.param_group import ParamGroup
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.hsdp.registry import Registry, Scope
 from hyper_parallel.hsdp.schedule.record import Schedule
@@ -123,22 +123,23 @@ class HSDPState:
         self._name = "+".join(type(module).__name__ for module in self._modules)
         self._params = shard_params(self._modules, self._id, self._name, options, platform, agreement)
         self._mp_policy, self._settings = options.mp_policy, Settings(ReduceSettings(mesh.size()))
+        self._process_groups = mesh.get_all_groups()
         self._registry.next_id, self._registry.units[self._id] = self._id + 1, self
 
         self._state = ShardedState.SHARDED
-        self._all_gather = AllGather(self._id, (), (), self._registry.context)
+        self._group = ParamGroup(self._id, self._params, options.mp_policy, self._registry.context)
         self._gradients = Gradients(self._params, self._registry.context, bucket_bytes)
-        self._groups, self._dtypes = mesh.get_all_groups(), ""
         self._piece: Piece | None = None
         self._is_checked = False
         """The buffers fit the sharded parameters, and those are on their device."""
         self._gathered_versions: list[int] | None = None
         """Of the shards. None if they may have changed, unseen, since they were gathered."""
-        self._unsharded_versions: list[int] = []
         self._is_for_backward_only = False
         """A new forward cannot trust the bytes, since a write through `.data` leaves no trace."""
         self._is_pinned = False
         """A graph that we cannot watch holds the unsharded parameters, so their bytes must stay."""
+        self._times_freed = 0
+        """Counts those too that only a prefetch held off."""
         self._running = 0
         """How many of its forwards are under way."""
         self._members_run: dict[nn.Module, object] = {}
@@ -146,8 +147,6 @@ class HSDPState:
         self._awaiting_backward: weakref.WeakSet[object] = weakref.WeakSet()
         """The calls that left the bytes in place, and whose backward is still to come."""
 
-        self._on_grad: Callable[[HSDPState, int], None] | None = None
-        self._trainable = self._hooked = 0
         self._structure = Structure(self._modules)
         self._inner: list[HSDPState] = []
         self._is_root, self._place = True, 0
@@ -232,7 +231,8 @@ class HSDPState:
 
     def _take_over_modules(self, on_grad: Callable[[HSDPState, int], None]) -> None:
         """Become what `fully_shard` made of the modules, and enclose the units within them."""
-        self._on_grad, paths = on_grad, paths_below(self._modules)
+        # Weak, since the garbage collector cannot see through a tensor's hooks to free the model.
+        self._group.on_grad, paths = partial(_tell, on_grad, weakref.ref(self)), paths_below(self._modules)
         self._inner = list(dict.fromkeys(filter(None, (vars(each).get(STATE_ATTRIBUTE) for each in paths))))
         for place, unit in enumerate(self._inner, 1):
             unit._is_root, unit._place = False, place
@@ -291,10 +291,10 @@ class HSDPState:
             self._to_sharded(keep_attribute=True)
             if training and call is not None:
                 self._awaiting_backward.add(call)
-        elif keep or self._awaiting_backward:
+        elif self._awaiting_backward:
             self._to_sharded()
         else:
-            self._free(piece_for=setting if type(setting) is int and training else 0)
+            self._free(keep, piece_for=setting if type(setting) is int and training else 0)
 
     def _end_forward_pass(self, training: bool) -> None:
         calls, self._members_run = list(self._members_run.values()), {}
@@ -332,10 +332,10 @@ class HSDPState:
         reshards = self._settings.reshard_after_backward
         if not keep:
             self._is_for_backward_only = reshards
-        if keep or self._awaiting_backward or not reshards:
+        if self._awaiting_backward or not reshards:
             self._to_sharded()
         else:
-            self._free()
+            self._free(keep)
 
     def _post_optimizer_step(self) -> None:
         """Some optimizers change the shards without leaving a trace."""
@@ -364,44 +364,28 @@ class HSDPState:
         )
 
     def _versions(self) -> list[int]:
-        """Grows with each in-place change of a sharded parameter, made through the DTensor or its shard."""
-        return [compat.version(param.sharded) + compat.version(param.local) for param in self._params]
+        return self._group.versions()
 
     def _index_of(self, tensor: torch.Tensor) -> int | None:
         """The unsharded parameter that `tensor` is a view of, if any."""
-        return self._all_gather.index_of(tensor)
+        return self._group.all_gather.index_of(tensor)
 
     def _refresh(self) -> None:
         """Catch up with what the user has done to the sharded parameters."""
         if (event := self._settings.post_optim_event) is not None:
             self._registry.context.platform.current_stream().wait_event(event)
             self._settings.post_optim_event = None
-        if any([param.follow_module() for param in self._params]) or not self._is_checked:
+        if self._group.follow_modules() or not self._is_checked:
             self._is_checked, self._gathered_versions = False, None
-            for param in self._params:
-                param.check_device()
-            self._make_buffers()
+            if (specs := self._group.current_specs()) != self._group.specs:
+                self.shard()
+                self._group.make_buffers(specs)
+                self._gradients.specs = specs
             self._is_checked = True
-        self._follow_requires_grad()
+        self._group.follow_requires_grad()
 
     def _follow_requires_grad(self) -> None:
-        if not self._is_checked:
-            return self._refresh()
-        self._trainable = sum([param.follow_requires_grad() << at for at, param in enumerate(self._params)])
-        unhooked = self._trainable & ~self._hooked if self._on_grad else 0
-        for index, param in enumerate(self._params) if unhooked else ():
-            if unhooked >> index & 1 and param.unsharded is not None:
-                param.unsharded.register_post_accumulate_grad_hook(partial(_tell, weakref.ref(self), index))
-        self._hooked |= unhooked
-
-    def _make_buffers(self) -> None:
-        specs = tuple(ParamSpec.under(self._mp_policy, p.sharding.pack, p.local.dtype) for p in self._params)
-        if specs != self._gradients.specs:
-            self.shard()
-            with outside_autograd():
-                self._all_gather = AllGather(self._id, specs, self._params, self._registry.context)
-            self._dtypes = " ".join(str(spec.master_dtype) for spec in specs)
-            self._gradients.specs, self._hooked, self._unsharded_versions = specs, 0, [0] * len(specs)
+        self._group.follow_requires_grad() if self._is_checked else self._refresh()
 
     def _gather_within_pass(self) -> bool:
         """During a pass, a gather is a step of its schedule like any other."""
@@ -424,7 +408,7 @@ class HSDPState:
             profiled("all_gather", self._name),
             outside_autograd(),
         ):
-            self._all_gather.start(piece)
+            self._group.all_gather.start(piece)
         if piece is None:
             versions = self._versions()
             self._is_pinned &= self._gathered_versions == versions
@@ -446,9 +430,9 @@ class HSDPState:
                 profiled("wait_for_all_gather", self._name),
                 outside_autograd(),
             ):
-                self._all_gather.wait()
+                self._group.all_gather.wait()
                 if unpack:
-                    self._all_gather.unpack()
+                    self._group.all_gather.unpack()
             if self._state not in _IN_MODULES:
                 self._state = ShardedState.GATHERED
 
@@ -472,32 +456,21 @@ class HSDPState:
         if self.is_unsharded and not self._running and compat.backward_id() == -1:
             self._to_sharded(keep_attribute=True)
 
-    def _free(self, piece_for: int = 0) -> None:
-        """`piece_for`: leave the unsharded parameters spread over that many neighbours."""
+    def _free(self, keep: bool = False, piece_for: int = 0) -> None:
+        """`piece_for`: leave the bytes spread over that many neighbours. `keep`: as in `_post_forward`."""
         self._to_sharded()
-        if self._is_pinned or self._state is ShardedState.SHARDED:
+        self._times_freed += not self._is_pinned
+        if keep or self._is_pinned or self._state is ShardedState.SHARDED:
             return
         keeps_piece = piece_for and self._has_bytes
         self._finish_gather(unpack=bool(keeps_piece))
-        self._warn_of_lost_writes()
+        self._group.warn_of_lost_writes()
         with profiled("reshard", self._name):
-            self._piece = self._all_gather.cut_piece(piece_for) if keeps_piece else None
-            self._all_gather.free()
+            self._piece = self._group.all_gather.cut_piece(piece_for) if keeps_piece else None
+            self._group.all_gather.free()
         self._state = ShardedState.SHARDED_POST_FORWARD if keeps_piece else ShardedState.SHARDED
         if not keeps_piece:
             self._registry.resident.discard(self._id)
-
-    def _warn_of_lost_writes(self) -> None:
-        versions = [compat.version(param.unsharded) for param in self._params]  # type: ignore[arg-type]
-        if versions != self._unsharded_versions:
-            before, self._unsharded_versions = self._unsharded_versions, versions
-            for param, old, new in zip(self._params, before, versions, strict=True):
-                if old != new:
-                    warnings.warn(
-                        f"{param.name} was changed in place while unsharded, and resharding drops that "
-                        "change. Change the sharded parameter instead.",
-                        stacklevel=2,
-                    )
 
     def _equalise_replicas(self) -> None:
         with self._scope.agreement.in_step(f"the broadcast of {self}"), outside_autograd():
@@ -512,12 +485,18 @@ class HSDPState:
 
     def _reduce_settings(self) -> ReduceSettings:
         self._follow_requires_grad()
-        if self._settings.reduce.trainable != self._trainable:
-            self._set_reduce(trainable=self._trainable)
+        if self._settings.reduce.trainable != self._group.trainable:
+            self._set_reduce(trainable=self._group.trainable)
         return self._settings.reduce
 
     def _reduce_facts(self, settings: ReduceSettings) -> str:
         return f"{settings}, unfinished sums of {self._gradients.unfinished_layouts()}"
+
+    def _gather_facts(self) -> str:
+        return f"{self._id} {self._group.dtypes}"
+
+    def _require_same_dtypes(self) -> None:
+        self._scope.agreement.require_same(str(self), [f"{p.name} as {p.local.dtype}" for p in self._params])
 
     def _require_same_reduction(self, settings: ReduceSettings) -> None:
         lines = [
@@ -551,7 +530,7 @@ class HSDPState:
         return has_arrived
 
     def _count_all_as_used(self) -> None:
-        self._gradients.held |= self._trainable
+        self._gradients.held |= self._group.trainable
         self._registry.holding_grads[self._id] = self
 
     def _reduce(self, bucket: int | None, also: int, settings: ReduceSettings, reducer: Reducer) -> None:
@@ -594,7 +573,8 @@ def _combine_reductions(ours: list, theirs: list) -> list:
     return [facts, ours[1] or theirs[1], hex(int(ours[2], 16) | int(theirs[2], 16))]
 
 
-def _tell(state: weakref.ref[HSDPState], index: int, _: torch.Tensor) -> None:
-    # Weak, since the garbage collector cannot see through a tensor's hooks to free the model.
-    if (alive := state()) is not None and alive._on_grad is not None:
-        alive._on_grad(alive, index)
+def _tell(
+    on_grad: Callable[[HSDPState, int], None], state: weakref.ref[HSDPState], index: int, _: torch.Tensor
+) -> None:
+    if (alive := state()) is not None:
+        on_grad(alive, index)

@@ -120,7 +120,7 @@ class UnitPass:
             states = [
                 s for s in self.launcher.units.values() if s and s._registry.context.device.type == "cpu"
             ]
-            for group in {group for state in states for group in state._groups}:
+            for group in {group for state in states for group in state._process_groups}:
                 before = compat.group_timeout(group)
                 group.set_timeout(min(before, PATIENCE_AFTER_FAILURE))
                 stack.callback(group.set_timeout, before)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel import fully_shard
+from hyper_parallel.distributed.agreement import Agreement
 from tests.legs import leg_platform
 from tests.ranks import cached_mesh
 
@@ -130,27 +131,41 @@ def assert_same(ours, whole, name="", **tolerance):
 
 def is_gathered(module):
     """Whether the unit's unsharded parameters take up memory."""
-    buffers = fully_shard.state(module)._all_gather.buffers
+    buffers = fully_shard.state(module)._group.all_gather.buffers
     return any(buffer.storage.nbytes() or buffer._staging for buffer in buffers)
 
 
 @contextlib.contextmanager
 def recorded_collectives():
-    """The name and the element count of the first buffer of each collective that the platform runs."""
+    """The name and the output's element count of each launch of the platform."""
     collectives, calls = leg_platform().collectives, []
 
     def recording(name):
         original = getattr(collectives, name)
 
         def record(first, *args, **kwargs):
-            calls.append((name, first.numel()))
+            numel = sum(each.numel() for each in first) if isinstance(first, list) else first.numel()
+            calls.append((name.removeprefix("start_").removesuffix("_coalesced"), numel))
             return original(first, *args, **kwargs)
 
         return record
 
-    names = ["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast"]
+    names = [name for name in dir(collectives) if name.startswith("start_")]
     with mock.patch.multiple(collectives, **{name: recording(name) for name in names}):
         yield calls
+
+
+@contextlib.contextmanager
+def recorded_meetings():
+    """The place of each meeting on the host."""
+    places, meet = [], Agreement.meet
+
+    def record(self, place, *args, **kwargs):
+        places.append(place)
+        return meet(self, place, *args, **kwargs)
+
+    with mock.patch.object(Agreement, "meet", record):
+        yield places
 
 
 def count(calls, name):

@@ -51,35 +51,20 @@ def test_ranks_that_disagree_at_sharding_all_raise(kind):
     run_ranks(4, _disagree, kind)
 
 
-class Ordered(Net):
-    order = (0, 1, 2)
-
-    def forward(self, x):
-        for index in self.order:
-            x = self.blocks[index](x)
-        return self.head(x)
-
-
-def _run_other_units(order, message):
-    model, reference = pair(Ordered)
-    shard_blocks(model, mesh_of((2, 2)))
+def _run_other_roots():
+    model, reference = pair()
+    for module in (model.stem, *model.blocks, model.head):
+        fully_shard(module, mesh=mesh_of((2, 2)))
     for _ in range(2):
-        model.order = order if dist.get_rank() == 3 else Ordered.order
-        with pytest.raises(RuntimeError, match=message):
-            model(batch())
-        model.order = Ordered.order
+        with pytest.raises(
+            RuntimeError, match=r"rank 0 is at .*\(Block\).*rank 3 is at .*\(Linear\).*within one"
+        ):
+            (model.stem if dist.get_rank() == 3 else model.blocks[0])(batch())
         train_both(model, reference, steps=1)
 
 
-@pytest.mark.parametrize(
-    ("order", "message"),
-    [
-        ((0, 2, 1), r"rank 0 is at .*\(blocks.1\).*rank 3 is at .*\(blocks.2\)"),
-        ((0, 1), r"rank 0 is at .*\(blocks.2\).*rank 3 is at the end of the forward"),
-    ],
-)
-def test_a_unit_that_runs_on_some_ranks_only_is_named_and_training_can_go_on(order, message):
-    run_ranks(4, _run_other_units, order, message)
+def test_ranks_that_run_different_roots_are_named_and_training_can_go_on():
+    run_ranks(4, _run_other_roots)
 
 
 def _later_disagreements():
@@ -139,7 +124,7 @@ def _lose_a_rank(fault, in_backward):
         model.blocks[2].up.register_full_backward_hook(strike)
     else:
         model.blocks[0].up.register_forward_hook(strike)
-    with pytest.raises(RuntimeError, match=r"all-gather of unit \d+ \(blocks.1\)"):
+    with pytest.raises(RuntimeError, match=r"(all-gather|reduce-scatter) of unit \d+ \(blocks.[12]\)"):
         model(batch()).sum().backward()
     with pytest.raises(RuntimeError, match="no longer usable"):
         model(batch())

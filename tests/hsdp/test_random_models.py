@@ -15,7 +15,7 @@ from tests.ranks import run_ranks
 
 
 class Node(nn.Module):
-    """Runs its children as `flow` says, alike on all ranks, and its own layers as `choices` says, unlike."""
+    """Runs its children as `flow` says, and its own layers as `choices` says, which differs by rank."""
 
     def __init__(self, rng, depth):
         super().__init__()
@@ -89,25 +89,35 @@ def _shard(model, rng):
             fully_shard(
                 node, reshard_after_forward=reshard, bucket_bytes=rng.choice([None, 0, 300]), **options
             )
+    model.set_schedule_replay(rng.random() < 0.85)
     units = [node for node in _nodes(model) if isinstance(node, FSDPModule)]
     for unit in units:
         if rng.random() < 0.15:
             unit.set_modules_to_forward_prefetch(rng.choices(units, k=2))
         if rng.random() < 0.15:
             unit.set_modules_to_backward_prefetch(rng.choices(units, k=2))
+        if rng.random() < 0.1:
+            unit.set_unshard_in_backward(False)
         unit.set_reduce_scatter_max_input_buffers(rng.choice([1, 1, 3]), recurse=False)
 
 
 def _loss(model, key, flow, rank):
     side = []
     x = batch(key, rank=rank).requires_grad_()
+    # A tuple names the ranks that leave the common flow, each for one of its own.
+    if isinstance(flow, tuple):
+        flow = f"{flow} {rank}" if rank in flow else 0
     output = model(x, flow, (key, rank), side)
     return output.square().mean() + sum(side) + x.mean()
 
 
-def _step(model, reference, rng, step):
+def _strays(rng):
+    return [tuple(rng.sample(range(4), rng.randint(1, 4))) for _ in range(2)]
+
+
+def _step(model, reference, rng, step, ranks_stray):
     count = rng.randint(1, 3)
-    flows = [rng.choice([0, 0, rng.random()]) for _ in range(count)]
+    flows = [rng.choice([0, 0, rng.random(), *_strays(rng) * ranks_stray]) for _ in range(count)]
     # All forwards first, as a pipeline schedule runs them, or each before its backward.
     early = [_loss(model, (step, at), flows[at], dist.get_rank()) for at in range(count * rng.randint(0, 1))]
     for at in range(count):
@@ -124,17 +134,19 @@ def _step(model, reference, rng, step):
                 _loss(model, "eval", rng.random(), 0)
 
 
-def check_seeds(seeds):
+def check_seeds(seeds, ranks_stray=False):
     for seed in seeds:
         rng = random.Random(seed)
         model, reference = pair(lambda seed=seed: _make(seed))
         _shard(model, rng)
         optimizers = [sgd(model), sgd(reference)]
         try:
-            for step in range(3):
-                for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            for step in range(5 if ranks_stray else 3):
+                # Other parameters make another schedule, so runs that are to leave one mostly keep theirs.
+                pairs = zip(model.parameters(), reference.parameters(), strict=True)
+                for ours, theirs in pairs if not ranks_stray or step % 4 == 0 else ():
                     ours.requires_grad = theirs.requires_grad = rng.random() < 0.85
-                _step(model, reference, rng, step)
+                _step(model, reference, rng, step, ranks_stray)
                 assert_same_grads(model, reference)
                 keep = rng.random() < 0.3
                 for optimizer in optimizers:
@@ -150,6 +162,12 @@ def test_random_models(first):
     run_ranks(4, check_seeds, range(first, first + 10))
 
 
+@pytest.mark.parametrize("first", range(200, 220, 10))
+def test_random_models_whose_ranks_leave_the_schedule(first):
+    run_ranks(4, check_seeds, range(first, first + 10), True)
+
+
 @pytest.mark.every_platform
 def test_random_models_on_every_platform():
-    run_ranks(4, check_seeds, range(100, 103))
+    run_ranks(4, check_seeds, range(100, 102))
+    run_ranks(4, check_seeds, range(300, 302), True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -98,7 +98,10 @@ class Gradients:
         self._plan(settings.trainable)
         if settings.sync and at < len(self._buckets):
             self._sent_early.add(self._buckets[at][1])
-            self._reduce_scatter(*self._buckets[at], settings, reducer, unit)
+            # Its own unit's end is a stage too.
+            self._reduce_scatter(
+                *self._buckets[at], replace(settings, depth=settings.depth + 1), reducer, unit
+            )
 
     def reduce(
         self, also: int, settings: ReduceSettings, hook: AllReduceHook | None, reducer: Reducer, unit: str

@@ -61,7 +61,7 @@ class Reducer:
         # A large unit with many buckets must not hold all of its whole gradients.
         earlier = [each for each in self._scatters if each.unit == scatter.unit and each.finish]
         self._scatters.append(scatter)
-        if sum(each.nbytes for each in earlier[: -scatter.stages_left]) > SLACK_BYTES:
+        if sum(each.nbytes for each in earlier[:-1]) > SLACK_BYTES:
             self._wait(earlier[0])
 
     def add_sum(self, unit: str, stages: Stages) -> None:

@@ -68,6 +68,8 @@ class _Run:
             state._pre_forward(forward.root)
             forward.stack.append(call)
             self._graph = GraphWatch(call)
+            if not self._is_recomputing:
+                forward.prefetch_for(state)
             policy, device = state._mp_policy, state._registry.context.device
             dtype = policy.param_dtype if policy.cast_forward_inputs else None
             moves = state._is_root and device.type != "cpu"

@@ -45,9 +45,12 @@ class Forward:
         current, explicit = self._open_pass(), state._settings.forward_prefetch
         self._ran.add(state)
         current.unshard(state, [-1, -state._place], [], looks_ahead=not explicit)
-        for other in explicit:
+
+    def prefetch_for(self, state: HSDPState) -> None:
+        """What the running `state` has in its list."""
+        for other in state._settings.forward_prefetch if self.current_pass else ():
             other._refresh()
-            if current.prefetch_listed(other) and (self.stack or other in state._inner):
+            if self._open_pass().prefetch_listed(other) and (len(self.stack) > 1 or other in state._inner):
                 self._prefetched.add(other)
 
     def close(self, has_backward: bool) -> bool:

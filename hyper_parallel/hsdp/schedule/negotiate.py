@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Meeting, Step
+from hyper_parallel.hsdp.schedule.taken import Taken
 
 
 class Need(NamedTuple):
@@ -51,12 +52,15 @@ class Vote(NamedTuple):
 
 
 class Negotiation:
-    def __init__(self, place: str, compared: Collection[int], launcher: Launcher, meet: Meeting) -> None:
+    def __init__(
+        self, place: str, compared: Collection[int], launcher: Launcher, taken: Taken, meet: Meeting
+    ) -> None:
         self.has_served = False
         """Some rank has left the schedule."""
         self.ahead: int | None = None
         """The unit that was prefetched."""
-        self._place, self._compared, self._launcher, self._meet = place, set(compared), launcher, meet
+        self._place, self._compared = place, set(compared)
+        self._launcher, self._taken, self._meet = launcher, taken, meet
 
     def ask(self, need: Need, closed: Collection[int]) -> set[int]:
         """Serve others until `need` is served. `closed` have gradients to reduce. Returns those reduced."""
@@ -123,7 +127,7 @@ class Negotiation:
         if step.unit == self.ahead:
             self.ahead = None
         if step.unit != wanted:
-            launcher.pass_by(step.unit, keep=False)
+            self._taken.pass_by(step.unit)
         elif step.kind == Kind.GATHER:
             launcher.wait(step.unit)
         if step.kind == Kind.PREFETCH:
@@ -135,7 +139,7 @@ class Negotiation:
 
     def _prefetch(self, unit: int | None, wanted: int | None) -> None:
         if self.ahead is not None and self.ahead not in (unit, wanted):
-            self._launcher.pass_by(self.ahead, keep=False)
+            self._taken.pass_by(self.ahead)
         self.ahead = unit
         if unit is not None:
             self._launcher.gather(unit)

@@ -13,6 +13,7 @@ from hyper_parallel.hsdp.schedule.negotiate import Need, Negotiation
 from hyper_parallel.hsdp.schedule.record import Schedule
 from hyper_parallel.hsdp.schedule.replay import Replay
 from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Meeting, Step
+from hyper_parallel.hsdp.schedule.taken import Taken
 
 _KEPT_SCHEDULES = 8
 _USED_STEPS = "steps"
@@ -71,11 +72,13 @@ class Pass:
         if agreed.purpose and not self._schedule:
             self._schedule = Schedule(purpose, 1 + max((each.number for each in schedules), default=0))
         steps = self._schedule.steps if self._schedule and self.is_replaying else []
-        self._replay = Replay(steps, agreed.held, launcher)
-        self._negotiation = Negotiation(self._place, units if self.is_replaying else (), launcher, meet)
+        self._taken = Taken(launcher)
+        self._replay = Replay(steps, agreed.held, launcher, self._taken)
+        self._negotiation = Negotiation(
+            self._place, units if self.is_replaying else (), launcher, self._taken, meet
+        )
         self._trace: list[Step] = []
         """This rank's own steps, as they would be if it were alone."""
-        self._taken: set[int] = set()
         self._with_grads: set[int] = set()
         self._need = Need([-1], (), [], [])
 
@@ -99,7 +102,7 @@ class Pass:
         """`unit` begins. The backward of any unit but those `running` is over."""
         self._end_backward_of(self._with_grads.difference(running))
         self._need = Need(urgency, (), running, [])
-        kind = Kind.GATHER if needs_weights and not self._has(unit) else Kind.ENTER
+        kind = Kind.GATHER if needs_weights and unit not in self._taken else Kind.ENTER
         self._take(Step(kind, unit, 0, looks_ahead))
         if needs_weights:
             self._taken.add(unit)
@@ -109,7 +112,7 @@ class Pass:
 
     def prefetch(self, unit: int) -> None:
         """Have `unit` gathered, without waiting for it."""
-        if not self._has(unit):
+        if unit not in self._taken:
             self._fetch(unit)
 
     def grad_arrived(self, unit: int) -> None:
@@ -118,7 +121,7 @@ class Pass:
     def bucket_filled(self, unit: int, bucket: int, may_negotiate: bool) -> None:
         """A bucket that the schedule lacks goes with the rest of its unit."""
         self._trace.append(step := Step(Kind.BUCKET, unit, bucket))
-        if not self._replay.advance_to(step) and self._replay.is_over and may_negotiate:
+        if not self._replay.advance_to(step) and self._replay.is_finished and may_negotiate:
             self._negotiate(step)
 
     def close(self, outcome: dict[str, int]) -> dict[str, int]:
@@ -126,8 +129,10 @@ class Pass:
         replay = self._replay
         self._end_backward_of(set(self._with_grads))
         replay.finish()
-        # These came after their unit's step, or in an earlier backward.
-        self._end_backward_of(self._launcher.unreduced().keys() - replay.due)
+        late = sorted(self._launcher.unreduced())
+        if late and self.is_replaying and self._schedule and self._schedule.covers(self._trace):
+            # They came after their bucket's step, or in an earlier backward.
+            self._trace = [*self._schedule.steps, *(Step(Kind.REDUCE, unit) for unit in late)]
         outcome = self._negotiation.close(outcome | {_USED_STEPS: replay.used})
         if self._schedule:
             self._record(self._schedule, outcome[_USED_STEPS])
@@ -141,10 +146,6 @@ class Pass:
     def _fits(self, schedule: Schedule) -> bool:
         return all(self._launcher.layout(unit) == layout for unit, layout in schedule.layouts.items())
 
-    def _has(self, unit: int) -> bool:
-        # Ranks must name their steps alike, so what another pass or rank left here does not count.
-        return unit in self._taken and not self.is_prefetched(unit) and self._launcher.holds(unit)
-
     def _end_backward_of(self, units: set[int]) -> None:
         self._trace += [Step(Kind.REDUCE, unit) for unit in sorted(units)]
         self._replay.due |= units
@@ -152,9 +153,9 @@ class Pass:
 
     def _fetch(self, unit: int) -> None:
         self._take(step := Step(Kind.PREFETCH, unit))
-        self._taken.add(unit)
         if not self._launcher.holds(unit):
             self._negotiate(step)
+        self._taken.add(unit)
 
     def _take(self, step: Step) -> None:
         self._trace.append(step)

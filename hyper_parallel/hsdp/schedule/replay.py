@@ -10,12 +10,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Step
+from hyper_parallel.hsdp.schedule.taken import Taken
 
 _GATHERS = (Kind.GATHER, Kind.PREFETCH)
 
 
 class Replay:
-    def __init__(self, steps: Sequence[Step], held: Collection[int], launcher: Launcher) -> None:
+    def __init__(
+        self, steps: Sequence[Step], held: Collection[int], launcher: Launcher, taken: Taken
+    ) -> None:
         """All ranks have the weights of the units in `held`."""
         self.position = 0
         self.used = 0
@@ -24,11 +27,11 @@ class Replay:
         """The unit that was prefetched for a later step. Its weights must stay until then."""
         self.due: set[int] = set()
         """The units whose backward has ended on this rank since they were last reduced."""
-        self._steps, self._launcher = steps, launcher
+        self._steps, self._launcher, self._taken = steps, launcher, taken
         self._unlaunched: list[int] = []
         """The places of the gathers that are still to be launched, last first."""
         self._ahead_at = -1
-        self._is_finished = not steps
+        self.is_finished = not steps
         first_gather_is_spared = set(held)
         for at, step in enumerate(steps):
             if step.kind in _GATHERS and step.unit in first_gather_is_spared:
@@ -36,10 +39,6 @@ class Replay:
             elif step.kind in _GATHERS:
                 self._unlaunched.append(at)
         self._unlaunched.reverse()
-
-    @property
-    def is_over(self) -> bool:
-        return self.position == len(self._steps)
 
     def advance_to(self, step: Step) -> bool:
         """Launch all up to the next `step`, and that. False, with nothing launched, if it is not to come."""
@@ -59,8 +58,8 @@ class Replay:
 
     def finish(self) -> None:
         """Launch the rest."""
-        if not self._is_finished:
-            self._is_finished = True
+        if not self.is_finished:
+            self.is_finished = True
             while self.position < len(self._steps):
                 self._run(mine=False)
             self._launcher.drain()
@@ -90,7 +89,7 @@ class Replay:
         upcoming = self._choose_ahead() if step.looks_ahead and self.ahead is None else None
         # Both come before the prefetch, which can then use the same memory.
         if not mine:
-            launcher.pass_by(step.unit, keep=step.unit == self.ahead)
+            self._taken.pass_by(step.unit, keep=step.unit == self.ahead)
         elif step.kind == Kind.GATHER:
             launcher.wait(step.unit)
         # A unit that runs twice in a row simply keeps its weights.

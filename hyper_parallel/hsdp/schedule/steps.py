@@ -75,6 +75,9 @@ class Launcher(Protocol):
     def holds(self, unit: int) -> bool:
         """Whether its weights are gathered, or being gathered, and good for this pass."""
 
+    def times_freed(self, unit: int) -> int:
+        """How often its weights were freed, or would have been but for a prefetch."""
+
     def held(self) -> list[int]:
         """All units that `holds`."""
 

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from hyper_parallel import get_platform
-from tests.platforms.test_sim_streams import both_ways, checked, join, side_stream
+from tests.backends.test_sim_streams import both_ways, checked, join, side_stream
 from tests.ranks import cached_mesh, run_ranks
 
 sim = get_platform("sim")

@@ -23,8 +23,8 @@ from hyper_parallel.platform.contract import run_contract
 from hyper_parallel_ascend import AscendPlatform
 from hyper_parallel_sim.checking import checked
 from hyper_parallel_sim.runtimes import NpuRuntime
-from tests.platforms.test_accelerators import assert_has_the_protocols, assert_stands_in_for
-from tests.platforms.test_training_step import train
+from tests.backends.test_accelerators import assert_has_the_protocols, assert_stands_in_for
+from tests.backends.test_training_step import train
 from tests.ranks import run_ranks
 
 _ROOT = Path(__file__).parents[2]
