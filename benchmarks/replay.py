@@ -25,7 +25,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.harness import Row, peak_bytes, run
-from hyper_parallel.platform import Collectives, Handle
+from hyper_parallel.platform import Handle
+from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
@@ -48,7 +49,7 @@ _MESHES = ((2, 4), (128, 8), (16, 64), (1, 1024))
 _STEPS = 5
 
 
-class _ZeroingCollectives(Collectives):
+class _ZeroingCollectives(CoalescingCollectives):
     """The fake group need not write its outputs, and what lay there might be NaN."""
 
     def start_all_gather(self, output: torch.Tensor, *args) -> Handle:
@@ -56,6 +57,12 @@ class _ZeroingCollectives(Collectives):
 
     def start_reduce_scatter(self, output: torch.Tensor, *args) -> Handle:
         return super().start_reduce_scatter(output.zero_(), *args)
+
+    def start_all_gather_coalesced(self, outputs: list[torch.Tensor], *args) -> Handle:
+        return super().start_all_gather_coalesced([output.zero_() for output in outputs], *args)
+
+    def start_reduce_scatter_coalesced(self, outputs: list[torch.Tensor], *args) -> Handle:
+        return super().start_reduce_scatter_coalesced([output.zero_() for output in outputs], *args)
 
     def start_all_to_all(self, output: torch.Tensor, *args) -> Handle:
         return super().start_all_to_all(output.zero_(), *args)

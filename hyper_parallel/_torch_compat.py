@@ -72,7 +72,7 @@ def storage_address(tensor: torch.Tensor) -> int:
     """Identifies the storage of a dense tensor or DTensor, without making a Python object of it. Else 0."""
     if type(tensor) not in _PLAIN and type(tensor := local_tensor(tensor)) not in _PLAIN:
         return 0
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
 def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:

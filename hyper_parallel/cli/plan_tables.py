@@ -34,6 +34,11 @@ def _parts(report: Report) -> Iterator[str | Table]:
     yield "\nCollectives of rank 0 in one step" + ("" if report.traffic else ": none")
     if report.traffic:
         yield _traffic(report)
+        meetings = report.host_meetings
+        yield (
+            f"\nMeetings on the host in one step: {meetings.hsdp} for HSDP, {meetings.optimizer} for the "
+            f"optimizer and {meetings.trainer} for the trainer, of up to {meetings.rounds} rounds each"
+        )
     if report.muon:
         yield "\nMuon"
         yield _muon(report.muon, report.world_size)

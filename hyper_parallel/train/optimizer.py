@@ -27,7 +27,7 @@ from hyper_parallel.optim import (
     get_optimizer,
     muon_param_groups,
 )
-from hyper_parallel.train.config.section import (
+from hyper_parallel.train.config_section import (
     BelowOne,
     Conflict,
     Count,

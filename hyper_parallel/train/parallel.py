@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from hyper_parallel.platform import Capabilities
-from hyper_parallel.train.config.section import Count, Positive, Section, Size
+from hyper_parallel.train.config_section import Count, Positive, Section, Size
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.tensor_parallel import plan_tensor_parallel

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from hyper_parallel.train.config.section import Count, NonNegative, Section
+from hyper_parallel.train.config_section import Count, NonNegative, Section
 from hyper_parallel.train.data.sequences import Sequences
 from hyper_parallel.train.data.tokenizer import Tokenizer
 

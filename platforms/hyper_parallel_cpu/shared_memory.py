@@ -23,25 +23,18 @@ _HEADER_BYTES = 64
 class _Segment:
     def __init__(self, file: int) -> None:
         total = os.fstat(file).st_size
-        with torch.inference_mode(False):
-            self._bytes = torch.from_file(
-                f"/proc/self/fd/{file}", True, total, dtype=torch.uint8, device="cpu"
-            )
-        self.size = total - _HEADER_BYTES
-        self.is_lent = ctypes.c_bool.from_address(self._bytes.data_ptr())
+        mapped = torch.from_file(f"/proc/self/fd/{file}", True, total, dtype=torch.uint8, device="cpu")
+        # Unlike Python's own mapping, torch's keeps no descriptor open.
+        self._mapping, self.size = mapped.untyped_storage(), total - _HEADER_BYTES
+        self._bytes = (ctypes.c_char * self.size).from_address(mapped.data_ptr() + _HEADER_BYTES)
+        self.is_lent = ctypes.c_bool.from_address(mapped.data_ptr())
         """Set by the sender, and cleared by the receiver, which saves a message."""
-        self._layout: tuple[torch.dtype, list[int]] | None = None
-        self._views: list[torch.Tensor] = []
 
     def like(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Views for flat `tensors` of one dtype, one after the other."""
-        dtype, sizes = tensors[0].dtype, [tensor.numel() for tensor in tensors]
-        if self._layout != (dtype, sizes):
-            with torch.inference_mode(False):
-                whole = self._bytes[_HEADER_BYTES : _HEADER_BYTES + sum(sizes) * dtype.itemsize].view(dtype)
-                self._views = [whole] if len(sizes) == 1 else list(whole.split_with_sizes(sizes))
-            self._layout = dtype, sizes
-        return self._views
+        """Views for flat `tensors` of one dtype, one after the other. They must not outlive the segment."""
+        sizes = [tensor.numel() for tensor in tensors]
+        whole = torch.frombuffer(self._bytes, dtype=tensors[0].dtype, count=sum(sizes))
+        return [whole] if len(sizes) == 1 else list(whole.split_with_sizes(sizes))
 
 
 class SharedMemory:

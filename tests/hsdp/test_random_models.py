@@ -96,7 +96,7 @@ def _shard(model, rng):
             unit.set_modules_to_forward_prefetch(rng.choices(units, k=2))
         if rng.random() < 0.15:
             unit.set_modules_to_backward_prefetch(rng.choices(units, k=2))
-        if rng.random() < 0.1:
+        if rng.random() < 0.1 and not unit.inner:
             unit.set_unshard_in_backward(False)
         unit.set_reduce_scatter_max_input_buffers(rng.choice([1, 1, 3]), recurse=False)
 

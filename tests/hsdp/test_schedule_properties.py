@@ -1,4 +1,4 @@
-"""The schedule without tensors or processes: for any needs of any ranks, all launch alike, and each is served."""
+"""The schedule without tensors or processes. Whatever ranks need, all launch alike, and each is served."""
 
 import functools
 import json

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.hsdp.reference import recorded_meetings
+
 
 @dataclass
 class Measured:
@@ -18,6 +20,7 @@ class Measured:
     collectives: Counter = field(default_factory=Counter)
     bytes_sent: Counter = field(default_factory=Counter)
     memory: dict = field(default_factory=dict)
+    meetings: Counter = field(default_factory=Counter)
 
 
 def measure_step(trainer):
@@ -59,7 +62,12 @@ def measure_step(trainer):
         measured.bytes_sent.clear()
         if mesh["tensor"].size() > 1:
             hooks.enter_context(_TorchsCollectives(mesh["tensor"].size(), note_collective))
+        places = hooks.enter_context(recorded_meetings())
         trainer.step()
+    if mesh["replicate", "shard"].size() == 1:
+        # HSDP's meetings of a rank with itself cost nothing.
+        places = [place for place in places if "optimizer" in place]
+    measured.meetings.update("optimizer" if "optimizer" in place else "hsdp" for place in places)
     measured.memory["gathered_units"] = max(gathered)
     return measured
 
@@ -67,6 +75,7 @@ def measure_step(trainer):
 def differences(report, measured):
     """By name, (planned, measured) of each figure that `plan` calls exact, or counts, and has wrong."""
     planned = Measured(memory={name: vars(report.memory_bytes)[name] for name in measured.memory})
+    planned.meetings.update(hsdp=report.host_meetings.hsdp, optimizer=report.host_meetings.optimizer)
     for traffic in report.traffic:
         key = "activations" if traffic.estimated else traffic.axis
         planned.collectives[key] += traffic.collectives
@@ -92,10 +101,12 @@ def _counting(collectives, axes, note):
             tensor.nbytes * (group.size() - 1) * (source == group.rank())
         ),
         "all_to_all": all_to_all,
+        "all_gather_coalesced": lambda outputs, inputs, group: _total(outputs) - _total(inputs),
+        "reduce_scatter_coalesced": lambda outputs, inputs, group: _total(inputs) - _total(outputs),
     }
 
     def counted(name):
-        real = getattr(collectives, name)
+        real = getattr(collectives, f"start_{name}")
 
         def call(*args):
             (group,) = (arg for arg in args if isinstance(arg, dist.ProcessGroup))
@@ -104,7 +115,7 @@ def _counting(collectives, axes, note):
 
         return call
 
-    with mock.patch.multiple(collectives, **{name: counted(name) for name in sent_by}):
+    with mock.patch.multiple(collectives, **{f"start_{name}": counted(name) for name in sent_by}):
         yield
 
 
@@ -125,6 +136,10 @@ class _TorchsCollectives(TorchDispatchMode):
             is_sum = func is torch.ops._c10d_functional.all_reduce.default
             self.note("activations", 2 * sent // self.ranks if is_sum else sent)
         return func(*args, **(kwargs or {}))
+
+
+def _total(buffers):
+    return sum(buffer.nbytes for buffer in buffers)
 
 
 def _ranks(group):

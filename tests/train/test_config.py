@@ -5,7 +5,7 @@ import pytest
 
 from hyper_parallel.train.config.load import dump_config, load_config, schema_fields
 from hyper_parallel.train.config.reference import with_reference
-from hyper_parallel.train.config.section import Section
+from hyper_parallel.train.config_section import Section
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.schedule import ScheduleConfig
 from tests.train.runs import ROOT

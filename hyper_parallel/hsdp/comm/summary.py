@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 
 from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers, plan_grads
+from hyper_parallel.hsdp.comm.reducer import SLACK_BYTES
 from hyper_parallel.platform import Capabilities
 
 
@@ -20,7 +21,7 @@ class UnitSummary:
     grad_bytes: int
     """The flat buffers that the sharded gradients are views of, with their padding."""
     whole_grad_bytes: int
-    """Unsharded gradients until the next unit's backward has been queued."""
+    """Unsharded gradients that wait for their bucket to fill."""
     reduce_staging_bytes: int
     all_gathers: tuple[int, ...]
     reduce_scatters: tuple[int, ...]
@@ -42,16 +43,15 @@ def summarize_unit(
     sums = [(plan, plan.numel * plan.dtype.itemsize) for plan in grads if plan.numel]
     sharded = [spec for spec in specs if spec.pack.world_size > 1]
     gathered = sum(spec.row * spec.compute_dtype.itemsize for spec in sharded)
+    # What is sent, and a result that is then added to an earlier one.
+    in_flight = [size * (1 + plan.world_size * (plan.world_size > 1)) for plan, size in results]
     return UnitSummary(
         gathered_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers),
         prefetched_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers if not plan.packed_row),
         gather_staging_bytes=sum(plan.world_size * plan.packed_row * plan.dtype.itemsize for plan in gathers),
         grad_bytes=sum(plan.numel * plan.master_dtype.itemsize for plan in grads),
-        whole_grad_bytes=sum(whole[index] for plan in grads for index in plan.members),
-        # The packed rows, and a result that is then added to an earlier one.
-        reduce_staging_bytes=max(
-            (size * (1 + plan.world_size * (plan.world_size > 1)) for plan, size in results), default=0
-        ),
+        whole_grad_bytes=max((sum(whole[i] for i in bucket.members) for _, bucket in buckets), default=0),
+        reduce_staging_bytes=min(sum(in_flight), SLACK_BYTES + 2 * max(in_flight, default=0)),
         all_gathers=(gathered,) if gathered else (),
         reduce_scatters=tuple(size for plan, size in results if size and plan.world_size > 1),
         shard_all_reduces=tuple(size for plan, size in sums if plan.world_size == 1),

@@ -22,7 +22,7 @@ from hyper_parallel.train.checkpoint.manifest import (
     list_checkpoints,
 )
 from hyper_parallel.train.checkpoint.tensors import TensorReader, save_tensors
-from hyper_parallel.train.config.section import Count, Section, Size
+from hyper_parallel.train.config_section import Count, Section, Size
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files import sync, writing
 from hyper_parallel.train.job import Job

@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from hyper_parallel.distributed.mesh import fill_mesh_sizes
 from hyper_parallel.train.checkpoint.store import CheckpointConfig
-from hyper_parallel.train.config.section import Conflict, Count, FilePath, NonNegative, Section, Size
+from hyper_parallel.train.config_section import Conflict, Count, FilePath, NonNegative, Section, Size
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.optimizer import OptimizerConfig

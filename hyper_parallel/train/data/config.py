@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from hyper_parallel.train.config.section import BelowOne, FilePath, Section, Size
+from hyper_parallel.train.config_section import BelowOne, FilePath, Section, Size
 
 
 class DataConfig(Section):

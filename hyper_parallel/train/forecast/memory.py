@@ -30,7 +30,7 @@ class Memory:
     offloaded: int
     """How much of the above is in host memory."""
     peak_estimate: int
-    """On the device. Muon's scratch never meets the gathered units or the activations."""
+    """On the device. Muon's scratch never meets the gathered units, their buffers or the activations."""
 
 
 def forecast_memory(plans: Plans) -> Memory:
@@ -53,7 +53,7 @@ def forecast_memory(plans: Plans) -> Memory:
     activations, scratch = _activations(plans), plans.muon.scratch_bytes if plans.muon else 0
     sharded = parameters + gradients + state
     offloaded = sharded if parallel.offload else 0
-    lasting = sharded - offloaded + plans.outline.buffer_bytes + buffers
+    lasting = sharded - offloaded + plans.outline.buffer_bytes
     return Memory(
         parameters=parameters,
         gradients=gradients,
@@ -64,7 +64,7 @@ def forecast_memory(plans: Plans) -> Memory:
         communication_buffers_estimate=buffers,
         activations_estimate=activations,
         offloaded=offloaded,
-        peak_estimate=lasting + max(gathered + activations, scratch),
+        peak_estimate=lasting + max(gathered + buffers + activations, scratch),
     )
 
 

@@ -7,7 +7,7 @@ from math import prod
 
 from hyper_parallel.optim.plan import PlanSummary
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.config.section import Conflict
+from hyper_parallel.train.config_section import Conflict
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.forecast.devices import Device, platform_to_plan_for
 from hyper_parallel.train.forecast.memory import Memory, forecast_memory
@@ -21,7 +21,13 @@ from hyper_parallel.train.forecast.ranking import (
     with_enough_sequences,
 )
 from hyper_parallel.train.forecast.timing import assumptions
-from hyper_parallel.train.forecast.traffic import Traffic, by_axis_and_purpose, forecast_flows
+from hyper_parallel.train.forecast.traffic import (
+    Meetings,
+    Traffic,
+    by_axis_and_purpose,
+    forecast_flows,
+    forecast_meetings,
+)
 
 FORMAT_VERSION = 1
 
@@ -68,6 +74,7 @@ class Report:
     micro_batches: int
     memory_bytes: Memory
     traffic: tuple[Traffic, ...]
+    host_meetings: Meetings
     muon: MuonWork | None
     ranking: Ranking | None
     warnings: tuple[str, ...]
@@ -106,6 +113,7 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         micro_batches=plans.micro_batches,
         memory_bytes=forecast_memory(plans),
         traffic=by_axis_and_purpose(forecast_flows(plans), plans.mesh),
+        host_meetings=forecast_meetings(plans),
         muon=_muon_work(plans.muon, config) if plans.muon else None,
         ranking=ranking,
         warnings=tuple(warnings),

@@ -44,6 +44,31 @@ class Traffic:
     estimated: bool
 
 
+@dataclass(frozen=True)
+class Meetings:
+    """On the host, in one step."""
+
+    hsdp: int
+    optimizer: int
+    trainer: int
+    rounds: int
+    """Of messages, one after the other, in a meeting of all ranks."""
+
+
+def forecast_meetings(plans: Plans) -> Meetings:
+    mesh = plans.mesh
+    stepped = {weight for weight in plans.outline.weights if weight.group is not None}
+    meshes = {tuple(axis for axis in weight.placed_on(mesh) if mesh[axis] > 1) for weight in stepped} - {()}
+    return Meetings(
+        # One to open each forward and each backward, and one to close it.
+        hsdp=4 * plans.micro_batches * (mesh["replicate"] * mesh["shard"] > 1),
+        # News must pass from mesh to mesh, and then word that it has.
+        optimizer=len(meshes) * (2 if len(meshes) > 1 else 1),
+        trainer=int(max(mesh.values()) > 1),
+        rounds=sum((ranks - 1).bit_length() for ranks in mesh.values()),
+    )
+
+
 def forecast_flows(plans: Plans) -> list[Flow]:
     flows = [*_hsdp(plans), *_scalars(plans), *_activations(plans)]
     for axis, sent in plans.muon.traffic.items() if plans.muon else ():

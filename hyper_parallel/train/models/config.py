@@ -6,7 +6,7 @@ import os
 
 from pydantic import field_validator, model_validator
 
-from hyper_parallel.train.config.section import (
+from hyper_parallel.train.config_section import (
     Conflict,
     FolderOrName,
     Items,

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from hyper_parallel.train.config.section import Conflict, Items, Positive, Section, Size
+from hyper_parallel.train.config_section import Conflict, Items, Positive, Section, Size
 from hyper_parallel.train.files import sync, write_atomically, writing
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.run_folder import RunFolder

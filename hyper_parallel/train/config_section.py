@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from hyper_parallel.train.config.yaml_tree import Unquoted, parse_yaml
+from hyper_parallel.train.yaml_tree import Unquoted, parse_yaml
 
 _Item = TypeVar("_Item")
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?\d){0,30})")
