@@ -473,6 +473,9 @@ class HSDPState:
             self._registry.resident.discard(self._id)
 
     def _equalise_replicas(self) -> None:
+        if any(param.tied for param in self._params):
+            # Another unit's gather may be reading the shard.
+            finish_gathers(self._registry)
         with self._scope.agreement.in_step(f"the broadcast of {self}"), outside_autograd():
             for param in self._params:
                 param.equalise_replicas(self._registry.context.platform)

@@ -330,6 +330,14 @@ def _backward_inside_forward():
     shard_blocks(model, mesh_of((2,)))
     train_both(model, reference, lambda each, x, _: each(x, 1 if each is model else 0.5).square().mean())
 
+    class Failing(Net):
+        def forward(self, x):
+            super().forward(x).sum().backward()
+            return x[4 * dist.get_rank()]
+
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        shard_blocks(pair(Failing)[0], mesh_of((2,)))(batch())
+
 
 def test_a_backward_within_a_forward_leaves_its_gradients_there_and_then():
     run_ranks(2, _backward_inside_forward)

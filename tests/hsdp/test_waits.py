@@ -43,6 +43,19 @@ def _step_with_gathers_in_flight():
         sgd(model).step()
 
 
+def _first_gathers_of_a_tied_weight():
+    with get_platform("sim").checking():
+        model = pair()[0]
+        model.blocks[1].up.weight = model.blocks[0].up.weight
+        shard_blocks(model, mesh_of((2, 2)), offload_policy=CPUOffloadPolicy())
+        model.set_modules_to_forward_prefetch(list(model.blocks))
+        model(batch()).sum().backward()
+
+
+def test_replicas_are_not_made_equal_while_a_gather_reads_them():
+    run_ranks(4, _first_gathers_of_a_tied_weight)
+
+
 def test_no_gather_is_still_reading_when_the_shards_change():
     run_ranks(2, _step_with_gathers_in_flight)
 

@@ -20,6 +20,8 @@ class Forward:
         self.current_pass: UnitPass | None = None
         self._training = torch.is_grad_enabled()
         self._passes = 0
+        self._is_expected = not self._may_run_alone
+        """The other ranks are on their way to an opening meeting."""
         self._ran: set[HSDPState] = set()
         self._prefetched: set[HSDPState] = set()
         """To be freed at the end, unless they run before."""
@@ -70,10 +72,10 @@ class Forward:
         """For a backward that is a pass of its own."""
         if self.current_pass is not None:
             self._close_pass(False)
+            self._is_expected = True
 
     def fail(self, error: BaseException) -> None:
-        if not self._passes and not self._may_run_alone:
-            # The others are waiting at the opening meeting.
+        if self._is_expected:
             with suppress(Exception), self.scope.agreement.waiting_at_most(PATIENCE_AFTER_FAILURE):
                 self._open_pass()
         if self.current_pass is not None:
@@ -108,7 +110,7 @@ class Forward:
 
     def _open_pass(self) -> UnitPass:
         if self.current_pass is None:
-            purpose, self._passes = self._purpose, self._passes + 1
+            purpose, self._passes, self._is_expected = self._purpose, self._passes + 1, False
             self.current_pass = UnitPass(self.root, purpose, is_backward=False, training=self._training)
         return self.current_pass
 
