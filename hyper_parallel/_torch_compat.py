@@ -101,7 +101,8 @@ def dtensor_spec(
 
 def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     """`DTensor.from_local` without its autograd node, and without moving `local` to the mesh's device."""
-    return DTensor(local, spec, requires_grad=False)
+    # Its `__init__` does nothing, slowly.
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -183,7 +183,7 @@ class UnitLauncher:
         """Whether the unit can be launched. If not, its error comes when some rank needs it."""
         if state._id not in self._is_sound:
             try:
-                self.reduce_settings(state) if self._is_backward else state._refresh()
+                self.reduce_settings(state) if self._is_backward else state._refresh_buffers()
                 self._is_sound[state._id] = True
             except RuntimeError:
                 self._is_sound[state._id] = False

@@ -105,7 +105,8 @@ class ShardedParam(ParamTensors):
         """Give the unsharded parameter the sharded one's flag, and return it."""
         unsharded = self.unsharded
         assert unsharded is not None
-        self._keep_users_flag()
+        if unsharded.requires_grad != self.requires_grad:
+            self._keep_users_flag()
         if self.sharded.requires_grad != self.requires_grad:
             if self.requires_grad and not self._follows_in_backward:
                 # A graph may hold it, and autograd reads the flag only when the gradient arrives.
@@ -122,7 +123,8 @@ class ShardedParam(ParamTensors):
 
     def to_sharded(self, keep_attribute: bool = False) -> None:
         """`keep_attribute`: `module.weight` gives the unsharded one, but `parameters()` does not."""
-        self._keep_users_flag()
+        if self.unsharded is not None and self.unsharded.requires_grad != self.requires_grad:
+            self._keep_users_flag()
         for module, name in self.slots:
             if self.is_unsharded:
                 compat.own_parameters(module)[name] = self.sharded
@@ -137,8 +139,7 @@ class ShardedParam(ParamTensors):
 
     def _keep_users_flag(self) -> None:
         """Freezing a module reaches the unsharded parameter while that is registered."""
-        if self.unsharded is not None and self.unsharded.requires_grad != self.requires_grad:
-            self.requires_grad = self.sharded.requires_grad = self.unsharded.requires_grad
+        self.requires_grad = self.sharded.requires_grad = not self.requires_grad
 
     def _adopt(self, sharded: torch.Tensor) -> None:
         assert isinstance(sharded, nn.Parameter) and isinstance(sharded, DTensor)

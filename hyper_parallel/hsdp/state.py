@@ -315,7 +315,6 @@ class HSDPState:
     # Backward.
 
     def _pre_backward(self, needs_weights: bool) -> None:
-        self._follow_requires_grad()
         if needs_weights:
             self._to_unsharded()
 
@@ -366,12 +365,20 @@ class HSDPState:
     def _versions(self) -> list[int]:
         return self._group.versions()
 
+    def _versions_in_use(self) -> list[int]:
+        """Those of the shards that the unsharded parameters came from."""
+        return self._gathered_versions or self._versions()
+
     def _index_of(self, tensor: torch.Tensor) -> int | None:
         """The unsharded parameter that `tensor` is a view of, if any."""
         return self._group.all_gather.index_of(tensor)
 
     def _refresh(self) -> None:
         """Catch up with what the user has done to the sharded parameters."""
+        self._refresh_buffers()
+        self._group.follow_requires_grad()
+
+    def _refresh_buffers(self) -> None:
         if (event := self._settings.post_optim_event) is not None:
             self._registry.context.platform.current_stream().wait_event(event)
             self._settings.post_optim_event = None
@@ -382,10 +389,6 @@ class HSDPState:
                 self._group.make_buffers(specs)
                 self._gradients.specs = specs
             self._is_checked = True
-        self._group.follow_requires_grad()
-
-    def _follow_requires_grad(self) -> None:
-        self._group.follow_requires_grad() if self._is_checked else self._refresh()
 
     def _gather_within_pass(self) -> bool:
         """During a pass, a gather is a step of its schedule like any other."""
@@ -487,7 +490,7 @@ class HSDPState:
         self._settings.reduce = replace(self._settings.reduce, **changes)  # type: ignore[arg-type]
 
     def _reduce_settings(self) -> ReduceSettings:
-        self._follow_requires_grad()
+        self._group.follow_requires_grad() if self._is_checked else self._refresh()
         if self._settings.reduce.trainable != self._group.trainable:
             self._set_reduce(trainable=self._group.trainable)
         return self._settings.reduce

@@ -145,11 +145,13 @@ class Backward:
         with profiled("pre_backward", state._name):
             self._pass.unshard(state, time, running, looks_ahead=not explicit, needs_weights=needs_weights)
             self._open[state._id] = state
+            # This also gives the unsharded parameters their present flags, once in a pass.
+            settings = self._pass.launcher.reduce_settings(state)
             state._pre_backward(needs_weights)
             for other in explicit:
                 if self._pass.prefetch_listed(other):
                     self._prefetched.add(other)
-            if state._settings.reduce.zeros_for_unused and not self._is_within_forward:
+            if settings.zeros_for_unused and not self._is_within_forward:
                 state._count_all_as_used()
                 self._pass.grad_arrived(state)
 

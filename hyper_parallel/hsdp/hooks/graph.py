@@ -89,14 +89,14 @@ class GraphWatch:
             tensor = self._outer[1](tensor)
         elif compat.version(tensor) != version:
             raise _modified(f"a tensor of shape {tuple(tensor.shape)} in {call.state}")
+        state = call.state
+        is_ready = call.served_in == task and state.is_unsharded
         if owner is None:
-            if (
-                not (call.served_in == task and call.state.is_unsharded)
-                and call.state._settings.unshard_in_backward
-            ):
+            if not is_ready and state._settings.unshard_in_backward:
                 self._enter(True, None)
             return tensor
-        self._enter(True, owner)
+        if not is_ready or owner is not state:
+            self._enter(True, owner)
         if self._unchanged != (task, owner):
             self._check_weight(owner, tensor)
         return tensor
@@ -106,7 +106,7 @@ class GraphWatch:
         state = self.call.state
         owner = state if unit == state._id else state._registry.units.get(unit)
         if owner is not None and owner not in self._versions:
-            self._versions[owner] = owner._versions()
+            self._versions[owner] = owner._versions_in_use()
         return owner
 
     def _check_weight(self, owner: HSDPState, tensor: torch.Tensor) -> None:
