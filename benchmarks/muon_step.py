@@ -20,10 +20,14 @@ from benchmarks.harness import Row, count_calls, in_fast_dtype, run, take_turns
 from benchmarks.muon_workloads import WORKLOADS, Shapes, layers, parameters, sharded, textbook
 from hyper_parallel import get_platform
 from hyper_parallel.distributed.host import HostChannel
-from hyper_parallel.optim import MatrixView, Muon, NewtonSchulz, Pipeline
-from hyper_parallel.optim.plan import Settings, summarize_plan
+from hyper_parallel.optim import Dion2, MatrixView, Muon, NewtonSchulz, Pipeline
+from hyper_parallel.optim.muon.coefficients import Iteration
+from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
+from hyper_parallel.optim.muon.rule import Rule, RuleWork
+from hyper_parallel.optim.redistribute import summarize_plan
 
-TARGETS = {"smol": 0.85, "wide": 0.70, "many": 1.0}
+TARGETS = {"smol": 0.55, "wide": 0.45, "many": 0.68}
+DION2_TARGETS = {"smol": 0.2, "wide": 0.2}
 OURS, TORCH = "ours", "torch.optim.Muon"
 
 Maker = Callable[..., torch.optim.Optimizer]
@@ -84,11 +88,16 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True) -> Iterator[Row]:
         "share": lambda: [textbook(matrix, dtype) for matrix in share],
         OURS: Muon(parameters(shapes, mesh)).step,
     }
+    if name in DION2_TARGETS:
+        steps["Dion2"] = Muon(parameters(shapes, mesh), dion2=Dion2(fraction=0.25)).step
     seconds = take_turns(steps, rounds=15 if name == "many" else 5)
     detail = f"{_ms(seconds[OURS])} / {_ms(seconds['share'])} in {dtype}"
     yield Row(
         f"Muon {name}: step / textbook share", seconds[OURS] / seconds["share"], detail, at_most=TARGETS[name]
     )
+    if steps.pop("Dion2", None):
+        ratio, detail = seconds["Dion2"] / seconds["share"], _ms(seconds["Dion2"])
+        yield Row(f"Dion2 {name}: step / textbook share", ratio, detail, at_most=DION2_TARGETS[name])
     if peers:
         makers = {peer: make for peer, make in optimizers().items() if peer != OURS}
         others = {peer: in_fast_dtype(make(parameters(shapes, mesh)).step) for peer, make in makers.items()}
@@ -119,11 +128,16 @@ def host_cost(mesh: DeviceMesh) -> Iterator[Row]:
 
 def balance() -> Iterator[Row]:
     platform = get_platform()
-    settings = Settings(Pipeline(), NewtonSchulz(), platform.capabilities.matmul_dtype, platform.kernels)
+    orthogonalizer = Orthogonalizer.on(platform, NewtonSchulz())
+    plan = partial(
+        summarize_plan,
+        settings=orthogonalizer.settings(Pipeline()),
+        work=RuleWork(Rule(), Iteration(), orthogonalizer),
+    )
     for name, shapes in WORKLOADS.items():
         params = [(shape, {"replicate": Replicate(), "shard": Shard(0)}, MatrixView()) for shape in shapes]
-        whole = sum(summarize_plan(params, {"replicate": 1, "shard": 1}, settings).flops_by_rank)
-        busiest = max(summarize_plan(params, {"replicate": 2, "shard": 2}, settings).flops_by_rank)
+        whole = sum(plan(params, {"replicate": 1, "shard": 1}).flops_by_rank)
+        busiest = max(plan(params, {"replicate": 2, "shard": 2}).flops_by_rank)
         yield Row(
             f"Muon {name} on 2x2: busiest rank's share", busiest / whole, "planned FLOPs", at_most=0.275
         )

@@ -33,7 +33,10 @@ foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+foreach_sign = torch._foreach_sign
+foreach_sign_ = torch._foreach_sign_
 foreach_sqrt = torch._foreach_sqrt
+fused_adamw_ = torch._fused_adamw_
 
 # Unlike torch.compiler.disable, this does not import the compiler until the function is called.
 disable_compiler: Callable[..., Any] = torch._disable_dynamo

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, product
@@ -49,10 +49,10 @@ class Layout:
                 raise ValueError(f"its placement {placement} is neither Shard nor Replicate")
         return cls(tuple(shape), tuple(mesh_shape), tuple(splits))
 
-    def runs(self, dim: int, coordinate: Shape) -> list[Run]:
-        """The indices along `dim` that the rank at `coordinate` holds, in its local order."""
+    def runs(self, dim: int, coordinate: Shape, cuts: int | None = None) -> list[Run]:
+        """The indices along `dim` that a rank holds, in its local order; or held after the first `cuts`."""
         runs = [(0, self.shape[dim])]
-        for axis, factor in self._cuts[dim]:
+        for axis, factor in self._cuts[dim][:cuts]:
             length = sum(n for _, n in runs)
             kept = []
             for part in range(factor):
@@ -61,6 +61,20 @@ class Layout:
                 kept += _select(runs, part_start + start, n)
             runs = kept
         return [run for run in runs if run[1]]
+
+    def holds_one_run(self, dim: int) -> bool:
+        return all(factor == 1 for _, factor in self._cuts[dim])
+
+    def axes_cutting_only_at(self, dim: int, bounds: Set[int]) -> tuple[int, ...]:
+        """The axes of the first cuts of `dim`, for as long as all shards begin and end at `bounds`."""
+        axes: list[int] = []
+        for axis, factor in self._cuts[dim]:
+            sizes = [size if at in (*axes, axis) else 1 for at, size in enumerate(self.mesh_shape)]
+            shards = (run for at in product(*map(range, sizes)) for run in self.runs(dim, at, len(axes) + 1))
+            if factor != 1 or not all(start in bounds and start + n in bounds for start, n in shards):
+                break
+            axes.append(axis)
+        return tuple(axes)
 
     def local_shape(self, coordinate: Shape) -> Shape:
         return tuple(sum(n for _, n in self.runs(dim, coordinate)) for dim in range(len(self.shape)))

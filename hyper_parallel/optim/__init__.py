@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from hyper_parallel.optim.adamw import AdamW
-from hyper_parallel.optim.groups import muon_param_groups
-from hyper_parallel.optim.muon import Muon
-from hyper_parallel.optim.options import MatrixView, MuonHooks, NewtonSchulz, NorMuon, Pipeline, QKClip
+from hyper_parallel.optim.groups.assign import muon_param_groups
+from hyper_parallel.optim.matrices import MatrixView
+from hyper_parallel.optim.muon.dion2 import Dion2
+from hyper_parallel.optim.muon.factory import MuonFactory
+from hyper_parallel.optim.muon.hooks import MuonHooks
+from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz
+from hyper_parallel.optim.muon.normuon import NorMuon
+from hyper_parallel.optim.muon.optimizer import Muon
+from hyper_parallel.optim.muon.qk_clip import QKClip
+from hyper_parallel.optim.redistribute import Pipeline
 
 __all__ = [
     "AdamW",
+    "Dion2",
     "MatrixView",
     "Muon",
+    "MuonFactory",
     "MuonHooks",
     "NewtonSchulz",
     "NorMuon",

@@ -22,9 +22,9 @@ from hyper_parallel._torch_compat import (
 )
 from hyper_parallel.optim.base import Options, ShardedOptimizer
 from hyper_parallel.optim.elementwise import converted, cut, runs, updating
-from hyper_parallel.optim.options import Pipeline
+from hyper_parallel.optim.hyperparameters import AdamWHyperparameters, Hyperparameters
 from hyper_parallel.optim.params import Param
-from hyper_parallel.optim.rules import AdamWRule, Rule
+from hyper_parallel.optim.redistribute import Pipeline
 from hyper_parallel.optim.state import ADAMW_KEYS, MASTER
 
 
@@ -53,8 +53,8 @@ class AdamW(ShardedOptimizer):
         )
         super().__init__(params, defaults, Options(master_weights, skip_nonfinite, Pipeline()), process_group)
 
-    def _rule(self, group: dict[str, Any]) -> Rule:
-        return AdamWRule.of(group)
+    def _hyperparameters(self, group: dict[str, Any]) -> Hyperparameters:
+        return AdamWHyperparameters.of(group)
 
     def _moment_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
         return ADAMW_KEYS
@@ -63,8 +63,8 @@ class AdamW(ShardedOptimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            rules, active = self._begin_step()
-            step_adamw(active.values(), rules, self.state, self._pass_elements)
+            hypers, active = self._begin_step()
+            step_adamw(active.values(), hypers, self.state, self._pass_elements)
         return loss
 
 
@@ -79,7 +79,7 @@ class _Part(NamedTuple):
 
 def step_adamw(
     params: Iterable[Param],
-    rules: list[Rule],
+    hypers: list[Hyperparameters],
     states: Mapping[torch.Tensor, dict[str, Any]],
     pass_elements: Callable[[torch.device], int],
 ) -> None:
@@ -88,7 +88,7 @@ def step_adamw(
     for param in params:
         alike.setdefault((param.group, param.device, param.dtype), []).append(param)
     for (group, device, _), members in alike.items():
-        if not isinstance(rule := rules[group], AdamWRule):
+        if not isinstance(hyper := hypers[group], AdamWHyperparameters):
             continue
         limit, parts = pass_elements(device), []
         counts = [states[param.tensor]["step"] for param in members]
@@ -105,20 +105,22 @@ def step_adamw(
             cuts = [cut(param.without_padding(local_tensor(t)), limit) for t in tensors if t is not None]
             parts += [_Part(count, *views) for views in zip(*cuts, strict=True)]
         for run in runs([part.weight.numel() for part in parts], limit):
-            _update(parts[run], rule)
+            _update(parts[run], hyper)
 
 
-def _update(parts: list[_Part], rule: AdamWRule) -> None:
+def _update(parts: list[_Part], hyper: AdamWHyperparameters) -> None:
     # torch's fused kernel is not used: on a CPU its last bit depends on where a shard is cut.
     means, squares = [part.mean for part in parts], [part.square for part in parts]
     grads = converted([part.grad for part in parts], like=means)
-    foreach_lerp_(means, grads, 1 - rule.beta1)
-    foreach_mul_(squares, rule.beta2)
-    foreach_addcmul_(squares, grads, grads, 1 - rule.beta2)
+    foreach_lerp_(means, grads, 1 - hyper.beta1)
+    foreach_mul_(squares, hyper.beta2)
+    foreach_addcmul_(squares, grads, grads, 1 - hyper.beta2)
     with updating([part.weight for part in parts], [part.master for part in parts]) as weights:
-        if rule.weight_decay:
-            foreach_mul_(weights, 1 - rule.lr * rule.weight_decay)
+        if hyper.weight_decay:
+            foreach_mul_(weights, 1 - hyper.lr * hyper.weight_decay)
         divisors = foreach_sqrt(squares)
-        foreach_div_(divisors, [sqrt(1 - rule.beta2**part.step) for part in parts])
-        foreach_add_(divisors, rule.eps)
-        foreach_addcdiv_(weights, means, divisors, [-rule.lr / (1 - rule.beta1**part.step) for part in parts])
+        foreach_div_(divisors, [sqrt(1 - hyper.beta2**part.step) for part in parts])
+        foreach_add_(divisors, hyper.eps)
+        foreach_addcdiv_(
+            weights, means, divisors, [-hyper.lr / (1 - hyper.beta1**part.step) for part in parts]
+        )

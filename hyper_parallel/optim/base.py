@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +17,11 @@ from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.optim import state as stored
 from hyper_parallel.optim.elementwise import arithmetic_dtype, pass_elements
 from hyper_parallel.optim.gradients import all_finite, clip_each
-from hyper_parallel.optim.groups import ModelParams, ModelWatch
-from hyper_parallel.optim.options import MatrixView, Pipeline
+from hyper_parallel.optim.groups.watch import ModelParams, ModelWatch
+from hyper_parallel.optim.hyperparameters import Hyperparameters
+from hyper_parallel.optim.matrices import MatrixView
 from hyper_parallel.optim.params import UNNAMED, Param, Ranks, settle_gradient
-from hyper_parallel.optim.rules import Rule
+from hyper_parallel.optim.redistribute import Pipeline
 from hyper_parallel.optim.step_check import StepCheck
 from hyper_parallel.platform.lookup import platform_for
 
@@ -47,27 +50,38 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._watches.add(params.watch)
         super().__init__(params, defaults | {"format_version": stored.FORMAT_VERSION})
 
-    def _rule(self, group: dict[str, Any]) -> Rule:
+    def _hyperparameters(self, group: dict[str, Any]) -> Hyperparameters:
         raise NotImplementedError
 
     def _moment_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
         raise NotImplementedError
+
+    def _row_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
+        """Of state with a number for each row of a matrix. A checkpoint may lack it."""
+        return ()
 
     def _check_param(self, param: Param, group: dict[str, Any]) -> None:
         """Raise `ValueError`, with the end of a sentence, if the group cannot step this parameter."""
 
     def _settings(self, device: torch.device) -> dict[str, str]:
         """What ranks must agree on, besides their parameters."""
-        return {key: repr(value) for key, value in vars(self._options).items()}
+        settings = {key: repr(value) for key, value in vars(self._options).items()}
+        return settings | {
+            "pipeline's budget": "default" if self._options.pipeline._budget_may_grow else "given"
+        }
 
     def _forget(self) -> None:
         self._params: list[Param] = []
+        self._has_stepped = False
         self._watches: set[ModelWatch] = set()
         self._meshes: dict[DeviceMesh | None, Ranks] = {None: Ranks.of_group(self._process_group)}
         self._params_changed()
 
     def _params_changed(self) -> None:
         self._step_check = StepCheck(self._params, self._settings)
+
+    def _params_replaced(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        pass
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict) or isinstance(param_group.get("params"), set):
@@ -76,7 +90,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         items = [given] if isinstance(given, torch.Tensor) else list(given)
         tensors = [item[1] if isinstance(item, tuple) else item for item in items]
         names = [item[0] for item in items if isinstance(item, tuple)] or param_group.get("param_names")
-        self._rule(self.defaults | param_group)
+        self._hyperparameters(self.defaults | param_group)
         params = self._describe(
             self.defaults | param_group | {"params": tensors, "param_names": names}, index
         )
@@ -135,35 +149,67 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 self.state.pop(tensor, None)
             self._fill_state(param for param in self._params if param.tensor.requires_grad)
 
+    def _follow_replacements(self, in_model: bool = False) -> None:
+        """Before the first step, a framework may put sharded parameters in the place of those it gave."""
+        listed = [tensor for group in self.param_groups for tensor in group["params"]]
+        if self._has_stepped or [t.shape for t in listed] != [param.shape for param in self._params]:
+            return
+        successors = {old: new for w in self._watches if in_model for old, new in w.successors().items()}
+        self._watches = {watch.after(successors) for watch in self._watches}
+        now = [successors.get(tensor, tensor) for tensor in listed]
+        replacements = {
+            p.tensor: new for p, new in zip(self._params, now, strict=True) if new is not p.tensor
+        }
+        if not replacements:
+            return
+        for group in self.param_groups:
+            group["params"][:] = [successors.get(tensor, tensor) for tensor in group["params"]]
+        self._params_replaced(replacements)
+        self._describe_again()
+        # A framework may have moved the state to the new keys itself.
+        states = {
+            new: self.state.pop(old, None) or self.state.pop(new, {}) for old, new in replacements.items()
+        }
+        for param in self._params:
+            if state := states.pop(param.tensor, None):
+                self.state.pop(param.tensor, None)
+                self._fill_state([param])
+                stored.carry_over(param, state, self.state[param.tensor])
+
     def _state_keys(self, param: Param) -> tuple[str, ...]:
         master = self._options.master_weights and param.dtype.itemsize < 4
-        return self._moment_keys(self.param_groups[param.group]) + ((stored.MASTER,) if master else ())
+        group = self.param_groups[param.group]
+        return self._moment_keys(group) + self._row_keys(group) + ((stored.MASTER,) if master else ())
 
     def _fill_state(self, params: Iterable[Param]) -> None:
         for param in params:
             state = self.state[param.tensor]
             for key in self._state_keys(param):
-                if key not in state:
+                if key not in state and key in self._row_keys(self.param_groups[param.group]):
+                    state[key] = stored.row_zeros(param)
+                elif key not in state:
                     state[key] = stored.initial_state(param, key, arithmetic_dtype(param.dtype))
 
     def _begin_step(
         self, arguments: Callable[[], Mapping[Ranks, list[str]]] = dict
-    ) -> tuple[list[Rule], dict[int, Param]]:
-        """Each group's rule, and by index the parameters to step, with their gradients ready for use.
+    ) -> tuple[list[Hyperparameters], dict[int, Param]]:
+        """Each group's hyperparameters, and by index the parameters to step, their gradients ready for use.
 
         `arguments` checks those of `step`, and says what each mesh must agree on about them.
         """
-        rules: list[Rule] = []
+        hypers: list[Hyperparameters] = []
         checked: Mapping[Ranks, list[str]] = {}
         problem = None
         try:
+            self._follow_replacements(in_model=True)
             self._follow_from_meta()
-            rules = [self._rule(group) for group in self.param_groups]
+            hypers = [self._hyperparameters(group) for group in self.param_groups]
             self._check_params()
             checked = arguments()
         except ValueError as error:
             problem = str(error)
-        self._step_check.confirm(rules, checked, problem)
+        self._step_check.confirm(hypers, checked, problem)
+        self._has_stepped = True
 
         active = {i: p for i, p in enumerate(self._params) if p.here and p.tensor.grad is not None}
         for param in active.values():
@@ -173,13 +219,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 not all_finite(active.values(), self._pass_elements)
             )
             if self.last_step_skipped:
-                return rules, {}
+                return hypers, {}
         self._fill_state(active.values())
-        if any(rule.clip_value or rule.clip_norm for rule in rules):
-            clip_each(active.values(), rules, self._pass_elements)
+        if any(hyper.clip_value or hyper.clip_norm for hyper in hypers):
+            clip_each(active.values(), hypers, self._pass_elements)
         # Shards are written behind their DTensors' backs.
         torch.autograd.graph.increment_version([param.tensor for param in active.values()])
-        return rules, active
+        return hypers, active
 
     def _check_params(self) -> None:
         listed = [
@@ -188,11 +234,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for at, param in enumerate(self._params):
             if at >= len(listed) or listed[at] != (param.group, id(param.tensor)):
                 raise ValueError(f"{param} was replaced or removed in param_groups. Build a new optimizer.")
-            if self.param_groups[param.group].get("view") not in (None, param.view):
+            group = self.param_groups[param.group]
+            if group.get("view") not in (None, param.view):
                 raise ValueError(f"{param} has another view than it was added with. Build a new optimizer.")
             param.check()
             for key, value in self.state.get(param.tensor, {}).items():
-                is_like_param = key in (stored.MOMENTUM, stored.MASTER, "exp_avg", "exp_avg_sq")
+                is_like_param = key == stored.MASTER or (key in self._moment_keys(group) and key != "step")
                 if is_like_param and (wrong := param.mismatch(value, arithmetic_dtype(param.dtype))):
                     raise ValueError(f"{param} has a {key} that {wrong}. Set state with load_state_dict.")
         if len(listed) > len(self._params):
@@ -206,6 +253,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return pass_elements(self._options.pipeline.memory_budget_bytes, platform_for(device).kernels)
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_replacements()
         self._follow_from_meta()
         state_dict = super().state_dict()
         for group in state_dict["param_groups"]:
@@ -215,11 +263,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy into this optimizer's own tensors. torch's method would round them to the weights' dtype."""
+        self._follow_replacements()
         self._follow_from_meta()
         loaded: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
 
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            groups = self._load(given)
+            with self._grouped_as_saved(given["param_groups"]):
+                groups = self._load(given)
             loaded.update(self.state)
             return {"state": {}, "param_groups": groups}
 
@@ -230,6 +280,22 @@ class ShardedOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    @contextmanager
+    def _grouped_as_saved(self, saved: list[dict[str, Any]]) -> Iterator[None]:
+        """State that was stored under the first version of `muon_param_groups` goes on in those groups."""
+        before = self.param_groups, self.state
+        if groups := stored.first_version_groups(self.param_groups, saved, self._watches):
+            self.param_groups, self.state = groups, defaultdict(dict)
+            self._describe_again()
+            self._fill_state(param for param in self._params if param.tensor.requires_grad)
+        try:
+            yield
+        except ValueError:
+            if groups:
+                self.param_groups, self.state = before
+                self._describe_again()
+            raise
+
     @torch.no_grad()
     def _load(self, state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
         saved_groups = state_dict["param_groups"]
@@ -239,14 +305,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
             )
         groups = [stored.merged_group(self.param_groups[i], saved, i) for i, saved in enumerate(saved_groups)]
         for group in groups:
-            self._rule(group)
+            self._hyperparameters(group)
         saved = [state_dict["state"].get(key, {}) for group in saved_groups for key in group["params"]]
         self._fill_state(param for param, values in zip(self._params, saved, strict=True) if values)
         for param, values in zip(self._params, saved, strict=True):
             for key in self._state_keys(param) if values else ():
                 if key in values:
                     stored.check_loadable(param, key, self.state[param.tensor][key], values[key])
-                elif key not in (stored.MASTER, stored.ROW_MOMENT):
+                elif key not in (stored.MASTER, *self._row_keys(self.param_groups[param.group])):
                     raise ValueError(f"{param} needs the state {key!r}, but {sorted(values)} were saved.")
         for param, values in zip(self._params, saved, strict=True):
             for key, ours in self.state.get(param.tensor, {}).items():

@@ -43,6 +43,15 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if all(target.device == source.device for target, source in zip(targets, sources, strict=True)):
+        foreach_copy_(list(targets), list(sources))
+    else:
+        # Between devices, not every foreach copy minds dtypes and strides.
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
 def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each tensor with the dtype and device of its partner in `like`: itself, or else a copy."""
     results, sources, targets = list(tensors), [], []
@@ -52,7 +61,7 @@ def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> 
             sources.append(tensor)
             targets.append(results[index])
     if targets:
-        foreach_copy_(targets, sources)
+        copy_all(targets, sources)
     return results
 
 

@@ -8,8 +8,8 @@ from math import inf
 import torch
 
 from hyper_parallel.optim.clipping import Groups, clamp_, clip_factor, local_norms, logical_norms
+from hyper_parallel.optim.hyperparameters import Hyperparameters
 from hyper_parallel.optim.params import Param, Ranks
-from hyper_parallel.optim.rules import Rule
 
 
 def all_finite(params: Iterable[Param], pass_elements: Callable[[torch.device], int]) -> bool:
@@ -24,7 +24,7 @@ def all_finite(params: Iterable[Param], pass_elements: Callable[[torch.device], 
 
 
 def clip_each(
-    params: Iterable[Param], rules: Sequence[Rule], pass_elements: Callable[[torch.device], int]
+    params: Iterable[Param], hypers: Sequence[Hyperparameters], pass_elements: Callable[[torch.device], int]
 ) -> None:
     """In place: by value, then by the norm of the logical tensor."""
     alike: dict[tuple[Ranks, Groups, int, torch.device], list[torch.Tensor]] = {}
@@ -32,12 +32,12 @@ def clip_each(
         key = param.ranks, param.split_groups, param.group, param.work_device
         alike.setdefault(key, []).append(param.without_padding(param.local_grad))
     for (ranks, split, group, device), grads in alike.items():
-        rule = rules[group]
-        if rule.clip_value:
-            clamp_(grads, rule.clip_value)
-        if rule.clip_norm:
+        hyper = hypers[group]
+        if hyper.clip_value:
+            clamp_(grads, hyper.clip_value)
+        if hyper.clip_norm:
             copy = tuple(other for other in ranks.groups if other not in split)
             norms = logical_norms(local_norms(grads, 2.0, device, pass_elements(device)), 2.0, split, copy)
-            factors = clip_factor(norms, rule.clip_norm).to(grads[0].device)
+            factors = clip_factor(norms, hyper.clip_norm).to(grads[0].device)
             for grad, factor in zip(grads, factors, strict=True):
                 grad.mul_(factor)

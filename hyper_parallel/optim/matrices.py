@@ -3,13 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 
 from hyper_parallel.layout import Block, Layout, unflatten
 from hyper_parallel.layout.blocks import Shape
-from hyper_parallel.optim.newton_schulz import padded
-from hyper_parallel.optim.options import MatrixView
+from hyper_parallel.optim.checks import check_count
+
+
+def padded(size: int) -> int:
+    """Matrices are zero-padded to multiples of 16: only then are products equal in every batch."""
+    return -(-size // 16) * 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixView:
+    """Which matrices a parameter holds. It goes under the key `"view"` of a parameter group.
+
+    By default 2 dims are a matrix, 3 a stack of matrices, and more a convolution: (out, everything else).
+    """
+
+    split: tuple[int, ...] = ()
+    """The numbers of rows (outputs) of fused matrices, such as (q, k, v), (gate, up) or each head's."""
+    transposed: bool = False
+    """The storage is (in, out), as in GPT-2's `Conv1D` and in transposed convolutions."""
+    convolution: bool = False
+    """3 dims are a `Conv1d` weight and not a stack."""
+    flat_shape: tuple[int, ...] | None = None
+    """The parameter is 1-D: a tensor of this shape, flattened, then padding."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "split", tuple(self.split))
+        if self.flat_shape is not None:
+            object.__setattr__(self, "flat_shape", tuple(self.flat_shape))
+        for size in (*self.split, *(self.flat_shape or ())):
+            check_count("Each size in a MatrixView", size, 1)
 
 
 @dataclass(frozen=True)
@@ -61,10 +90,29 @@ class Matrices:
             return ()
         return tuple(axis for axis, split in enumerate(self.layout.splits) if split and split.dim == 0)
 
-    def row_parts(self) -> list[tuple[int, int]]:
-        """(first row, rows) of each fused matrix."""
+    @cached_property
+    def row_axes(self) -> tuple[int, ...]:
+        """Likewise for fused matrices, such as heads: the axes whose shards end only where those do."""
+        if len(self.view.split) < 2 or self.view.flat_shape is not None:
+            return ()
+        return self.layout.axes_cutting_only_at(self.row_dim, {*accumulate(self.view.split, initial=0)})
+
+    @property
+    def local_axes(self) -> tuple[int, ...]:
+        return self.stack_axes + self.row_axes
+
+    def row_parts(self, coordinate: Shape) -> list[tuple[int, int]]:
+        """(first row, rows) of each fused matrix that a rank has to do with."""
         sizes = self.view.split or (self.rows,)
-        return list(zip(accumulate(sizes, initial=0), sizes, strict=False))
+        parts = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
+        if not self.row_axes:
+            return parts
+        runs = self.layout.runs(self.row_dim, coordinate, cuts=len(self.row_axes))
+        return [part for part in parts if any(start <= part[0] < start + length for start, length in runs)]
+
+    def state_shape(self, coordinate: Shape) -> tuple[int, int]:
+        """Of a number for each row of those matrices."""
+        return sum(n for _, n in self.stack_runs(coordinate)), sum(n for _, n in self.row_parts(coordinate))
 
     def stack_runs(self, coordinate: Shape) -> list[tuple[int, int]]:
         """(first, count) of the matrices in the stack that a rank has to do with."""
@@ -87,6 +135,14 @@ class Matrices:
         for dim in reversed(range(self.stacked, len(self.shape))):
             if dim != self.row_dim:
                 strides[dim], step = step, step * self.shape[dim]
+        return tuple(strides)
+
+    def line_strides(self, of_rows: bool, rows: int) -> Shape:
+        """The stride of each dim in a (matrices, rows) or a (matrices, columns) tensor."""
+        strides = [0 if of_rows else stride for stride in self.batch_strides(rows)]
+        strides[self.row_dim] = int(of_rows)
+        if self.stacked:
+            strides[0] = rows if of_rows else self.columns
         return tuple(strides)
 
     def blocks(self, coordinate: Shape) -> list[Block]:

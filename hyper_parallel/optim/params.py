@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.layout import Layout, Split
 from hyper_parallel.layout.blocks import Shape
-from hyper_parallel.optim.options import MatrixView
+from hyper_parallel.optim.matrices import Matrices, MatrixView
 from hyper_parallel.platform.lookup import platform_for
 
 UNNAMED = "param_groups["
@@ -111,6 +111,11 @@ class Param:
 
     def _flat_shard_length(self) -> int:
         return -(-prod(self.view.flat_shape or ()) // self.ranks.shape[0])
+
+    @cached_property
+    def matrices(self) -> Matrices:
+        """Raises `ValueError` unless its view makes it some."""
+        return Matrices(self.layout, self.view)
 
     @cached_property
     def split_groups(self) -> tuple[dist.ProcessGroup, ...]:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hyper_parallel._torch_compat import dtensor_spec, local_tensor, wrap_local
-from hyper_parallel.optim.matrices import Matrices
+from hyper_parallel._torch_compat import StridedShard, dtensor_spec, local_tensor, wrap_local
+from hyper_parallel.optim.groups.watch import ModelWatch
 from hyper_parallel.optim.params import Param, Ranks, layout_of
 
 FORMAT_VERSION = 1
 
-MOMENTUM = "momentum_buffer"
-ROW_MOMENT = "row_second_moment"
 MASTER = "master_weight"
 ADAMW_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These say what a group is, and not how fast it learns: a checkpoint does not replace them.
@@ -24,8 +23,6 @@ _STRUCTURE = ("view", "param_names", "use_muon", "format_version")
 def initial_state(param: Param, key: str, dtype: torch.dtype) -> torch.Tensor:
     if key == "step":
         return torch.zeros((), dtype=torch.float32, device="cpu")
-    if key == ROW_MOMENT:
-        return _row_zeros(param)
     local = local_tensor(param.tensor).detach()
     local = local.to(dtype, copy=True) if key == MASTER else torch.zeros_like(local, dtype=dtype)
     if param.mesh is None:
@@ -52,17 +49,57 @@ def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dic
     return ours | {key: value for key, value in saved.items() if key not in _STRUCTURE}
 
 
+def first_version_groups(
+    ours: list[dict[str, Any]], saved: list[dict[str, Any]], watches: Iterable[ModelWatch]
+) -> list[dict[str, Any]] | None:
+    """Our parameters in the saved groups, if those are not ours, but what `version=1` makes of the model."""
+    roles, saved_roles = _roles(ours), _roles(saved)
+    if roles == saved_roles or roles.keys() != saved_roles.keys():
+        return None
+    earlier = [g for w in watches if (model := w.model()) is not None for g in w.first_version(model)]
+    if not saved_roles.items() <= _roles(earlier).items():
+        return None
+    tensors = {name: p for g in ours for name, p in zip(g["param_names"], g["params"], strict=True)}
+    views = {name: group.get("view") for group in earlier for name in group["param_names"]}
+    return [
+        group
+        | {"params": [tensors[name] for name in group["param_names"]]}
+        | ({"view": views[group["param_names"][0]]} if "view" in group else {})
+        for group in saved
+    ]
+
+
+def _roles(groups: list[dict[str, Any]]) -> dict[str, tuple[bool, str]]:
+    return {
+        name: (group.get("use_muon", True), str(group.get("view")))
+        for group in groups
+        for name in group.get("param_names", ())
+    }
+
+
+def carry_over(param: Param, state: dict[str, Any], ours: dict[str, torch.Tensor]) -> None:
+    """What was loaded for a parameter that has since been replaced."""
+    for key, value in state.items():
+        if key in ours and not (local := local_tensor(value)).is_meta and local.any():
+            check_loadable(param, key, ours[key], value)
+            load_into(ours[key], value)
+
+
 def check_loadable(param: Param, key: str, ours: torch.Tensor, saved: Any) -> None:
     saved = saved if isinstance(saved, torch.Tensor) else torch.tensor(saved)
     if saved.shape != ours.shape:
         raise ValueError(
             f"{param} has a {key} of shape {tuple(ours.shape)}, but {tuple(saved.shape)} was saved."
         )
-    if isinstance(saved, DTensor) and not (
-        isinstance(ours, DTensor)
-        and saved.placements == ours.placements
-        and saved.device_mesh.shape == ours.device_mesh.shape
-        and saved.device_mesh.get_coordinate() == ours.device_mesh.get_coordinate()
+    if (
+        isinstance(saved, DTensor)
+        and not _is_whole(saved)
+        and not (
+            isinstance(ours, DTensor)
+            and saved.placements == ours.placements
+            and saved.device_mesh.shape == ours.device_mesh.shape
+            and saved.device_mesh.get_coordinate() == ours.device_mesh.get_coordinate()
+        )
     ):
         raise ValueError(
             f"{param} was saved with its {key} as {saved.placements} on {saved.device_mesh}. "
@@ -74,23 +111,35 @@ def load_into(ours: torch.Tensor, saved: Any) -> None:
     """From a tensor of the same layout, or from the whole tensor."""
     if not isinstance(saved, torch.Tensor):
         ours.fill_(saved)
-    elif isinstance(saved, DTensor) or not isinstance(ours, DTensor):
+    elif not isinstance(ours, DTensor) or (isinstance(saved, DTensor) and not _is_whole(saved)):
         local_tensor(ours).copy_(local_tensor(saved))
     elif ours.device_mesh.get_coordinate() is not None:
         for block in layout_of(ours, ours.placements).blocks(Ranks.of_mesh(ours.device_mesh).coordinate):
             part = tuple(slice(at, at + n) for at, n in zip(block.start, block.size, strict=True))
-            block.of(local_tensor(ours)).copy_(saved[part])
+            block.of(local_tensor(ours)).copy_(local_tensor(saved)[part])
 
 
-def _row_zeros(param: Param) -> torch.Tensor:
+def row_zeros(param: Param) -> torch.Tensor:
     """One number for each row. Ranks that share a matrix all hold its rows, whichever of them owns it."""
-    matrices = Matrices(param.layout, param.view)
-    shape = (matrices.shape[0] if matrices.stacked else 1, matrices.rows)
-    held = sum(count for _, count in matrices.stack_runs(param.ranks.coordinate))
-    local = torch.zeros(held, matrices.rows, dtype=torch.float32, device=param.device)
+    matrices = param.matrices
+    local = torch.zeros(
+        matrices.state_shape(param.ranks.coordinate), dtype=torch.float32, device=param.device
+    )
     if param.mesh is None:
         return local
     cutting = [axis for axis, size in enumerate(param.mesh.shape) if size > 1]
-    kept = [cutting[axis] for axis in matrices.stack_axes]
-    placements = tuple(p if axis in kept else Replicate() for axis, p in enumerate(param.placements))
-    return wrap_local(local, dtensor_spec(param.mesh, placements, torch.Size(shape), local.dtype))
+    dims = {cutting[axis]: int(axis in matrices.row_axes) for axis in matrices.local_axes}
+    placements = [
+        Replicate()
+        if axis not in dims
+        else StridedShard(dims[axis], split_factor=p.split_factor)
+        if isinstance(p, StridedShard)
+        else Shard(dims[axis])
+        for axis, p in enumerate(param.placements)
+    ]
+    shape = torch.Size((matrices.shape[0] if matrices.stacked else 1, matrices.rows))
+    return wrap_local(local, dtensor_spec(param.mesh, placements, shape, local.dtype))
+
+
+def _is_whole(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.agreement import Agreement, same_or_none
 from hyper_parallel.distributed.mesh import meeting_order
+from hyper_parallel.optim.hyperparameters import Hyperparameters
 from hyper_parallel.optim.params import UNNAMED, Param, Ranks
-from hyper_parallel.optim.rules import Rule
 
 Facts = dict[str, str]
 _PLACE = "the optimizer's step"
@@ -57,11 +57,11 @@ class StepCheck:
         self._sweeps = 1
 
     def confirm(
-        self, rules: Sequence[Rule], arguments: Mapping[Ranks, list[str]], problem: str | None
+        self, hypers: Sequence[Hyperparameters], arguments: Mapping[Ranks, list[str]], problem: str | None
     ) -> None:
         """Raise on every rank if any has a `problem`, or if two are about to take different steps."""
         if self._agreements:
-            problem = self._spread(rules, arguments, problem)
+            problem = self._spread(hypers, arguments, problem)
         if problem is not None:
             raise RuntimeError(problem)
 
@@ -74,7 +74,7 @@ class StepCheck:
         return message or (f"On rank {first[0]}: {first[1]}" if first else None)
 
     def _spread(
-        self, rules: Sequence[Rule], arguments: Mapping[Ranks, list[str]], problem: str | None
+        self, hypers: Sequence[Hyperparameters], arguments: Mapping[Ranks, list[str]], problem: str | None
     ) -> str | None:
         """Sweep over the meshes until all ranks know that all have heard all. They then stop together."""
         rank = dist.get_rank()
@@ -82,11 +82,11 @@ class StepCheck:
         news = _News(own, len(self._agreements) > 1, hex(1 << rank), self._named, "0x0", 0)
         for sweep in count(1):
             for ranks, agreement in self._agreements.items():
-                digest = self._digest(ranks, rules, arguments.get(ranks)) if sweep == 1 else ""
+                digest = self._digest(ranks, hypers, arguments.get(ranks)) if sweep == 1 else ""
                 common, told = agreement.meet(_PLACE, [digest, news], _combine)
                 news = _News(*told)
                 if common is None and not news.problem:
-                    facts = self._fixed_facts(ranks) | self._step_facts(ranks, rules, arguments.get(ranks))
+                    facts = self._fixed_facts(ranks) | self._step_facts(ranks, hypers, arguments.get(ranks))
                     news = news._replace(problem=[rank, _difference(agreement, facts)])
             if news.heard == news.named and not (informed := int(news.informed, 16)) >> rank & 1:
                 news = news._replace(informed=hex(informed | 1 << rank), sweeps=max(news.sweeps, sweep))
@@ -100,13 +100,13 @@ class StepCheck:
             facts = agreement.meet(_PLACE, facts, combine)
         return facts
 
-    def _digest(self, ranks: Ranks, rules: Sequence[Rule], arguments: list[str] | None) -> str:
+    def _digest(self, ranks: Ranks, hypers: Sequence[Hyperparameters], arguments: list[str] | None) -> str:
         if ranks not in self._fixed_digests:
             self._fixed_digests[ranks] = _hash(self._fixed_facts(ranks))
         groups: dict[int, int] = {}
         each = [(groups.setdefault(p.group, len(groups)), _gradient_kind(p)) for p in self._params[ranks]]
         return _hash(
-            (self._fixed_digests[ranks], each, [rules[group] for group in groups if rules], arguments)
+            (self._fixed_digests[ranks], each, [hypers[group] for group in groups if hypers], arguments)
         )
 
     def _fixed_facts(self, ranks: Ranks) -> Facts:
@@ -118,11 +118,13 @@ class StepCheck:
             facts[f"parameter {name}"] = f"{param.dtype}, {param.layout}, {param.view}"
         return facts
 
-    def _step_facts(self, ranks: Ranks, rules: Sequence[Rule], arguments: list[str] | None) -> Facts:
+    def _step_facts(
+        self, ranks: Ranks, hypers: Sequence[Hyperparameters], arguments: list[str] | None
+    ) -> Facts:
         facts = {"the layers in qk_logits": str(arguments)}
         for param in self._params[ranks]:
             facts[f"the gradient of {param.name!r}"] = _gradient_kind(param)
-            facts[f"the group of {param.name!r}"] = repr(rules[param.group]) if rules else "invalid"
+            facts[f"the group of {param.name!r}"] = repr(hypers[param.group]) if hypers else "invalid"
         return facts
 
 

@@ -64,6 +64,14 @@ def inline(value: Any) -> Any:
     return value
 
 
+def switched(value: Any) -> Any:
+    """A section that may be off: `true` gives it its defaults, and `false` or null turns it off."""
+    value = inline(value)
+    if isinstance(value, bool | str) and str(value).lower() in ("true", "false"):
+        return {} if str(value).lower() == "true" else None
+    return value
+
+
 def _listed(value: Any) -> Any:
     value = inline(value)
     return () if value is None else [value] if isinstance(value, str) else value

@@ -25,7 +25,7 @@ from hyper_parallel.train.watch.monitor import Monitor
 def train(config: Config, platform: Platform) -> int | None:
     """Every rank calls this, with a config fitted to the job. Returns the signal that stopped it, if any."""
     display, folder, parallel = Display(), RunFolder(Path(config.output_dir or "")), config.parallel
-    source = open_model(config.model)
+    version, source = folder.version_begun_with(), open_model(config.model)
     for note in source.check_config(config.data.seq_len):
         display.say(note)
     # Before joining the job, whose timeout a large corpus would outlast.
@@ -34,7 +34,7 @@ def train(config: Config, platform: Platform) -> int | None:
     job = Job(platform, mesh)
     _check_same_config(config, job)
     with platform.checking(), ExitStack() as lock:
-        trainer = Trainer(config, source, corpus, job)
+        trainer = Trainer(config, source, corpus, job, version)
         job.on_main(lambda: lock.enter_context(folder.claimed()))
         display.say(_summary(trainer))
         checkpoints = start_or_resume(trainer, folder, display.say)

@@ -18,6 +18,7 @@ from torch import nn
 
 from hyper_parallel.optim import (
     AdamW,
+    Dion2,
     MatrixView,
     Muon,
     NewtonSchulz,
@@ -27,53 +28,26 @@ from hyper_parallel.optim import (
     get_optimizer,
     muon_param_groups,
 )
+from hyper_parallel.optim.muon.coefficients import NAMED, Iteration
+from hyper_parallel.optim.muon.rule import Rule
 from hyper_parallel.train.config_section import (
     BelowOne,
     Conflict,
-    Count,
     Items,
     NonNegative,
     Positive,
     Section,
     Size,
     inline,
+    switched,
 )
 from hyper_parallel.train.errors import ConfigError
-from hyper_parallel.train.parallel import DTYPES
+from hyper_parallel.train.option_sections import section_of
 
 _Triple = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
-
-
-class NewtonSchulzConfig(Section):
-    method: Literal["auto", "standard", "symmetric", "gram"] = "auto"
-    """How the iteration is computed. `auto` takes the cheapest for each shape."""
-    dtype: Literal["auto", "fp32", "bf16"] = "auto"
-    """The dtype of its products and of the matrices on the wire. `auto` is the device's faster one."""
-    compile: bool = False
-    """Run it through `torch.compile`."""
-    batched: bool = True
-    """Take matrices of one shape together."""
-
-    def build(self) -> NewtonSchulz:
-        return NewtonSchulz(dtype=DTYPES.get(self.dtype), **self.model_dump(exclude={"dtype"}))
-
-
-class PipelineConfig(Section):
-    overlap: bool = True
-    """Communicate for the neighbouring buckets while one is orthogonalised."""
-    memory_budget_bytes: Size = 512 * 2**20
-    """The most that a step allocates beyond its state."""
-    transport: Literal["all_to_all", "gather_broadcast"] = "all_to_all"
-    """`gather_broadcast` moves more bytes, but needs no connection between each pair of ranks."""
-    max_bucket_matrices: Size | None = None
-    """The most matrices in one bucket."""
-    lookahead: Count = 1
-    """Buckets gathered ahead of the one being orthogonalised."""
-    free_gradients: bool = False
-    """Free each gradient as soon as it has been used."""
-
-    def build(self) -> Pipeline:
-        return Pipeline(**self.model_dump())
+NewtonSchulzConfig: Any = section_of(NewtonSchulz)
+PipelineConfig: Any = section_of(Pipeline)
+Dion2Config: Any = section_of(Dion2)
 
 
 class ViewConfig(Section):
@@ -105,7 +79,8 @@ class OptimizerConfig(Section):
     ns_steps: Size = 5
     """Newton–Schulz steps."""
     ns_coefficients: Annotated[Any, BeforeValidator(inline)] = "jordan"
-    """`jordan`, `you`, `polar_express`, one triple `[a, b, c]`, or a list of triples."""
+    """`jordan`, `you`, `polar_express`, `cubic5`, `deepseek_v4` (with `ns_steps: 10`), one triple
+    `[a, b, c]`, or a list of triples."""
     adjust_lr_fn: Literal["match_rms_adamw", "original", "spectral"] = "match_rms_adamw"
     """How the update is scaled by the matrix's shape. The default lets Muon share AdamW's learning rate."""
     muon_params: Items[str] = ()
@@ -114,9 +89,15 @@ class OptimizerConfig(Section):
     """Patterns of parameter names to give to AdamW."""
     views: Annotated[dict[str, ViewConfig], BeforeValidator(inline)] = {}
     """Fused or transposed matrices by name pattern, as `{"*.qkv.weight": {split: [64, 16, 16]}}`."""
+    per_head: bool = False
+    """Orthogonalise each attention head's rows of Q, K and V on their own."""
+    cautious_decay: bool = False
+    """Decay only those weights of the matrices that the update moves towards zero."""
+    dion2: Annotated[Dion2Config | None, BeforeValidator(switched)] = None
+    """`true`, or any of the keys below, updates only some rows of each matrix in a step (Dion2)."""
     normuon: bool = False
     """Divide each row of Muon's update by its running RMS (NorMuon)."""
-    normuon_beta: BelowOne = 0.95
+    normuon_beta: BelowOne = NorMuon.beta
     """The decay of that running mean."""
     qk_clip: Positive | None = None
     """QK-clip's threshold, usually 100: a head whose largest attention logit passes it is scaled back."""
@@ -126,22 +107,39 @@ class OptimizerConfig(Section):
     @field_validator("ns_coefficients")
     @classmethod
     def _name_or_triples(cls, given: Any) -> Any:
-        if given in ("jordan", "you", "polar_express"):
+        if given in tuple(NAMED):
             return str(given)
         try:
             return TypeAdapter(_Triple | Annotated[list[_Triple], Field(min_length=1)]).validate_python(given)
         except ValidationError:
-            raise ValueError("must be jordan, you, polar_express, [a, b, c] or a list of triples") from None
+            raise ValueError(f"must be {', '.join(NAMED)}, [a, b, c] or a list of triples") from None
 
     @model_validator(mode="after")
     def _check(self) -> OptimizerConfig:
-        for key, value in (("qk_clip", self.qk_clip), ("normuon", self.normuon)):
-            if value and self.name != "muon":
+        for key in ("qk_clip", "normuon", "per_head", "cautious_decay", "dion2"):
+            if getattr(self, key) and self.name != "muon":
                 raise Conflict(key, f"optimizer.{key} needs optimizer.name=muon.")
+        for key in ("normuon", "momentum", "nesterov") if self.dion2 else ():
+            if getattr(self, key) != OptimizerConfig.model_fields[key].default:
+                raise Conflict(key, f"optimizer.dion2 has no use for optimizer.{key}. Remove one of the two.")
+        try:
+            if self.name == "muon":
+                _ = self.iteration
+        except ValueError as error:
+            raise Conflict("ns_steps", f"optimizer: {error}") from None
         return self
 
+    @property
+    def iteration(self) -> Iteration:
+        return Iteration.parse(self.ns_coefficients, self.ns_steps, Iteration.eps)
 
-def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str, Any]]:
+    @property
+    def rule(self) -> Rule:
+        arguments = optimizer_arguments(self)
+        return arguments["normuon"] or arguments["dion2"] or Rule()
+
+
+def parameter_groups(model: nn.Module, config: OptimizerConfig, version: int = 2) -> list[dict[str, Any]]:
     """Which parameters Muon and AdamW step. It works on the meta device, with no process group."""
     views = {name: MatrixView(split=v.split, transposed=v.transposed) for name, v in config.views.items()}
     try:
@@ -151,6 +149,8 @@ def parameter_groups(model: nn.Module, config: OptimizerConfig) -> list[dict[str
             adamw=config.adamw_params,
             views=views,
             adjust_lr_fn=config.adjust_lr_fn,
+            per_head=config.per_head,
+            version=version,
         )
     except ValueError as error:
         raise ConfigError(f"optimizer: {error}") from error
@@ -174,16 +174,18 @@ def optimizer_arguments(config: OptimizerConfig) -> dict[str, Any]:
         "newton_schulz": config.newton_schulz.build(),
         "pipeline": config.pipeline.build(),
         "normuon": NorMuon(beta=config.normuon_beta) if config.normuon else None,
+        "dion2": config.dion2.build() if config.dion2 else None,
+        "cautious_decay": config.cautious_decay,
     }
 
 
 def build_optimizer(
-    model: nn.Module, config: OptimizerConfig, qk_clip: Mapping[str, QKClip] | None = None
+    model: nn.Module, config: OptimizerConfig, qk_clip: Mapping[str, QKClip] | None = None, version: int = 2
 ) -> Muon | AdamW:
     arguments = optimizer_arguments(config)
     if qk_clip:
         arguments["qk_clip"] = qk_clip
     try:
-        return get_optimizer(config.name)(parameter_groups(model, config), **arguments)
+        return get_optimizer(config.name)(parameter_groups(model, config, version), **arguments)
     except ValueError as error:
         raise ConfigError(f"optimizer: {error}") from error

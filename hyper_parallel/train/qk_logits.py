@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.optim import QKClip
+from hyper_parallel.optim.groups.heads import attention_width, head_sizes
+from hyper_parallel.optim.groups.unusual import UnusualUse
+from hyper_parallel.optim.groups.uses import FUSED_QKV
 from hyper_parallel.train.errors import ConfigError
 
 _QUERIES_AT_ONCE = 256
@@ -48,30 +51,27 @@ class QKLogits:
 
     def __init__(self, model: nn.Module, threshold: float, tensor_rank: int) -> None:
         self._threshold, self._tensor_rank = threshold, tensor_rank
-        self._probes = {}
-        for name, module in model.named_modules():
-            children = dict(module.named_children()).keys()
-            if children >= {"q_proj", "k_proj"} and "head_dim" in vars(module):
-                if any("norm" in child and child[0] in "qk" for child in children):
+        modules = dict(model.named_modules())
+        # Beside layers with separate projections, a fused one is of another kind, such as linear attention.
+        self._describe = _separate if any(map(_separate, modules.values())) else _fused
+        self._probes, self._heads = {}, {}
+        for name, module in modules.items():
+            if fields := self._describe(module):
+                norms = [child for child, _ in module.named_children() if "norm" in child]
+                if any(child[0] in "qk" and "_a_" not in child for child in norms):
                     raise ConfigError(f"{name} normalises its queries and keys, so QK-clip has no effect.")
-                self._probes[name] = LogitProbe(module)
+                self._probes[name], self._heads[name] = LogitProbe(module), fields["heads"]
         if not self._probes:
-            raise ConfigError("optimizer.qk_clip needs attention modules with q_proj, k_proj and head_dim.")
+            raise ConfigError(
+                "optimizer.qk_clip needs attention modules with head_dim, and q_proj and k_proj or a fused "
+                "projection such as qkv_proj; or with the q_b_proj and kv_b_proj of latent attention."
+            )
 
     def clips(self) -> dict[str, QKClip]:
         """`Muon`'s `qk_clip`, on the weights as they are now."""
-        layers = {name: probe.attention for name, probe in self._probes.items()}
         return {
-            name: QKClip(
-                query=layer.q_proj.weight,
-                key=layer.k_proj.weight,
-                query_bias=layer.q_proj.bias,
-                key_bias=layer.k_proj.bias,
-                heads=layer.q_proj.out_features // layer.head_dim,
-                kv_heads=layer.k_proj.out_features // layer.head_dim,
-                threshold=self._threshold,
-            )
-            for name, layer in layers.items()
+            name: QKClip(threshold=self._threshold, **self._describe(probe.attention))
+            for name, probe in self._probes.items()
         }
 
     def take(self) -> dict[str, tuple[Tensor, list[int]]]:
@@ -80,10 +80,42 @@ class QKLogits:
         for name, probe in self._probes.items():
             if probe.largest is None:
                 raise ConfigError(f"optimizer.qk_clip needs {name} to call scaled_dot_product_attention.")
-            heads, layer = len(probe.largest), probe.attention
-            first = self._tensor_rank * heads if heads * layer.head_dim < layer.q_proj.out_features else 0
+            heads = len(probe.largest)
+            first = self._tensor_rank * heads if heads < self._heads[name] else 0
             logits[name], probe.largest = (probe.largest, list(range(first, first + heads))), None
         return logits
+
+
+def _separate(attention: Any) -> dict[str, Any]:
+    """The fields of its `QKClip`, if it has separate projections."""
+    layers = dict(attention.named_children())
+    query, key = layers.get("q_b_proj", layers.get("q_proj")), layers.get("k_proj", layers.get("kv_b_proj"))
+    head, value = head_sizes(attention)
+    if query is None or key is None or not head:
+        return {}
+    fields = _tensors(query, key) | {"heads": query.out_features // head}
+    if "k_proj" in layers:
+        return fields | {"kv_heads": key.out_features // head}
+    return fields | {"rotary": attention.qk_rope_head_dim, "value": value}
+
+
+def _fused(attention: Any) -> dict[str, Any]:
+    layers = {name.lower(): (name, layer) for name, layer in attention.named_children()}
+    name, layer = next(
+        (layers[name] for name in layers if name in (*FUSED_QKV, "query_key_value")), ("", None)
+    )
+    head, _ = head_sizes(attention)
+    if layer is None or not head or not hasattr(layer, "weight"):
+        return {}
+    use = UnusualUse(f"{name}.weight", layer.weight, (attention, layer))
+    view, interleaved = use.view(), use.interleaves_qkv()
+    heads = (view.split[0] if view.split else attention_width(attention)) // head
+    kv_heads = (layer.weight.shape[view.transposed] // head - heads) // 2
+    return _tensors(layer, layer) | {"heads": heads, "kv_heads": kv_heads, "interleaved": interleaved}
+
+
+def _tensors(query: Any, key: Any) -> dict[str, Any]:
+    return {"query": query.weight, "key": key.weight, "query_bias": query.bias, "key_bias": key.bias}
 
 
 @torch.no_grad()

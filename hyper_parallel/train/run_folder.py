@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from hyper_parallel.train.checkpoint.manifest import list_checkpoints
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files import sync, write_atomically, writing
 
-FORMAT_VERSION = 1
-"""Of the folder's layout and of the rows of `metrics.jsonl`."""
+FORMAT_VERSION = 2
+"""Of the folder's layout, the rows of `metrics.jsonl`, and the rules that turn a config into a run."""
 
 # The ranks of a launcher that was just killed need a moment to follow it.
 _SECONDS_FOR_LOCK = 2.0
@@ -63,7 +64,7 @@ class RunFolder:
             with writing(self.path):
                 self._lock(lock)
                 if not self.marker.exists():
-                    write_atomically(self.marker, json.dumps({"hyper_parallel_run": FORMAT_VERSION}) + "\n")
+                    self.mark(FORMAT_VERSION)
             yield
         finally:
             os.close(lock)
@@ -74,15 +75,24 @@ class RunFolder:
             with self.claimed():
                 pass
 
-    def check_version(self) -> None:
+    def mark(self, version: int) -> None:
+        write_atomically(self.marker, json.dumps({"hyper_parallel_run": version}) + "\n")
+
+    def version_begun_with(self) -> int:
+        """A run that has a checkpoint goes on under the rules of the release that began it."""
+        has_begun = self.marker.exists() and list_checkpoints(self.checkpoints)
+        return self.check_version() if has_begun else FORMAT_VERSION
+
+    def check_version(self) -> int:
         try:
-            newer = json.loads(self.marker.read_bytes())["hyper_parallel_run"] > FORMAT_VERSION
+            version = int(json.loads(self.marker.read_bytes())["hyper_parallel_run"])
         except (OSError, ValueError, KeyError, TypeError):
             raise TrainError(
                 f"{self.path} is not the output_dir of a run: it has no valid run.json."
             ) from None
-        if newer:
+        if version > FORMAT_VERSION:
             raise TrainError(f"A newer release wrote {self.path}. Upgrade hyper-parallel.")
+        return version
 
     def write_model_files(self, describe: Callable[[Path], None]) -> None:
         partial = self.path / ".model_files.partial"
@@ -96,7 +106,8 @@ class RunFolder:
 
     def _refuse_strangers(self) -> None:
         if self.marker.exists():
-            return self.check_version()
+            self.check_version()
+            return
         for path in (self.config, self.metrics, self.checkpoints, self.model_files, self.loss_curve):
             if path.exists():
                 raise TrainError(f"{path} is not from a run of ours. Move it, or choose another output_dir.")

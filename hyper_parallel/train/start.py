@@ -46,6 +46,7 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
 
     def prepare_folder() -> None:
         with writing(folder.path):
+            folder.mark(trainer.version)
             checkpoints.set_aside_after(newest)
             rewind_metrics(folder.metrics, trainer.progress.step)
             write_atomically(folder.config, dump_config(config))
@@ -74,7 +75,7 @@ def _check_shared(folder: RunFolder) -> None:
 
 
 def _check_changes(manifest: Manifest, facts: RunFacts, config: Config) -> list[str]:
-    changes, step = compare(manifest.run, facts), manifest.progress.step
+    changes, step = compare(manifest.run, facts, Config().model_dump(mode="json")), manifest.progress.step
     if changes.refused:
         raise TrainError(
             f"{config.output_dir} holds another run, at step {step}: {'; '.join(changes.refused)}. "

@@ -23,6 +23,7 @@ from hyper_parallel.train.models.weights import allocate, build_on_meta
 from hyper_parallel.train.optimizer import build_optimizer
 from hyper_parallel.train.parallel import parallelize
 from hyper_parallel.train.qk_logits import QKLogits
+from hyper_parallel.train.run_folder import FORMAT_VERSION
 from hyper_parallel.train.seeds import seed_generators
 from hyper_parallel.train.watch.metrics import StepMetrics
 
@@ -30,7 +31,10 @@ from hyper_parallel.train.watch.metrics import StepMetrics
 class Trainer:
     """The weights have no values until `fill` or a checkpoint gives them some."""
 
-    def __init__(self, config: Config, source: ModelSource, corpus: Corpus, job: Job) -> None:
+    def __init__(
+        self, config: Config, source: ModelSource, corpus: Corpus, job: Job, version: int = FORMAT_VERSION
+    ) -> None:
+        self.version = version
         self.config, self.source, self.corpus, self.job = config, source, corpus, job
         self._device, threshold = job.platform.device, config.optimizer.qk_clip
         self._micro_batch_size = config.train.micro_batch_size or 1
@@ -42,7 +46,7 @@ class Trainer:
         parallelize(source, self.model, job.mesh, config.parallel, self.policy)
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         self.optimizer = build_optimizer(
-            self.model, config.optimizer, self._qk_logits.clips() if self._qk_logits else None
+            self.model, config.optimizer, self._qk_logits.clips() if self._qk_logits else None, version
         )
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = dict(self.model.named_parameters())

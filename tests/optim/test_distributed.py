@@ -17,21 +17,27 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from benchmarks.harness import peak_bytes
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.optim import (
+    Dion2,
     MatrixView,
     Muon,
     MuonHooks,
     NewtonSchulz,
     NorMuon,
     Pipeline,
+    QKClip,
     muon_param_groups,
 )
 from hyper_parallel.optim.clipping import clip_grad_norm_, clip_grad_value_
-from hyper_parallel.optim.plan import Settings, summarize_plan
+from hyper_parallel.optim.muon.coefficients import Iteration
+from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
+from hyper_parallel.optim.muon.rule import RuleWork
+from hyper_parallel.optim.redistribute import summarize_plan
 from tests.legs import leg_platform
 from tests.optim.problems import S0, S1, Problem, R, Spec, chunk_of, data, shard, transformer
 from tests.optim.test_same_bits import QK, TRANSPORTS, exact, zoo
 from tests.ranks import cached_mesh, run_ranks
 
+RULES = {"normuon": NorMuon(), "dion2": Dion2()}
 SPECS = [
     Spec("a", (10, 20), (R, S0)),
     Spec("inner", (12, 9), (S0,), axes=("shard",)),
@@ -69,6 +75,63 @@ def _disagreements():
 
 def test_what_is_wrong_on_one_rank_raises_on_all():
     run_ranks(4, _disagreements)
+
+
+def _meshes_that_cross():
+    """No parameter spans the job: one is cut over a row of the mesh, the other replicated over a column."""
+    mesh = cached_mesh(2, 2)
+    specs = [Spec("cut", (12, 9), (S0,), axes=("shard",)), Spec("plain", (12, 9))]
+    problem = Problem(specs, mesh, process_group=mesh.get_group("replicate"), skip_nonfinite=True).step()
+    before = problem.snapshot()
+    for name in ("cut", "plain"):
+        problem.set_gradients()
+        if dist.get_rank() == 3:
+            local_tensor(problem.params[name].grad)[0, 0] = torch.nan
+        problem.optimizer.step()
+        assert problem.optimizer.last_step_skipped and problem.snapshot() == before
+
+        problem.set_gradients()
+        problem.params[name].requires_grad_(dist.get_rank() != 3)
+        with pytest.raises(RuntimeError, match=f"'{name}' is frozen"):
+            problem.optimizer.step()
+        problem.params[name].requires_grad_(True)
+    problem.step().assert_equals(Problem(specs).step(2).weights())
+
+
+def test_ranks_that_share_no_mesh_skip_and_raise_together():
+    run_ranks(4, _meshes_that_cross)
+
+
+def _replaced(where):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        clip = {"a": QKClip(query=model[0].weight, key=model[1].weight, heads=2, threshold=1.0)}
+        return model, Muon(muon_param_groups(model), lr=0.1, normuon=NorMuon(), qk_clip=clip)
+
+    def step(model, optimizer):
+        model(data("x", (4, 8), 0)).square().sum().backward()
+        optimizer.step(qk_logits={"a": torch.tensor([0.5, 3.0])})
+        model.zero_grad()
+
+    (whole, reference), (model, optimizer) = build(), build()
+    step(whole, reference)
+    model.load_state_dict(whole.state_dict())
+    optimizer.load_state_dict(reference.state_dict())
+    fully_shard(model, mesh=cached_mesh()["shard"])
+    for group in optimizer.param_groups if where == "param_groups" else ():
+        group["params"] = [model.get_parameter(name) for name in group["param_names"]]
+    for _ in range(2):
+        step(whole, reference)
+        step(model, optimizer)
+    assert set(optimizer.state) == set(model.parameters())
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert torch.equal(ours.full_tensor(), theirs)
+
+
+@pytest.mark.parametrize("where", ["param_groups", "the model alone"])
+def test_parameters_may_be_replaced_before_the_first_step(where):
+    run_ranks(2, _replaced, where)
 
 
 def _guard():
@@ -264,19 +327,20 @@ def test_clipping_is_over_logical_tensors():
     run_ranks(4, _clipping)
 
 
-def _summary(specs, pipeline, normuon):
+def _summary(specs, pipeline, rule):
     params = [
         (s.shape, dict(zip(s.axes or ("replicate", "shard"), s.placements or (), strict=False)), s.view)
         for s in specs
         if s.use_muon
     ]
-    settings = Settings(pipeline, NewtonSchulz(), torch.float32, leg_platform().kernels, normuon)
-    return summarize_plan(params, {"replicate": 2, "shard": 2}, settings, rank=dist.get_rank())
+    orthogonalizer = Orthogonalizer(NewtonSchulz(), torch.float32, leg_platform().kernels)
+    settings, work = orthogonalizer.settings(pipeline), RuleWork(rule, Iteration(), orthogonalizer)
+    return summarize_plan(params, {"replicate": 2, "shard": 2}, settings, work, dist.get_rank())
 
 
 # The CPU backend's shared-memory buffers are the transport's own, as NCCL's are, and outlive the step.
 @mock.patch("hyper_parallel_cpu.collectives.MAX_BYTES", 0)
-def _memory():
+def _memory(name, rule):
     specs = [
         Spec(f"w{i}", (96, 200 + 50 * (i % 2)), (R, (S0, S1)[i % 2]), dtype=torch.bfloat16) for i in range(24)
     ]
@@ -284,7 +348,7 @@ def _memory():
     options = {
         "newton_schulz": NewtonSchulz(dtype=torch.float32),
         "master_weights": True,
-        "normuon": NorMuon(),
+        name: rule,
     }
     for transport in TRANSPORTS:
         peaks = []
@@ -295,17 +359,18 @@ def _memory():
             )
             problem.set_gradients()
             peaks.append(peak_bytes(problem.optimizer.step))
-            planned = _summary(specs, pipeline, True).scratch_bytes
+            planned = _summary(specs, pipeline, rule).scratch_bytes
             assert 0.3 * planned < peaks[-1] <= planned, (pipeline, planned, peaks)
             assert budget == 1 or planned <= budget, (pipeline, planned)
         assert peaks[-1] > 3 * 2**19, "the budgets did bind"
 
 
-def test_measured_memory_is_within_the_plan_and_the_budget():
-    run_ranks(4, _memory)
+@pytest.mark.parametrize("rule", RULES)
+def test_measured_memory_is_within_the_plan_and_the_budget(rule):
+    run_ranks(4, _memory, rule, RULES[rule])
 
 
-def _traffic():
+def _traffic(name, rule):
     mesh, collectives, calls, sent = cached_mesh(2, 2), leg_platform().collectives, Counter(), Counter()
     # On an axis of two ranks.
     bytes_sent = {
@@ -336,14 +401,15 @@ def _traffic():
                 mesh,
                 pipeline=pipeline,
                 newton_schulz=NewtonSchulz(dtype=torch.float32),
-                normuon=NorMuon(),
+                **{name: rule},
             ).step()
-        for axis, planned in _summary(zoo(), pipeline, True).traffic.items():
+        for axis, planned in _summary(zoo(), pipeline, rule).traffic.items():
             assert (planned.collectives, planned.bytes_sent) == (calls.pop(axis), sent.pop(axis))
 
 
-def test_planned_traffic_is_the_measured():
-    run_ranks(4, _traffic)
+@pytest.mark.parametrize("rule", RULES)
+def test_planned_traffic_is_the_measured(rule):
+    run_ranks(4, _traffic, rule, RULES[rule])
 
 
 def _order_and_ranges():

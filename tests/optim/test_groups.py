@@ -4,6 +4,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from hyper_parallel.optim import MatrixView, Muon, muon_param_groups
+from tests.optim.families import tiny_model
 
 
 def assignment(model, **options):
@@ -77,6 +78,14 @@ def test_modules_tell_what_a_weight_is():
         "blocks.0.weight": MatrixView(),
     }
     assert [name for name, decays in found.items() if decays is True] == ["pos_embed", "head.weight"]
+
+
+def test_transposed_experts_step_as_their_separate_matrices():
+    found = assignment(tiny_model("llama4_text"))
+    assert found["model.layers.0.feed_forward.experts.gate_up_proj"] == MatrixView(
+        split=(80, 80), transposed=True
+    )
+    assert found["model.layers.0.feed_forward.experts.down_proj"] == MatrixView(transposed=True)
 
 
 def test_a_head_without_a_name_is_known_by_the_vocabulary():

@@ -6,8 +6,18 @@ import pytest
 import torch
 from torch import nn
 
-from hyper_parallel.optim import AdamW, MatrixView, Muon, MuonHooks, NewtonSchulz, NorMuon, QKClip
-from hyper_parallel.optim.newton_schulz import JORDAN, Iteration
+from hyper_parallel.optim import (
+    AdamW,
+    Dion2,
+    MatrixView,
+    Muon,
+    MuonHooks,
+    NewtonSchulz,
+    NorMuon,
+    QKClip,
+    muon_param_groups,
+)
+from hyper_parallel.optim.muon.coefficients import JORDAN, Iteration
 from hyper_parallel.platform import Kernels
 from tests.optim.problems import Problem, Spec, data
 
@@ -186,6 +196,88 @@ def test_normuon():
     assert error(param.detach(), expected) < 1e-5
 
 
+CUBIC5 = [
+    (3.3656576, -3.3420992, 0),
+    (2.5744352, -1.4957376, 0),
+    (2.5368962, -1.4312570, 0),
+    (2.4418906, -1.2764040, 0),
+    (2.2230472, -0.9630650, 0),
+]
+
+
+@pytest.mark.parametrize("method", ["auto", "standard", "symmetric", "gram"])
+@pytest.mark.parametrize(
+    ("name", "triples"), [("cubic5", CUBIC5), ("deepseek_v4", [JORDAN] * 8 + [(2, -1.5, 0.5)] * 2)]
+)
+def test_published_coefficients(name, triples, method):
+    def run(kind, method, dtype):
+        options = NewtonSchulz(method=method, dtype=dtype)
+        ours = update(gradient(kind), ns_coefficients=name, ns_steps=len(triples), newton_schulz=options)
+        return error(ours, exact(gradient(kind), triples))
+
+    for kind in ("1/i", "1/i^2", "low rank", "real"):
+        assert run(kind, method, torch.float32) < 5e-3, kind
+        assert run(kind, method, torch.bfloat16) <= 1.5 * run(kind, "standard", torch.bfloat16), kind
+
+
+def test_cautious_decay():
+    start, g = data("w", (20, 50), -1), data("g", (20, 50), 0)
+    matrix, vector = nn.Parameter(start.clone()), nn.Parameter(torch.ones(5))
+    matrix.grad, vector.grad = g, -torch.ones(5)
+    groups = [{"params": [matrix]}, {"params": [vector], "use_muon": False}]
+    Muon(groups, lr=0.1, weight_decay=2.0, cautious_decay=True, newton_schulz=PRECISE).step()
+    o = exact(g)
+    assert error(matrix.detach(), start - 0.1 * (o + 2.0 * start * (o * start >= 0))) < 1e-5
+    torch.testing.assert_close(vector.detach(), torch.full((5,), 0.9))
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.25, 1.0])
+@pytest.mark.parametrize("shape", [(30, 50), (50, 30), (32, 32)], ids=str)
+def test_dion2(shape, fraction):
+    param, rule = nn.Parameter(data("w", shape, -1).clone()), Dion2(fraction=fraction, decay=0.8)
+    optimizer = Muon([param], lr=0.1, weight_decay=0.5, dion2=rule, newton_schulz=PRECISE)
+    weight, momentum = param.detach().double(), torch.zeros(shape).double()
+    w, m = (weight, momentum) if shape[0] <= shape[1] else (weight.T, momentum.T)
+    for step in range(4):
+        param.grad = data("g", shape, step)
+        optimizer.step()
+        momentum += param.grad
+        chosen = m.abs().sum(1).topk(-(-round(100 * fraction) * len(m) // 100)).indices
+        w *= 1 - 0.1 * 0.5
+        w[chosen] -= 0.1 * max(1, shape[0] / shape[1]) ** 0.5 * exact(m[chosen])
+        m[chosen] *= 0.8
+    assert error(param.detach(), weight) < 1e-5
+    assert error(optimizer.state[param]["momentum_buffer"], momentum) < 1e-6
+
+
+def test_dion2_breaks_ties_by_index():
+    changed = update(data("g", (8, 20), 0).sign(), dion2=Dion2()).any(dim=1)
+    assert changed.tolist() == [True] * 2 + [False] * 6
+
+
+def test_each_head_is_a_matrix_with_its_own_scale():
+    attention = nn.MultiheadAttention(24, 4, bias=False)
+    before = [param.detach().clone() for param in attention.parameters()]
+    for param in attention.parameters():
+        param.grad = data("g", tuple(param.shape), 0)
+    groups = muon_param_groups(attention, per_head=True, adjust_lr_fn="spectral")
+    Muon(groups, lr=1.0, weight_decay=0.0, newton_schulz=PRECISE).step()
+    fused, output = attention.parameters()
+    assert error(before[0] - fused.detach(), torch.cat([0.5 * exact(g) for g in fused.grad.split(6)])) < 1e-5
+    assert error(before[1] - output.detach(), exact(output.grad)) < 1e-4
+
+
+def test_one_cycle_moves_the_first_beta_of_adamw_groups():
+    specs = [Spec("bias", (7,), use_muon=False)]
+    problems = Problem(specs), Problem(specs, None, torch.optim.AdamW, betas=(0.9, 0.95), weight_decay=0.1)
+    for problem in problems:
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(problem.optimizer, 0.1, total_steps=8)
+        for _ in range(6):
+            problem.step()
+            scheduler.step()
+    problems[0].assert_equals(problems[1].weights())
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_masters_keep_small_updates_and_follow_loaded_weights(dtype):
     narrow, wide = nn.Parameter(torch.ones(16, 24, dtype=dtype)), nn.Parameter(torch.ones(16, 24))
@@ -244,6 +336,18 @@ def test_qk_clip_brings_logits_down_to_the_threshold():
         largest_logits(), before * (threshold / groups).clamp(max=1).repeat_interleave(2)
     )
     assert torch.equal(fused.weight[48:], values)
+
+
+def test_qk_clip_for_latent_attention():
+    query, key = (nn.Parameter(data(name, (rows, 5), -1).clone()) for name, rows in [("q", 18), ("kv", 21)])
+    q, kv = query.detach().double().view(3, 6, 5), key.detach().double().view(3, 7, 5)
+    layer = QKClip(query=query, key=key, heads=3, rotary=2, value=3, threshold=10.0)
+    Muon([query, key], qk_clip={"a": layer}).step(qk_logits={"a": torch.tensor([40.0, 5.0, 90.0])})
+    for head, gamma in (0, 1 / 4), (2, 1 / 9):
+        q[head, :4] *= gamma**0.5
+        q[head, 4:] *= gamma
+        kv[head, :4] *= gamma**0.5
+    assert error(query.detach(), q.flatten(0, 1)) < 1e-6 and error(key.detach(), kv.flatten(0, 1)) < 1e-6
 
 
 def test_hooks():

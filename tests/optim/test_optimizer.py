@@ -16,8 +16,10 @@ from torch.distributed.checkpoint.state_dict import (
 
 from hyper_parallel.optim import (
     AdamW,
+    Dion2,
     MatrixView,
     Muon,
+    MuonFactory,
     NewtonSchulz,
     NorMuon,
     Pipeline,
@@ -25,6 +27,7 @@ from hyper_parallel.optim import (
     get_optimizer,
     muon_param_groups,
 )
+from hyper_parallel.optim.redistribute import runner
 from tests.optim.problems import Problem, Spec
 
 SPECS = [
@@ -72,6 +75,36 @@ def test_a_group_may_be_added_later():
     assert torch.equal(late, Problem(SPECS).step().weights()["a"])
 
 
+def test_a_factory_sorts_what_a_framework_gives_it():
+    def trained(make):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9))
+        optimizer = make(model)
+        for _ in range(2):
+            model(torch.arange(5)).square().sum().backward()
+            optimizer.step()
+        return [param.tolist() for param in model.parameters()]
+
+    def by_decay(model):
+        rest = [{"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0}]
+        return [{"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": 0.5}, *rest]
+
+    options = {"lr": 0.1, "betas": (0.5, 0.6), "weight_decay": 0.5}
+    expected = trained(lambda m: Muon(muon_param_groups(m), 0.1, 0.5, adamw_betas=(0.5, 0.6)))
+    assert trained(lambda m: MuonFactory()(m, **options)) == expected
+    assert trained(lambda m: MuonFactory(m)(m.parameters(), **options)) == expected
+    assert trained(lambda m: MuonFactory(m, **options)(m.named_parameters())) == expected
+    assert trained(lambda m: MuonFactory(m, lr=0.1)(by_decay(m), betas=(0.5, 0.6))) == expected
+    assert trained(lambda m: MuonFactory(m, adamw="1.*")(m.parameters(), **options)) != expected
+
+
+def test_a_parameter_that_is_replaced_after_the_first_step_is_refused():
+    problem = Problem(SPECS).step()
+    problem.optimizer.param_groups[0]["params"][0] = nn.Parameter(torch.zeros(12, 20))
+    with pytest.raises(RuntimeError, match="'a' was replaced"):
+        problem.step()
+
+
 def test_a_parameter_without_a_gradient_is_skipped():
     problem = Problem(SPECS, **STATEFUL).step()
     before = problem.snapshot()
@@ -79,11 +112,9 @@ def test_a_parameter_without_a_gradient_is_skipped():
 
 
 def test_plans_are_cached_by_the_set_of_gradients(monkeypatch):
-    from hyper_parallel.optim import muon
-
-    made, make_plan = [], muon.make_plan
+    made, make_plan = [], runner.make_plan
     monkeypatch.setattr(
-        muon, "make_plan", lambda specs, settings: made.append(list(specs)) or make_plan(specs, settings)
+        runner, "make_plan", lambda specs, settings: made.append(list(specs)) or make_plan(specs, settings)
     )
     Problem(SPECS).step(2).step(2, without=["a"]).step()
     assert made == [[0, 1], [1]]
@@ -227,6 +258,14 @@ W, V = nn.Parameter(torch.zeros(6, 4)), nn.Parameter(torch.zeros(6))
         (lambda: AdamW([W], betas=(0.9, 1.0)), "betas"),
         (lambda: Muon([W], qk_clip={"a": QKClip(query=W, key=V, heads=2)}), "not a parameter of this"),
         (lambda: Muon([W], qk_clip={"a": QKClip(query=W, key=W, heads=4)}), "do not fit"),
+        (lambda: Muon([W], ns_coefficients="deepseek_v4"), "ns_steps=10"),
+        (lambda: Muon([W], normuon=NorMuon(), dion2=Dion2()), "Choose one"),
+        (lambda: Dion2(fraction=0), "fraction"),
+        (lambda: QKClip(query=W, key=V, heads=2, interleaved=True), "with a fused weight"),
+        (lambda: muon_param_groups(nn.Linear(4, 4), per_head=True), "per_head finds no matrix"),
+        (lambda: muon_param_groups(nn.ModuleDict({"wq": nn.Linear(4, 4)}), per_head=True), "no head size"),
+        (lambda: MuonFactory()([W]), r"MuonFactory\(model\)"),
+        (lambda: MuonFactory(nn.Linear(4, 4))([W]), "does not have"),
         (lambda: Pipeline(transport="ring"), "gather_broadcast"),
         (lambda: Pipeline(memory_budget_bytes=0), "memory_budget_bytes"),
         (lambda: NewtonSchulz(dtype=torch.float16), "bfloat16"),

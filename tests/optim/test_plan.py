@@ -10,14 +10,17 @@ import torch
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.layout import Layout
-from hyper_parallel.optim import MatrixView, NewtonSchulz, Pipeline
-from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.newton_schulz import padded
-from hyper_parallel.optim.plan import ParamSpec, Settings, make_plan, summarize_plan
+from hyper_parallel.optim import Dion2, MatrixView, NewtonSchulz, Pipeline
+from hyper_parallel.optim.matrices import Matrices, padded
+from hyper_parallel.optim.muon.coefficients import Iteration
+from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
+from hyper_parallel.optim.muon.rule import Rule, RuleWork
+from hyper_parallel.optim.redistribute import ParamSpec, Settings, make_plan, summarize_plan
 from hyper_parallel.platform import Kernels
 from tests.optim.problems import S0, S1, S2, R, chunk_of
 
-DEFAULTS = Settings(Pipeline(), NewtonSchulz(), torch.bfloat16, Kernels())
+ORTHOGONALIZER = Orthogonalizer(NewtonSchulz(), torch.bfloat16, Kernels())
+DEFAULTS, MUON = ORTHOGONALIZER.settings(Pipeline()), RuleWork(Rule(), Iteration(), ORTHOGONALIZER)
 
 
 def random_param(rng, sizes):
@@ -144,7 +147,7 @@ def test_each_element_goes_to_one_owner_and_comes_back(seed):
         memory_budget_bytes=rng.choice([1, 100_000, 2**30]),
         max_bucket_matrices=rng.choice([None, None, 3]),
     )
-    settings = Settings(pipeline, NewtonSchulz(), torch.float32, kernels)
+    settings = Settings(pipeline, torch.float32, kernels)
     params = [
         param for _ in range(rng.randint(1, 3)) for param in [random_param(rng, sizes)] * rng.randint(1, 4)
     ]
@@ -157,7 +160,7 @@ def test_each_element_goes_to_one_owner_and_comes_back(seed):
 
     ranks, seen = {}, Counter()
     for at in itertools.product(*map(range, sizes)):
-        plan = make_plan({i: ParamSpec(matrices, at) for i, matrices in enumerate(geometry)}, settings)
+        plan = make_plan({i: ParamSpec(matrices, MUON, at) for i, matrices in enumerate(geometry)}, settings)
         shards = [
             chunk_of(whole, p[1], sizes, at).contiguous() for whole, p in zip(wholes, params, strict=True)
         ]
@@ -172,7 +175,7 @@ def test_each_element_goes_to_one_owner_and_comes_back(seed):
             torch.equal(result, -shard) for result, shard in zip(rank.results, rank.shards, strict=True)
         )
     for axis in range(len(sizes)) if pipeline.transport == "all_to_all" else ():
-        crossing = [m for m in geometry if axis in ParamSpec(m).team.split_axes]
+        crossing = [m for m in geometry if axis in ParamSpec(m, MUON).team.split_axes]
         assert sent[axis] == 2 * sum(prod(m.shape) for m in crossing), "once there and once back"
 
 
@@ -191,33 +194,63 @@ def llama(width=4096, hidden=14336, kv=1024, layers=32):
 
 def test_replicas_share_the_work_evenly():
     params = llama(576, 1536, 192, 4)
-    (whole,) = summarize_plan(params, {"replicate": 1, "shard": 1}, DEFAULTS).flops_by_rank
-    summary = summarize_plan(params, {"replicate": 2, "shard": 2}, DEFAULTS)
+    (whole,) = summarize_plan(params, {"replicate": 1, "shard": 1}, DEFAULTS, MUON).flops_by_rank
+    summary = summarize_plan(params, {"replicate": 2, "shard": 2}, DEFAULTS, MUON)
     assert summary.flops_by_rank == (whole // 4,) * 4
     assert (summary.imbalance, summary.idle_ranks) == (1.0, 0)
 
 
 @pytest.mark.parametrize("mesh", [(1, 1024), (8, 128)], ids=str)
 def test_an_8b_model_on_a_thousand_ranks_has_few_buckets_and_copies(mesh):
-    summary = summarize_plan(llama(), dict(zip(("replicate", "shard"), mesh, strict=True)), DEFAULTS)
+    summary = summarize_plan(llama(), dict(zip(("replicate", "shard"), mesh, strict=True)), DEFAULTS, MUON)
     assert summary.idle_ranks == 1024 - 224
     assert summary.scratch_bytes <= Pipeline().memory_budget_bytes
     assert summary.buckets <= 2
     specs = [Matrices(Layout.from_placements(shape, mesh, [R, S0]), view) for shape, _, view in llama()]
-    (schedule,) = make_plan({i: ParamSpec(m, (0, 3)) for i, m in enumerate(specs)}, DEFAULTS).schedules
+    (schedule,) = make_plan({i: ParamSpec(m, MUON, (0, 3)) for i, m in enumerate(specs)}, DEFAULTS).schedules
     assert all(len(bucket.assemble.copies) <= 1 for bucket in schedule.buckets)
 
 
 def test_whole_experts_need_no_communication():
-    summary = summarize_plan([((8, 64, 32), {"expert": S0}, MatrixView())], {"expert": 4}, DEFAULTS)
+    summary = summarize_plan([((8, 64, 32), {"expert": S0}, MatrixView())], {"expert": 4}, DEFAULTS, MUON)
     assert summary.traffic["expert"].collectives == 0
     assert summary.imbalance == 1.0 and summary.idle_ranks == 0
 
 
+def test_whole_heads_need_no_communication():
+    def collectives(heads):
+        params = [((heads * 16, 64), {"shard": S0}, MatrixView(split=(16,) * heads))]
+        return summarize_plan(params, {"shard": 4}, DEFAULTS, MUON).traffic["shard"].collectives
+
+    assert (collectives(8), collectives(6)) == (0, 2)
+
+
+def test_dion2_sends_back_the_chosen_rows_alone():
+    def sent(rule, **mesh):
+        work = RuleWork(rule, Iteration(), ORTHOGONALIZER)
+        ranks = [summarize_plan(llama(1024, 4096, 256, 4), mesh, DEFAULTS, work, rank) for rank in range(4)]
+        return {axis: sum(rank.traffic[axis].bytes_sent for rank in ranks) for axis in mesh}
+
+    muon, dion2 = (sent(rule, replicate=2, shard=2) for rule in (Rule(), Dion2(fraction=0.125)))
+    assert dion2["replicate"] < 0.13 * muon["replicate"]
+    # Whole matrices go to their owners. A chosen row may be any rank's, so each is sent them all.
+    assert dion2["shard"] < (1 + 2 * 2 * 0.125) / 2 * muon["shard"]
+
+
+def test_the_default_budget_grows_to_overlap_the_largest_matrices():
+    def summary(**options):
+        settings = ORTHOGONALIZER.settings(Pipeline(**options))
+        return summarize_plan(llama(), {"replicate": 1, "shard": 8}, settings, MUON)
+
+    default, given = summary(), summary(memory_budget_bytes=512 * 2**20)
+    assert not default.serial and default.scratch_bytes <= default.budget_bytes < 2**30
+    assert given.serial_for_budget and given.scratch_bytes <= given.budget_bytes == 512 * 2**20
+
+
 def test_the_budget_and_the_caps_shape_the_pipeline():
     def summary(**options):
-        settings = Settings(Pipeline(**options), NewtonSchulz(), torch.bfloat16, Kernels())
-        return summarize_plan(llama(1024, 4096, 256, 8), {"replicate": 1, "shard": 4}, settings)
+        settings = ORTHOGONALIZER.settings(Pipeline(**options))
+        return summarize_plan(llama(1024, 4096, 256, 8), {"replicate": 1, "shard": 4}, settings, MUON)
 
     assert not summary().serial
     assert summary(overlap=False).serial and not summary(overlap=False).serial_for_budget

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from hyper_parallel._torch_compat import StridedShard
-from hyper_parallel.optim import AdamW, MatrixView, Muon, NewtonSchulz, NorMuon, Pipeline
+from hyper_parallel.optim import AdamW, Dion2, MatrixView, Muon, NewtonSchulz, NorMuon, Pipeline
 from tests.legs import leg_platform
 from tests.optim.problems import S0, S1, S2, Problem, R, Spec, assert_same_bits, data, transformer
 from tests.ranks import cached_mesh, run_ranks
@@ -63,11 +63,29 @@ def test_a_transformer_on_eight_ranks(sizes):
     run_ranks(8, _transformer_on, sizes, expected)
 
 
+def _latent_and_interleaved():
+    specs = [Spec("q", (30, 8), (R, S0)), Spec("kv", (35, 8), (S0, S0)), Spec("qkv", (40, 8), (S1, S0))]
+    qk = {
+        "latent": {"query": "q", "key": "kv", "heads": 5, "rotary": 2, "value": 3},
+        "fused": {"query": "qkv", "key": "qkv", "heads": 6, "kv_heads": 2, "interleaved": True},
+    }
+    logits = {"latent": torch.linspace(50, 300, 5), "fused": torch.linspace(50, 300, 6)}
+    whole, sharded = (
+        Problem(specs, mesh, qk=qk).step(qk_logits=logits) for mesh in (None, cached_mesh(2, 2))
+    )
+    sharded.assert_equals(whole.weights())
+
+
+def test_qk_clip_of_latent_and_interleaved_heads():
+    run_ranks(4, _latent_and_interleaved)
+
+
 def _uneven():
     shapes = [(18, 40), (4, 64), (33, 64), (19, 64), (11, 64), (9, 9), (1, 7), (64, 3), (9, 9)]
     specs = [Spec(f"w{i}", shape, (R, S0)) for i, shape in enumerate(shapes)]
     for dtype in (torch.float32, torch.bfloat16):
         assert_same_bits(specs, cached_mesh(), PIPELINES, newton_schulz=NewtonSchulz(dtype=dtype))
+    assert_same_bits(specs, cached_mesh(), PIPELINES[1::3], dion2=Dion2(fraction=0.1))
 
 
 def test_uneven_and_empty_shards():
@@ -105,6 +123,10 @@ def zoo():
         Spec("conv1d", (9, 4, 3), (R, S0), MatrixView(convolution=True)),
         Spec("qkv", (44, 18), (R, S0), MatrixView(split=(28, 8, 8))),
         Spec("c_attn", (14, 42), (S1, S0), MatrixView(split=(14, 14, 14), transposed=True)),
+        Spec("whole_heads", (64, 20), (R, S0), MatrixView(split=(16,) * 4)),
+        Spec("strided_heads", (48, 20), (strided, S0), MatrixView(split=(6,) * 8)),
+        Spec("cut_heads", (48, 20), (S0, S0), MatrixView(split=(8,) * 6)),
+        Spec("heads_by_columns", (20, 64), (S0, S1), MatrixView(split=(16,) * 4, transposed=True)),
         Spec("flat", (92,), (S0, S0), MatrixView(flat_shape=(7, 13))),
         Spec("flat_fused", (91,), (R, S0), MatrixView(flat_shape=(7, 13), split=(6, 7), transposed=True)),
         Spec("bf16", (25, 37), (R, S0), dtype=torch.bfloat16),
@@ -122,8 +144,18 @@ def _zoo(variants, dtype, options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"master_weights": True, "normuon": NorMuon(), "nesterov": False, "clip_value": 0.1}],
-    ids=["default", "masters-normuon"],
+    [
+        {},
+        {"master_weights": True, "normuon": NorMuon(), "nesterov": False, "clip_value": 0.1},
+        {"dion2": Dion2(), "cautious_decay": True, "ns_coefficients": "cubic5"},
+        {
+            "dion2": Dion2(fraction=0.7),
+            "master_weights": True,
+            "ns_coefficients": "deepseek_v4",
+            "ns_steps": 10,
+        },
+    ],
+    ids=["default", "masters-normuon", "dion2-cautious-cubic5", "dion2-deepseek"],
 )
 def test_every_layout_and_view_in_one_optimizer(dtype, options):
     run_ranks(
@@ -134,6 +166,7 @@ def test_every_layout_and_view_in_one_optimizer(dtype, options):
 @pytest.mark.every_platform
 def test_every_layout_on_this_platform():
     run_ranks(4, _zoo, PIPELINES[1::3], None, {"master_weights": True, "normuon": NorMuon()})
+    run_ranks(4, _zoo, PIPELINES[1::3], None, {"dion2": Dion2(), "cautious_decay": True})
 
 
 def _three_axes():
@@ -142,6 +175,7 @@ def _three_axes():
         for i, placements in enumerate([(S0, S1, S2), (S1, S2, S1), (R, R, S1), (R, R, R), (R, S1, R)] * 2)
     ]
     assert_same_bits(specs, cached_mesh(2, 2, 2), PIPELINES[:2] + PIPELINES[3:5], normuon=NorMuon())
+    assert_same_bits(specs, cached_mesh(2, 2, 2), PIPELINES[1::3], dion2=Dion2())
 
 
 def test_three_axes_that_all_cut_or_all_replicate():

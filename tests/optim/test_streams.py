@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from hyper_parallel import CPUOffloadPolicy, fully_shard, get_platform
-from hyper_parallel.optim import Muon, MuonHooks, NorMuon, Pipeline, muon_param_groups
+from hyper_parallel.optim import Dion2, Muon, MuonHooks, NorMuon, Pipeline, muon_param_groups
 from hyper_parallel.optim.clipping import clip_grad_norm_
-from hyper_parallel.optim.pipeline import Transfer
-from hyper_parallel.optim.stages import Stages
+from hyper_parallel.optim.muon.rule import RuleFunction
+from hyper_parallel.optim.redistribute.pipeline import Transfer
 from tests.optim.problems import S0, S1, Problem, R, Spec
 from tests.optim.test_same_bits import TRANSPORTS
 from tests.platform.dropped_waits import assert_every_wait_is_needed
@@ -33,6 +33,7 @@ def _checked():
         ({"max_bucket_matrices": 1, "free_gradients": True}, {"normuon": NorMuon()}),
         ({"max_bucket_matrices": 1, "lookahead": 2}, {"hooks": HOOKS}),
         ({"memory_budget_bytes": 1}, {}),
+        ({"max_bucket_matrices": 1}, {"dion2": Dion2(), "cautious_decay": True}),
     ]
     for sizes, options in variants:
         expected = Problem(specs, ns_steps=1, **options).step(2).weights()
@@ -96,21 +97,21 @@ def _failing(stage, at):
     problem = Problem(
         _specs((R, S0), count=8), cached_mesh(), ns_steps=1, pipeline=Pipeline(max_bucket_matrices=2)
     )
-    calls, original = itertools.count(), getattr(Stages, stage)
+    calls, original = itertools.count(), getattr(RuleFunction, stage)
 
     def fail(*arguments):
         original(*arguments)
         if next(calls) == at:
             raise MemoryError
 
-    with mock.patch.object(Stages, stage, fail), pytest.raises(MemoryError):
+    with mock.patch.object(RuleFunction, stage, fail), pytest.raises(MemoryError):
         problem.step()
     assert all(weight.isfinite().all() for weight in problem.step().weights().values())
 
 
 def _failing_everywhere():
     with get_platform("sim").checking():
-        for stage, at in itertools.product(("pack", "assemble", "orthogonalize", "apply"), (0, 2)):
+        for stage, at in itertools.product(("prepare", "compute", "finish"), (0, 2)):
             _failing(stage, at)
 
 
@@ -128,5 +129,5 @@ def _step(sizes):
 
 
 def test_every_wait_is_needed():
-    scenarios = [(2, _step, (1, 2)), (2, _step, (2, 1)), (2, _failing, "orthogonalize", 1)]
+    scenarios = [(2, _step, (1, 2)), (2, _step, (2, 1)), (2, _failing, "compute", 1)]
     assert_every_wait_is_needed("hyper_parallel.optim", scenarios)

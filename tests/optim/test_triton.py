@@ -10,7 +10,8 @@ import sys
 import pytest
 import torch
 
-from hyper_parallel.optim.newton_schulz import Iteration, choose_method, iterate, normalize
+from hyper_parallel.optim.muon.coefficients import Iteration
+from hyper_parallel.optim.muon.newton_schulz import choose_method, iterate, normalize
 from hyper_parallel.platform import Kernels, PlatformUnavailable
 from hyper_parallel_cuda import kernels as cuda_kernels
 

@@ -39,3 +39,29 @@ class Toy(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(x * self.frozen)
+
+
+class UnusualBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 3, padding=2, groups=4)
+        self.gate_up_proj = nn.Parameter(0.3 * torch.randn(2, 4, 12))
+        self.down_proj = nn.Parameter(0.3 * torch.randn(2, 6, 4))
+
+    def forward(self, x):
+        x = x + self.conv(x.mT)[..., : x.size(1)].mT
+        gate, up = (x.unsqueeze(1) @ self.gate_up_proj).chunk(2, dim=-1)
+        return x + (gate.sigmoid() * up @ self.down_proj).sum(1)
+
+
+class Unusual(nn.Module):
+    """A depthwise convolution and transposed experts, which version 1 of the groups reads otherwise."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.blocks = nn.Embedding(256, 4), nn.ModuleList(UnusualBlock() for _ in range(2))
+        self.head = nn.Linear(4, 256, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.blocks[1](self.blocks[0](self.embed(tokens))))

@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from hyper_parallel.optim import Dion2, Muon, muon_param_groups
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.decoder import Decoder
 from hyper_parallel.train.optimizer import build_optimizer
-from hyper_parallel.train.qk_logits import largest_logits
+from hyper_parallel.train.qk_logits import QKLogits, largest_logits
+from tests.optim.families import tiny_model
 from tests.train.own_models import Toy
 from tests.train.reference import held_out_loss, plain_training
 from tests.train.runs import TEXT, Workspace
@@ -122,6 +124,41 @@ def test_qk_clip_acts_and_does_not_depend_on_the_layout(work, one_rank):
     options = "parallel.tensor=2", "train.micro_batch_size=2", "parallel.activation_checkpointing=true"
     work.train("optimizer.qk_clip=0.01", *options, ranks=4)
     assert work.column("grad_norm") == pytest.approx(work.column("grad_norm", "one"), rel=2e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gpt_neox", "falcon", "deepseek_v3"])
+def test_qk_clip_brings_each_kind_of_projection_to_the_threshold(family):
+    model, tokens = tiny_model(family).train(), torch.arange(1, 41).view(2, 20)
+    with torch.no_grad():
+        for param in model.parameters():
+            param.normal_(std=0.3)
+    probes = QKLogits(model, 0.5, 0)
+    clips = probes.clips()
+    optimizer, first = Muon(muon_param_groups(model), qk_clip=clips), next(iter(clips))
+
+    def logits():
+        torch.manual_seed(0)
+        model(input_ids=tokens)
+        return probes.take()[first]
+
+    before = logits()
+    optimizer.step(qk_logits={first: before})
+    by_key_head = before[0].view(clips[first].kv_heads or clips[first].heads, -1)
+    assert by_key_head.amax(1).min() > 0.5
+    torch.testing.assert_close(logits()[0], (0.5 * by_key_head / by_key_head.amax(1, keepdim=True)).flatten())
+
+
+def test_the_new_rules_reach_the_optimizer_and_do_not_depend_on_the_layout(work, one_rank):
+    rules = "optimizer.per_head=true", "optimizer.cautious_decay=true", "optimizer.dion2.fraction=0.5"
+    rules += ("optimizer.ns_coefficients=cubic5",)
+    config = work.config(*rules)
+    optimizer = build_optimizer(decoder_of(config), config.optimizer)
+    assert optimizer._options.rule == Dion2(fraction=0.5) and optimizer._options.cautious_decay
+    assert len(optimizer.param_groups[0]["view"].split) == config.model.heads
+    work.train(*rules, name="one")
+    work.train(*rules, ranks=2)
+    assert work.column("loss") == pytest.approx(work.column("loss", "one"), rel=2e-5)
+    assert work.column("loss")[-1] != pytest.approx(one_rank.column("loss")[3], rel=1e-3)
 
 
 @pytest.mark.parametrize("masked", [False, True])

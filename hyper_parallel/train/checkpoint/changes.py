@@ -13,6 +13,7 @@ from hyper_parallel.train.checkpoint.manifest import RunFacts
 _FREE = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.", "train.micro_batch_size")
 _FIXED = ("seed", "model.", "data.seq_len", "data.packing", "data.shuffle", "optimizer.name")
 _NOTED = ("optimizer.", "schedule.", "train.", "precision.")
+_WHOLE = ("model.args", "optimizer.views", "optimizer.dion2")
 _PATHS = ("model.hf", "model.tokenizer", "model.factory")
 
 
@@ -24,8 +25,10 @@ class Changes:
     """These apply from the next step on. All others, such as the layout, leave the result as it is."""
 
 
-def compare(saved: RunFacts, now: RunFacts) -> Changes:
-    before, after = dict(_flatten(saved.config)), dict(_flatten(now.config))
+def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any]) -> Changes:
+    # A key that an earlier release did not have was at its default.
+    before = dict(_flatten(defaults)) | dict(_flatten(saved.config))
+    after = dict(_flatten(now.config))
     changed = {
         key: f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
         for key, value in after.items()
@@ -50,7 +53,7 @@ def _moved(key: str, before: Any, after: Any) -> bool:
 
 def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
-        if isinstance(value, dict) and prefix + name not in ("model.args", "optimizer.views"):
+        if isinstance(value, dict) and prefix + name not in _WHOLE:
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -64,8 +64,9 @@ def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator
     """Every section and setting, by its dotted key."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        if isinstance(field.default, Section):
-            yield from schema_fields(type(field.default), f"{prefix}{name}.")
+        for kind in (field.annotation, *get_args(field.annotation) * (field.default is None)):
+            if isinstance(kind, type) and not get_args(kind) and issubclass(kind, Section):
+                yield from schema_fields(kind, f"{prefix}{name}.")
 
 
 class _Dumper(yaml.SafeDumper):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from math import prod
 
 from hyper_parallel.optim.matrices import Matrices
 from hyper_parallel.train.forecast.outline import Weight
@@ -74,8 +75,8 @@ def _state_numel(weight: Weight, plans: Plans) -> int:
     if weight.view is None:
         return 2 * plans.local_numel(weight)
     matrices = Matrices(weight.layout(plans.mesh), weight.view)
-    rows = matrices.rows * sum(count for _, count in matrices.stack_runs(plans.coordinate))
-    return plans.local_numel(weight) + rows * plans.config.optimizer.normuon
+    rows = prod(matrices.state_shape(plans.coordinate))
+    return plans.local_numel(weight) + rows * len(plans.config.optimizer.rule._row_state)
 
 
 def _activations(plans: Plans) -> int:

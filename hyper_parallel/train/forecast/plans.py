@@ -13,11 +13,11 @@ from hyper_parallel.hsdp.comm.pack_plan import build_rs_plan
 from hyper_parallel.hsdp.comm.plan import ParamSpec
 from hyper_parallel.hsdp.comm.summary import UnitSummary, summarize_unit
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
-from hyper_parallel.optim.newton_schulz import Iteration
-from hyper_parallel.optim.plan import PlanSummary, Settings, summarize_plan
+from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
+from hyper_parallel.optim.muon.rule import RuleWork
+from hyper_parallel.optim.redistribute import PlanSummary, summarize_plan
 from hyper_parallel.platform import Platform
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.forecast.outline import Outline, Weight
 
 
@@ -64,24 +64,17 @@ def make_plans(config: Config, outline: Outline, platform: Platform, rank: int =
         trainable = sum(1 << at for at, weight in enumerate(weights) if weight.group is not None)
         return summarize_unit(tuple(map(spec, weights)), trainable, capabilities, parallel.bucket_bytes)
 
-    newton_schulz, muon = optimizer.newton_schulz.build(), None
-    dtype = newton_schulz.dtype or capabilities.matmul_dtype
+    orthogonalizer, muon = Orthogonalizer.on(platform, optimizer.newton_schulz.build()), None
     if matrices := [(w.shape, w.placed_on(mesh), w.view) for w in outline.weights if w.view]:
-        settings = Settings(
-            optimizer.pipeline.build(), newton_schulz, dtype, platform.kernels, optimizer.normuon
-        )
-        try:
-            iteration = Iteration.parse(optimizer.ns_coefficients, optimizer.ns_steps, Iteration.eps)
-        except ValueError as error:
-            raise ConfigError(f"optimizer: {error}") from error
-        muon = summarize_plan(matrices, mesh, settings, rank=rank, iteration=iteration)
+        work = RuleWork(optimizer.rule, optimizer.iteration, orthogonalizer)
+        muon = summarize_plan(matrices, mesh, orthogonalizer.settings(optimizer.pipeline.build()), work, rank)
     return Plans(
         config=config,
         outline=outline,
         mesh=mesh,
         coordinate=tuple(rank // step % n for step, n in zip(contiguous_strides(sizes), sizes, strict=True)),
         compute_dtype=policy.param_dtype or torch.float32,
-        muon_dtype=dtype,
+        muon_dtype=orthogonalizer.dtype,
         root=unit(outline.root),
         blocks=tuple(map(unit, outline.blocks)),
         muon=muon,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from hyper_parallel.optim.plan import PlanSummary
+from hyper_parallel.optim.redistribute import PlanSummary
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.config_section import Conflict
 from hyper_parallel.train.errors import ConfigError
@@ -114,13 +114,13 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         memory_bytes=forecast_memory(plans),
         traffic=by_axis_and_purpose(forecast_flows(plans), plans.mesh),
         host_meetings=forecast_meetings(plans),
-        muon=_muon_work(plans.muon, config) if plans.muon else None,
+        muon=_muon_work(plans.muon) if plans.muon else None,
         ranking=ranking,
         warnings=tuple(warnings),
     )
 
 
-def _muon_work(plan: PlanSummary, config: Config) -> MuonWork:
+def _muon_work(plan: PlanSummary) -> MuonWork:
     return MuonWork(
         owners=tuple(Owner(rank, flops) for rank, flops in enumerate(plan.flops_by_rank) if flops),
         imbalance=plan.imbalance,
@@ -128,5 +128,5 @@ def _muon_work(plan: PlanSummary, config: Config) -> MuonWork:
         buckets=plan.buckets,
         serial=plan.serial,
         serial_for_budget=plan.serial_for_budget,
-        memory_budget_bytes=config.optimizer.pipeline.memory_budget_bytes,
+        memory_budget_bytes=plan.budget_bytes,
     )

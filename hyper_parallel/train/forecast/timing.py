@@ -71,6 +71,8 @@ def _seconds(flow: Flow, plans: Plans, device: Device) -> float:
     if flow.kind == "muon" and flow.axis == "replicate":
         # A broadcast's bytes are booked to its source, but each link carries a rank's update only once.
         numel = sum(plans.local_numel(weight) for weight in plans.outline.weights if weight.view)
+        if dion2 := plans.config.optimizer.dion2:
+            numel = int(numel * dion2.fraction)
         flow = replace(flow, bytes_sent=numel * plans.muon_dtype.itemsize * (ranks - 1) // ranks)
     if prod(sizes) <= per_node or per_node % (ranks * stride) == 0:
         nodes, gb_per_s, slowest_hop = 0.0, device.link_gb_per_s, _LINK_HOP_SECONDS

@@ -13,13 +13,12 @@ from torch.distributed.tensor import Placement
 
 from hyper_parallel.layout import Layout
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
-from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.newton_schulz import Iteration
-from hyper_parallel.optim.options import MatrixView
-from hyper_parallel.optim.plan.hops import ROWS, Call
-from hyper_parallel.optim.plan.owners import assign
-from hyper_parallel.optim.plan.schedule import by_team, make_plan
-from hyper_parallel.optim.plan.specs import ParamSpec, Settings
+from hyper_parallel.optim.matrices import Matrices, MatrixView
+from hyper_parallel.optim.redistribute.function import WorkOf
+from hyper_parallel.optim.redistribute.hops import VECTORS, Collective
+from hyper_parallel.optim.redistribute.owners import assign
+from hyper_parallel.optim.redistribute.schedule import by_team, make_plan
+from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,14 @@ class AxisTraffic:
 @dataclass(frozen=True)
 class PlanSummary:
     flops_by_rank: tuple[int, ...]
-    """Newton-Schulz work of every rank, in the mesh's row-major order."""
+    """The work of every rank, in the mesh's row-major order."""
     buckets: int
     serial: bool
     """No communication is overlapped."""
     serial_for_budget: bool
     """Overlap was asked for, but does not fit `memory_budget_bytes`."""
     scratch_bytes: int
+    budget_bytes: int
     traffic: Mapping[str, AxisTraffic]
 
     @property
@@ -57,11 +57,10 @@ def summarize_plan(
     params: Sequence[tuple[Sequence[int], Mapping[str, Placement], MatrixView]],
     mesh: Mapping[str, int],
     settings: Settings,
-    *,
+    work: WorkOf,
     rank: int = 0,
-    iteration: Iteration | None = None,
 ) -> PlanSummary:
-    """The step of `rank`, for the (shape, placement by axis name, view) of each Muon parameter.
+    """The step of `rank`, for the (shape, placement by axis name, view) of each parameter.
 
     A parameter's mesh is the axes that it names, so `{}` is a plain tensor.
     """
@@ -76,7 +75,7 @@ def summarize_plan(
         if axes not in meshes:
             meshes.append(axes)
         at = tuple(coordinate[axis] for axis in axes)
-        specs[index] = ParamSpec(Matrices(layout, view), at, iteration or Iteration(), meshes.index(axes))
+        specs[index] = ParamSpec(Matrices(layout, view), work, at, meshes.index(axes))
 
     plan = make_plan(specs, settings)
     shared = [schedule for schedule in plan.schedules if schedule.team.axes]
@@ -86,7 +85,7 @@ def summarize_plan(
         for hop in (hop for bucket in schedule.buckets for hop in bucket.gather + bucket.scatter):
             for call in hop.calls:
                 axis = meshes[schedule.team.mesh][call.axis]
-                itemsize = 4 if call.output.region == ROWS else settings.dtype.itemsize
+                itemsize = 4 if call.output.region == VECTORS else settings.dtype.itemsize
                 calls[axis] += 1
                 sent[axis] += _bytes_sent(call, itemsize, sizes[axis], coordinate[axis])
     return PlanSummary(
@@ -95,11 +94,14 @@ def summarize_plan(
         serial=not any(schedule.assignment.lookahead for schedule in shared),
         serial_for_budget=any(schedule.assignment.serial_for_budget for schedule in shared),
         scratch_bytes=plan.scratch_bytes,
+        budget_bytes=max(
+            [int(settings.pipeline.memory_budget_bytes), *(s.assignment.budget_bytes for s in shared)]
+        ),
         traffic={name: AxisTraffic(calls[axis], sent[axis]) for axis, name in enumerate(names)},
     )
 
 
-def _bytes_sent(call: Call, itemsize: int, members: int, member: int) -> int:
+def _bytes_sent(call: Collective, itemsize: int, members: int, member: int) -> int:
     size = (call.input or call.output).length * itemsize
     if call.kind == "all_to_all":
         return size - call.input_splits[member] * itemsize
@@ -115,8 +117,8 @@ def _flops_by_rank(
     for team, members in by_team(specs).items():
         axes = [meshes[team.mesh][axis] for axis in team.axes]
         team_strides = [strides[axis] for axis in axes]
-        # The job has one such team for each place along the other axes. Only stacks make them differ.
-        stacks = {meshes[spec.mesh][axis] for spec in members.values() for axis in spec.matrices.stack_axes}
+        # There is one such team for each place along the other axes. They differ only by `local_axes`.
+        stacks = {meshes[spec.mesh][axis] for spec in members.values() for axis in spec.matrices.local_axes}
         known: dict[Shape, Counter[int]] = {}
         for corner in product(*(range(1 if axis in axes else size) for axis, size in enumerate(sizes))):
             if (key := tuple(corner[axis] for axis in stacks)) not in known:

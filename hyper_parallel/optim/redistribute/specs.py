@@ -9,18 +9,18 @@ import torch
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.optim.elementwise import pass_elements
 from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.newton_schulz import Iteration
-from hyper_parallel.optim.options import NewtonSchulz, Pipeline
+from hyper_parallel.optim.redistribute.function import WorkOf
+from hyper_parallel.optim.redistribute.options import Pipeline
 from hyper_parallel.platform import Kernels
 
 
 @dataclass(frozen=True)
 class Settings:
     pipeline: Pipeline
-    newton_schulz: NewtonSchulz
     dtype: torch.dtype
+    """On the wire, and of the whole matrices."""
     kernels: Kernels
-    normuon: bool = False
+    batched: bool = True
 
     @property
     def pass_elements(self) -> int:
@@ -47,8 +47,8 @@ class ParamSpec:
     """One parameter, seen from one rank."""
 
     matrices: Matrices
+    work: WorkOf
     coordinate: Shape = ()
-    iteration: Iteration = Iteration()
     mesh: int = 0
     """Tells meshes apart. Every rank numbers the meshes that it shares with another in the same order."""
     group: int = 0
@@ -57,7 +57,7 @@ class ParamSpec:
     @property
     def team(self) -> Team:
         layout = self.matrices.layout
-        axes = [a for a, n in enumerate(layout.mesh_shape) if n > 1 and a not in self.matrices.stack_axes]
+        axes = [a for a, n in enumerate(layout.mesh_shape) if n > 1 and a not in self.matrices.local_axes]
         if not axes:
             return Team()
         # The last axis goes first: it is the one within a node.

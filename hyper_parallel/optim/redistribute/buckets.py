@@ -8,8 +8,8 @@ that go this way. The way back is the way there in reverse, then across the repl
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, groupby, product
 from math import prod
@@ -19,10 +19,10 @@ from hyper_parallel.layout import Block, StridedCopy, merge_copies
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.elementwise import runs
 from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.plan.hops import (
+from hyper_parallel.optim.redistribute.function import Job
+from hyper_parallel.optim.redistribute.hops import (
     IDLE,
-    ROWS,
-    Call,
+    Collective,
     Exchange,
     Hop,
     Move,
@@ -30,17 +30,23 @@ from hyper_parallel.optim.plan.hops import (
     by_all_to_all,
     by_gather_broadcast,
 )
-from hyper_parallel.optim.plan.owners import ALIGNMENT, Job
-from hyper_parallel.optim.plan.specs import ParamSpec, Settings, Team
+from hyper_parallel.optim.redistribute.lines import WayBack
+from hyper_parallel.optim.redistribute.owners import ALIGNMENT
+from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Team
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A block of a local shard, and its offset in region 0."""
+    """A block of a local shard, and where it lies on the wire."""
 
-    param: int
+    job: Job
     block: Block
     offset: int
+    region: int = 0
+
+    @property
+    def param(self) -> int:
+        return self.job.param
 
 
 @dataclass(frozen=True)
@@ -48,30 +54,40 @@ class Pass:
     """Pieces of one group and one shape of matrix, few enough for one round of foreach kernels."""
 
     pieces: tuple[Piece, ...]
-    rows: int
-    columns: int
     sent: bool
     """False where the owner is in another replica, which has these pieces itself."""
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchPlan:
     jobs: tuple[Job, ...]
     span: Span
-    first_row: int
-    """In the region of NorMuon's rows."""
 
 
 @dataclass(frozen=True)
 class Bucket:
     jobs: tuple[Job, ...]
-    """Of all owners, in the order of NorMuon's rows."""
+    """Of all owners, in the order of their vectors."""
     passes: tuple[Pass, ...]
     gather: tuple[Hop, ...]
     assemble: Move
     """From the last table to the batches. No copies where the table already is the batches."""
-    batches: tuple[Batch, ...]
+    batches: tuple[BatchPlan, ...]
     scatter: tuple[Hop, ...]
+    lines: LinesBack | None = None
+
+
+@dataclass(frozen=True)
+class LinesBack:
+    """Of a bucket whose results are lines. Its `scatter` crosses the replicas, then goes `back`'s way."""
+
+    offsets: dict[Job, int]
+    """In their region, of the jobs that this rank computes, or gets from the other replicas."""
+    ways: dict[Job, WayBack]
+    back: Bucket
+    """Its parameters are the places of the jobs in their bucket."""
+    passes: tuple[Pass, ...]
+    """Where the results are read from."""
 
 
 class Router:
@@ -91,7 +107,9 @@ class Router:
 
     def route(self, bucket: Sequence[Job]) -> Bucket:
         jobs = sorted(bucket, key=lambda job: job.owner)
-        starts, share = self._share(jobs)
+        by_replica = groupby(jobs, lambda job: job.owner[: self.copies])
+        lengths = {replica: self._row_lengths(list(owned), 0)[0] for replica, owned in by_replica}
+        starts, share = self.share(lengths, Span(0, 0, self.region), bool(jobs[0].work.vector))
         table = Span(0, starts.get(self.me[: self.copies], 0), 0)
         transport = by_all_to_all if self.settings.pipeline.transport == "all_to_all" else by_gather_broadcast
         gather: list[Hop] = []
@@ -108,17 +126,8 @@ class Router:
             scatter.insert(0, back)
             table = Span(region, 0, 0)
         assemble, batches = self._batches(jobs, table)
-        scatter += share
-        if self.settings.normuon:
-            rows = Span(ROWS, 0, sum(job.count * job.rows for job in jobs))
-            for at, hop in enumerate(scatter):
-                if hop.calls:
-                    scatter[at] = replace(
-                        hop, calls=(*hop.calls, Call("all_reduce", hop.calls[0].axis, rows))
-                    )
-        return Bucket(
-            tuple(jobs), self._passes(jobs, starts), tuple(gather), assemble, batches, tuple(scatter)
-        )
+        passes = self.passes(self._pieces(jobs, starts))
+        return Bucket(tuple(jobs), passes, tuple(gather), assemble, batches, (*scatter, *share))
 
     def _held(self, jobs: Sequence[Job], level: int) -> list[Job]:
         return [job for job in jobs if job.owner[: self.copies + level] == self.me[: self.copies + level]]
@@ -177,21 +186,27 @@ class Router:
         axis = self.team.split_axes[level]
         return Exchange(axis, me, columns, tuple(sent), start._replace(length=sum(sent)))
 
-    def _share(self, jobs: Sequence[Job]) -> tuple[dict[Shape, int], list[Hop]]:
-        """Where each replica's results start in region 0, and the hops that give all replicas all."""
-        by_replica = groupby(jobs, lambda job: job.owner[: self.copies])
-        lengths = {replica: self._row_lengths(list(owned), 0)[0] for replica, owned in by_replica}
-        sizes, me, stride = self.sizes[: self.copies], self.me[: self.copies], max(lengths.values())
+    def share(
+        self, lengths: dict[Shape, int], room: Span, has_vectors: bool
+    ) -> tuple[dict[Shape, int], list[Hop]]:
+        """Where each replica's results start in `room`, and the hops that give all replicas all."""
+        sizes, me, stride = (
+            self.sizes[: self.copies],
+            self.me[: self.copies],
+            max(lengths.values(), default=0),
+        )
         padded_length, hops = stride * prod(sizes), []
         if self.settings.pipeline.transport == "all_to_all" and 0 < padded_length <= min(
-            self.region, sum(lengths.values()) * 5 // 4
+            room.length, sum(lengths.values()) * 5 // 4
         ):
             strides = [stride * step for step in contiguous_strides(sizes)]
             for depth in reversed(range(self.copies)):
                 first = sum(map(mul, me[:depth], strides))
-                output = Span(0, first, sizes[depth] * strides[depth])
-                mine = Span(0, first + me[depth] * strides[depth], strides[depth])
-                hops.append(Hop(Move(), (Call("all_gather", self.team.copy_axes[depth], output, mine),)))
+                output = Span(room.region, first, sizes[depth] * strides[depth])
+                mine = Span(room.region, first + me[depth] * strides[depth], strides[depth])
+                hops.append(
+                    Hop(Move(), (Collective("all_gather", self.team.copy_axes[depth], output, mine),))
+                )
             return {replica: sum(map(mul, replica, strides)) for replica in lengths}, hops
 
         starts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
@@ -199,30 +214,33 @@ class Router:
             calls, nearby = [], [replica for replica in lengths if replica[:depth] == me[:depth]]
             for source, same in groupby(nearby, lambda replica, depth=depth: replica[depth]):  # type: ignore[misc]
                 replicas = list(same)
-                span = Span(0, starts[replicas[0]], sum(lengths[replica] for replica in replicas))
-                # NorMuon's rows ride on this hop, even to a rank whose shards are empty.
-                if span.length or self.settings.normuon:
-                    calls.append(Call("broadcast", self.team.copy_axes[depth], span, source=source))
+                span = Span(room.region, starts[replicas[0]], sum(lengths[replica] for replica in replicas))
+                # The vectors ride on this hop, even to a rank whose shards are empty.
+                if span.length or has_vectors:
+                    calls.append(Collective("broadcast", self.team.copy_axes[depth], span, source=source))
             hops.append(Hop(Move(), tuple(calls)))
         return starts, hops
 
-    def _passes(self, jobs: Sequence[Job], starts: Mapping[Shape, int]) -> tuple[Pass, ...]:
-        limit, offsets = self.settings.pass_elements, dict(starts)
-        alike: dict[tuple[int, int, int, bool], list[Piece]] = {}
+    def _pieces(self, jobs: Sequence[Job], starts: Mapping[Shape, int]) -> Iterator[Piece]:
+        offsets = dict(starts)
         for job in jobs:
-            replica = job.owner[: self.copies]
-            key = self.specs[job.param].group, job.rows, job.columns, replica == self.me[: self.copies]
             for block in self._table_blocks(*self._key(job, 0))[0]:
-                for part in block.cut(limit):
-                    alike.setdefault(key, []).append(Piece(job.param, part, offsets[replica]))
-                    offsets[replica] += part.numel
+                for part in block.cut(self.settings.pass_elements):
+                    yield Piece(job, part, offsets[job.owner[: self.copies]])
+                    offsets[job.owner[: self.copies]] += part.numel
+
+    def passes(self, pieces: Iterable[Piece]) -> tuple[Pass, ...]:
+        alike: dict[tuple[int, int, int, bool], list[Piece]] = {}
+        for piece in pieces:
+            job, is_sent = piece.job, piece.job.owner[: self.copies] == self.me[: self.copies]
+            alike.setdefault((self.specs[job.param].group, job.rows, job.columns, is_sent), []).append(piece)
         return tuple(
-            Pass(tuple(pieces[run]), *key[1:])
+            Pass(tuple(pieces[run]), key[-1])
             for key, pieces in alike.items()
-            for run in runs([piece.block.numel for piece in pieces], limit)
+            for run in runs([piece.block.numel for piece in pieces], self.settings.pass_elements)
         )
 
-    def _batches(self, jobs: Sequence[Job], table: Span) -> tuple[Move, tuple[Batch, ...]]:
+    def _batches(self, jobs: Sequence[Job], table: Span) -> tuple[Move, tuple[BatchPlan, ...]]:
         level = len(self.team.split_axes)
         if not (owned := self._held(jobs, level)):
             return Move(), ()
@@ -248,14 +266,11 @@ class Router:
             and all(c.source_strides == c.target_strides for c in copies)
         )
         region, offset = (table.region, table.offset) if in_place else (1 - table.region, 0)
-        first_row, batches = sum(job.count * job.rows for job in jobs if job.owner < self.me), []
-        for _, same in groupby(owned, lambda job: (job.rows, job.columns, job.method)):
+        batches = []
+        for _, same in groupby(owned, lambda job: (job.rows, job.columns, job.work)):
             equal = list(same)
             for run in runs([job.count for job in equal], equal[0].batch_limit):
                 length = sum(job.padded_numel for job in equal[run])
-                batches.append(Batch(tuple(equal[run]), Span(region, offset, length), first_row))
-                offset, first_row = (
-                    offset + length,
-                    first_row + sum(job.count * job.rows for job in equal[run]),
-                )
+                batches.append(BatchPlan(tuple(equal[run]), Span(region, offset, length)))
+                offset += length
         return Move() if in_place else Move.merged(table.region, copies), tuple(batches)

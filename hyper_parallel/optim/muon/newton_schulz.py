@@ -1,72 +1,46 @@
-"""The mathematics of Muon, on whole matrices of one process."""
+"""Newton-Schulz, on batches of whole matrices of one process."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf, sqrt
-from typing import Any
+from functools import cache
+from math import inf
+from typing import Literal
 
 import torch
 
-from hyper_parallel.optim.options import NorMuon
-from hyper_parallel.platform import Kernels
-
-Triple = tuple[float, float, float]
-
-JORDAN: Triple = (3.4445, -4.7750, 2.0315)
-_YOU: list[Triple] = [
-    (4.0848, -6.8946, 2.9270),
-    (3.9505, -6.3029, 2.6377),
-    (3.7418, -5.5913, 2.3037),
-    (2.8769, -3.1427, 1.2046),
-    (2.8366, -3.0525, 1.2012),
-]
-# arXiv:2505.16932. The safety factor keeps rounding from pushing a singular value off the polynomial's range.
-_POLAR_SAFETY = 1.03
-_POLAR_EXPRESS: list[Triple] = [
-    (a / _POLAR_SAFETY, b / _POLAR_SAFETY**3, c / _POLAR_SAFETY**5)
-    for a, b, c in [
-        (8.28721201814563, -23.595886519098837, 17.300387312530933),
-        (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
-        (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
-        (3.3184196573706015, -2.488488024314874, 0.51004894012372),
-        (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
-    ]
-]
-_NAMED = {"jordan": [JORDAN], "you": _YOU, "polar_express": _POLAR_EXPRESS}
-
-SCALINGS = (None, "original", "match_rms_adamw", "spectral")
+from hyper_parallel._torch_compat import many_recompiles
+from hyper_parallel.optim.checks import check_choice
+from hyper_parallel.optim.matrices import padded
+from hyper_parallel.optim.muon.coefficients import Iteration, Triple
+from hyper_parallel.optim.redistribute import Pipeline, Settings
+from hyper_parallel.platform import Kernels, Platform
 
 # Below this norm, squares underflow in fp32, and dividing by the too small result would diverge.
-_ZERO_NORM = 1e-14
+ZERO_NORM = 1e-14
 # The Gram form multiplies R's rounding errors by a² at each step. A segment ends before they have grown
 # by more than this. In bf16 that allows two steps of the usual coefficients, and in fp32 five.
 _GROWTH, _FULL_PRECISION_GROWTH = 160, 3e5
 
 
-@dataclass(frozen=True)
-class Iteration:
-    """What Newton-Schulz computes: one triple for each step."""
+@dataclass(frozen=True, kw_only=True)
+class NewtonSchulz:
+    """How the iteration is computed. Its coefficients and steps are arguments of `Muon`."""
 
-    coefficients: tuple[Triple, ...] = (JORDAN,) * 5
-    eps: float = 1e-7
+    method: Literal["auto", "standard", "symmetric", "gram"] = "auto"
+    """`standard` is the textbook's. `symmetric` computes half of each symmetric product. `gram` also
+    iterates on the small side. `auto` takes the cheaper of the last two for each shape."""
+    dtype: torch.dtype | None = None
+    """bfloat16 or float32, for the products and on the wire. By default the platform's faster one."""
+    compile: bool = False
+    """Run the iteration through `torch.compile`, once for each shape of batch."""
+    batched: bool = True
+    """False takes one matrix at a time: equal bits where a device's kernels depend on the batch size."""
 
-    @classmethod
-    def parse(cls, coefficients: Any, steps: int, eps: float) -> Iteration:
-        """From a name, a triple or a list of triples. The last triple repeats if there are more steps."""
-        if not isinstance(steps, int) or not 0 <= steps < 100:
-            raise ValueError(f"ns_steps must be a whole number from 0 to 99, not {steps!r}.")
-        try:
-            given: Any = _NAMED[coefficients] if isinstance(coefficients, str) else coefficients
-            triples = given if isinstance(given[0], Sequence) else [given]
-            floats = [(float(a), float(b), float(c)) for a, b, c in triples]
-        except (LookupError, TypeError, ValueError):
-            raise ValueError(
-                f"ns_coefficients must be (a, b, c), a list of such triples, or one of "
-                f"{', '.join(map(repr, _NAMED))}, not {coefficients!r}."
-            ) from None
-        return cls(tuple(floats[min(step, len(floats) - 1)] for step in range(steps)), eps)
+    def __post_init__(self) -> None:
+        check_choice("NewtonSchulz.method", self.method, ("auto", "standard", "symmetric", "gram"))
+        check_choice("NewtonSchulz.dtype", self.dtype, (None, torch.bfloat16, torch.float32))
 
 
 @dataclass(frozen=True)
@@ -80,12 +54,35 @@ class Method:
     full_precision: bool
     flops: int
     workspace_bytes: int
-    """What `orthogonalize` allocates for each matrix."""
+    """What `iterate` allocates for each matrix."""
 
 
-def padded(size: int) -> int:
-    """Matrices are zero-padded to multiples of 16: only then are products equal in every batch."""
-    return -(-size // 16) * 16
+@dataclass(frozen=True)
+class Orthogonalizer:
+    """The options, on one platform."""
+
+    options: NewtonSchulz
+    dtype: torch.dtype
+    kernels: Kernels
+
+    @staticmethod
+    def on(platform: Platform, options: NewtonSchulz) -> Orthogonalizer:
+        return Orthogonalizer(options, options.dtype or platform.capabilities.matmul_dtype, platform.kernels)
+
+    def settings(self, pipeline: Pipeline) -> Settings:
+        return Settings(pipeline, self.dtype, self.kernels, self.options.batched)
+
+    def method_for(self, rows: int, columns: int, iteration: Iteration) -> Method:
+        return choose_method(rows, columns, iteration, self.options.method, self.dtype, self.kernels)
+
+    def run(self, matrices: torch.Tensor, spare: torch.Tensor, method: Method) -> None:
+        """In place, on a padded batch."""
+        start, other = normalize(matrices, spare, method)
+        if self.options.compile:
+            with many_recompiles():
+                matrices.copy_(_compiled()(start.clone(), method, self.kernels))
+        else:
+            iterate(start, other, method, self.kernels)
 
 
 def choose_method(
@@ -96,7 +93,7 @@ def choose_method(
     full_precision = kernels.has_full_precision(dtype)
 
     def method(segments: tuple[tuple[Triple, ...], ...]) -> Method:
-        small_products = sum(4 * len(segment) - 3 for segment in segments)
+        small_products = sum(3 * (len(each) - 1) + sum(c != 0 for *_, c in each) for each in segments)
         flops = 2 * small**2 * (len(segments) * large * (1 + share) + small_products * small * share)
         squares = _squares(segments) + (share < 1)
         workspace = squares * small**2 * dtype.itemsize + 32 * large
@@ -109,8 +106,8 @@ def choose_method(
 
 def normalize(x: torch.Tensor, spare: torch.Tensor, method: Method) -> tuple[torch.Tensor, torch.Tensor]:
     """Divide each matrix of `x` by its Frobenius norm. Returns the two buffers as `iterate` takes them."""
-    norm = _frobenius(torch.linalg.vector_norm(x.view(x.size(0), min(x.shape[1:]), -1), dim=-1))
-    norm = norm.masked_fill_(norm < _ZERO_NORM, max(method.eps, _ZERO_NORM)).to(x.dtype)
+    norm = frobenius(torch.linalg.vector_norm(x.view(x.size(0), min(x.shape[1:]), -1), dim=-1))
+    norm = norm.masked_fill_(norm < ZERO_NORM, max(method.eps, ZERO_NORM)).to(x.dtype)
     # Each segment writes to the other buffer, and the last must write to x.
     start, other = (spare, x) if len(method.segments) % 2 else (x, spare)
     torch.div(x, norm.unsqueeze(-1), out=start)
@@ -130,7 +127,10 @@ def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kerne
 
     def polynomial(z: torch.Tensor, r: torch.Tensor, a: float, b: float, c: float) -> float:
         """Returns the a that is still to be added. Adding it to Z saves passes, but loses bits in bf16."""
-        product(z, r, r, r, b, c)
+        if c:
+            product(z, r, r, r, b, c)
+        else:
+            torch.mul(r, b, out=z)
         if method.full_precision:
             z.diagonal(dim1=1, dim2=2).add_(a)
         return 0.0 if method.full_precision else a
@@ -153,25 +153,7 @@ def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kerne
         x, spare = spare, x
 
 
-def normalize_rows(update: torch.Tensor, second_moment: torch.Tensor, columns: int, rule: NorMuon) -> None:
-    """NorMuon, in place on a padded batch and on its (matrices, rows) running mean squares."""
-    rows = second_moment.size(1)
-    norms = torch.linalg.vector_norm(update, dim=-1).float()
-    second_moment.lerp_(norms[:, :rows].square().div_(columns), 1 - rule.beta)
-    scale = torch.zeros_like(norms)
-    scale[:, :rows] = second_moment.sqrt().add_(rule.eps).reciprocal_()
-    scale.mul_(_frobenius(norms) / _frobenius(norms * scale).clamp_(min=_ZERO_NORM))
-    update.mul_(scale.to(update.dtype).unsqueeze(-1))
-
-
-def update_scale(scaling: str | None, rows: int, columns: int) -> float:
-    """What the learning rate is multiplied by, for an (out, in) matrix."""
-    if scaling == "match_rms_adamw":
-        return 0.2 * sqrt(max(rows, columns))
-    return sqrt(rows / columns) if scaling == "spectral" else sqrt(max(1, rows / columns))
-
-
-def _frobenius(row_norms: torch.Tensor) -> torch.Tensor:
+def frobenius(row_norms: torch.Tensor) -> torch.Tensor:
     # In stages, each with several outputs or few inputs, so that threads never share one sum.
     parts = torch.linalg.vector_norm(row_norms.view(row_norms.size(0), 16, -1), dim=-1, dtype=torch.float32)
     return torch.linalg.vector_norm(parts, dim=-1, keepdim=True)
@@ -194,3 +176,13 @@ def _gram_segments(coefficients: tuple[Triple, ...], full_precision: bool) -> tu
 
 def _squares(segments: tuple[tuple[Triple, ...], ...]) -> int:
     return 4 if any(len(segment) > 1 for segment in segments) else 2
+
+
+@cache
+def _compiled() -> Callable[[torch.Tensor, Method, Kernels], torch.Tensor]:
+    def functional(x: torch.Tensor, method: Method, kernels: Kernels) -> torch.Tensor:
+        buffers = x.clone(), torch.empty_like(x)
+        iterate(*buffers, method, kernels)
+        return buffers[len(method.segments) % 2]
+
+    return torch.compile(functional, dynamic=False, fullgraph=True, options={"emulate_precision_casts": True})

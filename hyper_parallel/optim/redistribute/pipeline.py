@@ -1,20 +1,22 @@
 """The order of a step's work, and its three streams.
 
-The caller's stream updates momentum and weights, and owns all buffers. A bucket is handed from it to the
-communication stream, to the compute stream, to the communication stream and back. So by the time its
-update is applied every stream is done with its slot, and the next bucket can take it without waiting.
+The caller's stream prepares and finishes, and owns all buffers. A bucket is handed from it to the
+communication stream, to the compute stream, to the communication stream and back. So by the time it
+is finished every stream is done with its slot, and the next bucket can take it without waiting.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 from torch.profiler import record_function
 
-from hyper_parallel.optim.buffers import BoundBatch, BoundBucket, BoundHop, Buffers, run_copies
-from hyper_parallel.optim.stages import Stages
+from hyper_parallel._torch_compat import is_profiling
+from hyper_parallel.optim.redistribute.buffers import BoundBucket, BoundHop, Buffers
+from hyper_parallel.optim.redistribute.function import Batch
+from hyper_parallel.optim.redistribute.stages import Stages, run
 from hyper_parallel.platform import Event, Handle, Platform, Stream
 
 
@@ -57,7 +59,7 @@ class Transfer:
             self._handles.pop(0).wait()
 
     def _launch(self) -> None:
-        run_copies(self._hops[self._hop].before)
+        run(self._hops[self._hop].before)
         for call in self._hops[self._hop].calls:
             self._handles.append(call())
         if not self._handles:
@@ -65,7 +67,7 @@ class Transfer:
 
     def _land(self) -> None:
         self.settle()
-        run_copies(self._hops[self._hop].after)
+        run(self._hops[self._hop].after)
 
 
 class ScheduleRun:
@@ -91,7 +93,6 @@ class ScheduleRun:
         with ExitStack() as stack:
             for buffers in filter(None, (self._buffers, self._filler)):
                 stack.enter_context(buffers.allocated())
-                self._stages.expect(buffers.buckets)
             stack.enter_context(self._drained_on_error())
             if not self._buffers.schedule.team.axes:
                 for bucket in self._buckets:
@@ -115,10 +116,10 @@ class ScheduleRun:
             # Where waiting blocks the host, this leaves half of the work for each hop to hide behind.
             half = len(bucket.batches) // 2
             self._receive(index)
-            self._orthogonalize(bucket, bucket.batches[:half])
+            self._compute(bucket.batches[:half])
             for transfer in self._scatters[max(0, index - 1) : index] + self._gathers[index + 1 : index + 2]:
                 transfer.relay()
-            self._orthogonalize(bucket, bucket.batches[half:])
+            self._compute(bucket.batches[half:])
             self._scatter(index)
             if index:
                 self._apply(index - 1)
@@ -131,22 +132,24 @@ class ScheduleRun:
             self._fill(index)
             self._gathers[index].relay()
             self._receive(index)
-            self._orthogonalize(bucket, bucket.batches)
+            self._compute(bucket.batches)
             self._scatter(index)
             self._fill(index + 1)
             self._apply(index)
 
     def _run_locally(self, bucket: BoundBucket) -> None:
-        with record_function("muon.gather"):
-            self._stages.pack(bucket)
-            self._stages.assemble(bucket)
-        with record_function("muon.orthogonalize"):
+        with self._profiled("gather"):
+            self._stages.prepare(bucket)
+            run(bucket.assemble)
+        with self._profiled("compute"):
             for batch in bucket.batches:
-                self._stages.orthogonalize(bucket, batch)
-        with record_function("muon.scatter"):
-            self._stages.disassemble(bucket)
-        with record_function("muon.apply"):
-            self._stages.apply(bucket)
+                self._stages.function.compute(batch)
+        with self._profiled("scatter"):
+            run(bucket.disassemble)
+            for hop in bucket.scatter:
+                run(hop.before)
+        with self._profiled("finish"):
+            self._stages.finish(bucket)
 
     def _fill(self, wait: int) -> None:
         """Before the wait of this number, do its share of the work that needs no communication."""
@@ -156,33 +159,36 @@ class ScheduleRun:
             self._filled += 1
 
     def _gather(self, index: int) -> None:
-        with record_function("muon.gather"):
-            self._stages.pack(self._buckets[index])
+        with self._profiled("gather"):
+            self._stages.prepare(self._buckets[index])
             self._gathers[index].start(self._update)
 
     def _receive(self, index: int) -> None:
-        with record_function("muon.gather"), self._platform.stream(self._streams.compute):
+        with self._profiled("gather"), self._platform.stream(self._streams.compute):
             self._gathers[index].finish()
-            self._stages.assemble(self._buckets[index])
+            run(self._buckets[index].assemble)
 
-    def _orthogonalize(self, bucket: BoundBucket, batches: Sequence[BoundBatch]) -> None:
+    def _compute(self, batches: Sequence[Batch]) -> None:
         if batches:
-            with record_function("muon.orthogonalize"), self._platform.stream(self._streams.compute):
+            with self._profiled("compute"), self._platform.stream(self._streams.compute):
                 for batch in batches:
-                    self._stages.orthogonalize(bucket, batch)
+                    self._stages.function.compute(batch)
 
     def _scatter(self, index: int) -> None:
-        with record_function("muon.scatter"):
+        with self._profiled("scatter"):
             with self._platform.stream(self._streams.compute):
-                self._stages.disassemble(self._buckets[index])
+                run(self._buckets[index].disassemble)
             self._scatters[index].start(self._streams.compute)
 
     def _apply(self, index: int) -> None:
-        with record_function("muon.scatter"):
+        with self._profiled("scatter"):
             self._scatters[index].relay()
             self._scatters[index].finish()
-        with record_function("muon.apply"):
-            self._stages.apply(self._buckets[index])
+        with self._profiled("finish"):
+            self._stages.finish(self._buckets[index])
+
+    def _profiled(self, stage: str) -> AbstractContextManager[Any]:
+        return record_function(self._stages.function.ranges[stage]) if is_profiling() else nullcontext()
 
     @contextmanager
     def _drained_on_error(self) -> Iterator[None]:

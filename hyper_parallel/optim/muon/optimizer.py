@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,37 +14,41 @@ from torch.optim.optimizer import ParamsT
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.optim.adamw import step_adamw
 from hyper_parallel.optim.base import Options, ShardedOptimizer
-from hyper_parallel.optim.buffers import Buffers
-from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.newton_schulz import JORDAN, Triple
-from hyper_parallel.optim.options import MuonHooks, NewtonSchulz, NorMuon, Pipeline, QKClip
+from hyper_parallel.optim.hyperparameters import AdamWHyperparameters, Hyperparameters
+from hyper_parallel.optim.muon.coefficients import JORDAN, Triple
+from hyper_parallel.optim.muon.dion2 import Dion2
+from hyper_parallel.optim.muon.hooks import HookCalls, MuonHooks
+from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz, Orthogonalizer
+from hyper_parallel.optim.muon.normuon import NorMuon
+from hyper_parallel.optim.muon.qk_clip import Logits, QKClip, QKClipper
+from hyper_parallel.optim.muon.rule import (
+    MOMENTUM,
+    MuonHyperparameters,
+    Rule,
+    RuleFunction,
+    RuleWork,
+    Shards,
+    Step,
+)
 from hyper_parallel.optim.params import Param
-from hyper_parallel.optim.pipeline import ScheduleRun, Streams
-from hyper_parallel.optim.plan import ParamSpec, Schedule, Settings, make_plan
-from hyper_parallel.optim.qk_clip import Logits, QKClipper
-from hyper_parallel.optim.rules import AdamWRule, MuonRule, Rule
-from hyper_parallel.optim.stages import Shards, Stages
-from hyper_parallel.optim.state import ADAMW_KEYS, MASTER, MOMENTUM, ROW_MOMENT
+from hyper_parallel.optim.redistribute import ParamSpec, Pipeline
+from hyper_parallel.optim.redistribute.runner import Runner
+from hyper_parallel.optim.state import ADAMW_KEYS, MASTER
 from hyper_parallel.platform import Platform
 from hyper_parallel.platform.lookup import platform_for
 
-_CACHED_PLANS = 8
+_MOMENTUM = 0.95
 
 
 @dataclass(frozen=True)
 class _MuonOptions(Options):
     newton_schulz: NewtonSchulz
-    normuon: NorMuon | None
+    rule: Rule
+    cautious_decay: bool
     hooks: MuonHooks
     qk_clip: Mapping[str, QKClip]
     adamw_betas: tuple[float, float]
     adamw_eps: float
-
-
-class _BoundPlan(NamedTuple):
-    settings: Settings
-    schedules: list[Buffers]
-    filler: Buffers | None
 
 
 class Muon(ShardedOptimizer):
@@ -52,7 +57,8 @@ class Muon(ShardedOptimizer):
     Each matrix is orthogonalised once, by one of the ranks that hold it, and the result has the bits
     that one process would get. The positional arguments are those of `torch.optim.Muon`, except that
     `eps` only stands in for a zero norm, and that `ns_coefficients` may also be a list of triples or a
-    name ("jordan", "you", "polar_express"), and `adjust_lr_fn` also "spectral".
+    name ("jordan", "you", "polar_express", "deepseek_v4", "cubic5"), and
+    `adjust_lr_fn` also "spectral".
 
     Args:
         params: Parameters or groups, usually from `muon_param_groups`. A group with `use_muon=False` is
@@ -62,6 +68,8 @@ class Muon(ShardedOptimizer):
         master_weights: Keep and update an fp32 copy of each bf16 or fp16 parameter.
         skip_nonfinite: If any gradient has a NaN or inf, all ranks skip the step, and set
             `last_step_skipped`. Costs one read from the device.
+        normuon, dion2: Another update rule.
+        cautious_decay: Decay only those weights of the matrices that the update moves towards zero.
         qk_clip: The attention layers, under the names that `step(qk_logits=...)` uses.
         process_group: The ranks that replicate the plain tensors (DDP), and so can share their work.
     """
@@ -74,7 +82,7 @@ class Muon(ShardedOptimizer):
         params: ParamsT,
         lr: float | torch.Tensor = 1e-3,
         weight_decay: float = 0.1,
-        momentum: float = 0.95,
+        momentum: float = _MOMENTUM,
         nesterov: bool = True,
         ns_coefficients: Triple | Sequence[Triple] | str = JORDAN,
         eps: float = 1e-7,
@@ -90,14 +98,20 @@ class Muon(ShardedOptimizer):
         newton_schulz: NewtonSchulz | None = None,
         pipeline: Pipeline | None = None,
         normuon: NorMuon | None = None,
+        dion2: Dion2 | None = None,
+        cautious_decay: bool = False,
         qk_clip: Mapping[str, QKClip] | None = None,
         hooks: MuonHooks | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         given = (newton_schulz, NewtonSchulz), (pipeline, Pipeline), (normuon, NorMuon), (hooks, MuonHooks)
-        for value, kind in (*given, (qk_clip, Mapping)):
+        for value, kind in (*given, (dion2, Dion2), (cautious_decay, bool), (qk_clip, Mapping)):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"Muon expected a {kind.__name__} or None, but got {value!r}.")
+        if normuon and dion2:
+            raise ValueError("normuon and dion2 are two update rules. Choose one.")
+        if dion2 and (momentum, nesterov) != (_MOMENTUM, True):
+            warnings.warn("Dion2 has no momentum or nesterov. Its own decay takes their place.", stacklevel=2)
         defaults = dict(
             lr=lr,
             weight_decay=weight_decay,
@@ -116,13 +130,14 @@ class Muon(ShardedOptimizer):
             skip_nonfinite=skip_nonfinite,
             pipeline=pipeline or Pipeline(),
             newton_schulz=newton_schulz or NewtonSchulz(),
-            normuon=normuon,
+            rule=normuon or dion2 or Rule(),
+            cautious_decay=cautious_decay,
             hooks=hooks or MuonHooks(),
             qk_clip=dict(qk_clip or {}),
             adamw_betas=adamw_betas,
             adamw_eps=adamw_eps,
         )
-        MuonRule.of(defaults)
+        MuonHyperparameters.of(defaults)
         super().__init__(params, defaults, options, process_group)
         self._qk_clipper()
 
@@ -147,74 +162,51 @@ class Muon(ShardedOptimizer):
         return loss
 
     def _step(self, logits: Mapping[str, Logits]) -> None:
-        rules, active = self._begin_step(lambda: self._qk_clipper().check(logits))
+        hypers, active = self._begin_step(lambda: self._qk_clipper().check(logits))
         if self.last_step_skipped:
             return
         by_device: dict[torch.device, dict[int, Shards]] = {}
         for index, param in active.items():
-            if isinstance(rule := rules[param.group], MuonRule):
-                by_device.setdefault(param.work_device, {})[index] = self._shards(param, rule)
-        errors = [self._step_matrices(by_device[device], device) for device in sorted(by_device, key=str)]
-        step_adamw(active.values(), rules, self.state, self._pass_elements)
+            if isinstance(hyper := hypers[param.group], MuonHyperparameters):
+                by_device.setdefault(param.work_device, {})[index] = self._shards(param, hyper)
+        hooks = HookCalls(self._options.hooks)
+        for device in sorted(by_device, key=str):
+            self._step_matrices(by_device.pop(device), device, hooks)
+        step_adamw(active.values(), hypers, self.state, self._pass_elements)
         if self._options.pipeline.free_gradients:
             for param in active.values():
                 param.tensor.grad = None
         self._qk_clipper().clip(logits, self.state, self._pass_elements)
         if self._options.hooks != MuonHooks():
-            error = next(filter(None, errors), None)
-            message = self._step_check.first_message(f"A Muon hook failed with {error!r}." if error else None)
-            if message:
-                raise error or RuntimeError(f"{message} The step was completed without it.")
+            failure = f"A Muon hook failed with {hooks.error!r}." if hooks.error else None
+            if message := self._step_check.first_message(failure):
+                raise hooks.error or RuntimeError(f"{message} The step was completed without it.")
 
-    def _shards(self, param: Param, rule: MuonRule) -> Shards:
-        state = self.state[param.tensor]
-        master, row_moment = (
-            local_tensor(state[key]) if key in state else None for key in (MASTER, ROW_MOMENT)
-        )
+    def _shards(self, param: Param, hyper: MuonHyperparameters) -> Shards:
+        state, group = self.state[param.tensor], self.param_groups[param.group]
         weight, momentum = local_tensor(param.tensor), local_tensor(state[MOMENTUM])
-        return Shards(param, rule, self.param_groups[param.group], weight, momentum, master, row_moment)
+        master = local_tensor(state[MASTER]) if MASTER in state else None
+        return Shards(param, hyper, group, state, weight, param.local_grad, momentum, master)
 
-    def _step_matrices(self, shards: dict[int, Shards], device: torch.device) -> Exception | None:
-        """Returns the first error of a hook."""
-        platform = platform_for(device)
-        plan = self._plan(shards, device, platform)
-        stages = Stages(shards, plan.settings, self._options.hooks, self._options.normuon)
-        for index, buffers in enumerate(plan.schedules):
-            streams = None
-            if buffers.schedule.assignment.lookahead:
-                if platform not in self._streams:
-                    self._streams[platform] = Streams(platform.new_stream(), platform.new_stream())
-                streams = self._streams[platform]
-            ScheduleRun(buffers, None if index else plan.filler, stages, platform, streams).run()
-        return stages.hook_error
+    def _step_matrices(self, shards: dict[int, Shards], device: torch.device, hooks: HookCalls) -> None:
+        options, platform, meshes = self._options, platform_for(device), self._step_check.meshes
+        orthogonalizer = Orthogonalizer.on(platform, options.newton_schulz)
+        if (platform, device) not in self._runners:
+            settings, groups = orthogonalizer.settings(options.pipeline), [mesh.groups for mesh in meshes]
+            self._runners[platform, device] = Runner(settings, groups, platform, device)
 
-    def _plan(self, shards: dict[int, Shards], device: torch.device, platform: Platform) -> _BoundPlan:
-        iterations = {one.param.group: one.rule.iteration for one in shards.values()}
-        key = platform, device, tuple(shards), tuple(iterations.values())
-        plan = self._plans.pop(key, None) or self._new_plan(shards, device, platform)
-        self._plans[key] = plan
-        if len(self._plans) > _CACHED_PLANS:
-            del self._plans[next(iter(self._plans))]
-        return plan
+        def spec(one: Shards) -> ParamSpec:
+            param, work = one.param, RuleWork(options.rule, one.hyper.iteration, orthogonalizer)
+            return ParamSpec(
+                param.matrices, work, param.ranks.coordinate, meshes.index(param.ranks), param.group
+            )
 
-    def _new_plan(self, shards: dict[int, Shards], device: torch.device, platform: Platform) -> _BoundPlan:
-        options, meshes = self._options, self._step_check.meshes
-        dtype = options.newton_schulz.dtype or platform.capabilities.matmul_dtype
-        settings = Settings(
-            options.pipeline, options.newton_schulz, dtype, platform.kernels, bool(options.normuon)
-        )
-        specs = {}
-        for index, one in shards.items():
-            param = one.param
-            matrices, mesh = Matrices(param.layout, param.view), meshes.index(param.ranks)
-            specs[index] = ParamSpec(matrices, param.ranks.coordinate, one.rule.iteration, mesh, param.group)
-        plan = make_plan(specs, settings)
-
-        def bind(schedule: Schedule) -> Buffers:
-            return Buffers(schedule, dtype, device, platform.collectives, meshes[schedule.team.mesh].groups)
-
-        return _BoundPlan(
-            settings, list(map(bind, plan.schedules)), bind(plan.filler) if plan.filler else None
+        step = Step(shards, orthogonalizer, hooks, options.cautious_decay, options.pipeline.free_gradients)
+        iterations = {one.param.group: one.hyper.iteration for one in shards.values()}
+        self._runners[platform, device].run(
+            RuleFunction(options.rule, step),
+            key=(tuple(shards), tuple(iterations.values())),
+            specs=lambda: {index: spec(one) for index, one in shards.items()},
         )
 
     def _qk_clipper(self) -> QKClipper:
@@ -224,21 +216,25 @@ class Muon(ShardedOptimizer):
 
     def _params_changed(self) -> None:
         super()._params_changed()
-        self._plans: dict[object, _BoundPlan] = {}
-        self._streams: dict[Platform, Streams] = {}
+        self._runners: dict[tuple[Platform, torch.device], Runner] = {}
         self._clipper = None
 
-    def _rule(self, group: dict[str, Any]) -> Rule:
-        return MuonRule.of(group) if group["use_muon"] else AdamWRule.of(group)
+    def _params_replaced(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        layers = {name: layer._on(replacements) for name, layer in self._options.qk_clip.items()}
+        self._options = replace(self._options, qk_clip=layers)
+
+    def _hyperparameters(self, group: dict[str, Any]) -> Hyperparameters:
+        return MuonHyperparameters.of(group) if group["use_muon"] else AdamWHyperparameters.of(group)
 
     def _moment_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
-        if not group["use_muon"]:
-            return ADAMW_KEYS
-        return (MOMENTUM, ROW_MOMENT) if self._options.normuon else (MOMENTUM,)
+        return (MOMENTUM,) if group["use_muon"] else ADAMW_KEYS
+
+    def _row_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
+        return self._options.rule._row_state if group["use_muon"] else ()
 
     def _check_param(self, param: Param, group: dict[str, Any]) -> None:
         if group["use_muon"]:
-            Matrices(param.layout, param.view)
+            _ = param.matrices
             if self._options.newton_schulz.compile and param.device.type != "meta":
                 platform = platform_for(param.work_device)
                 if not platform.capabilities.compile:

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from hyper_parallel.layout import StridedCopy, merge_copies
 
-ROWS = 2
-"""The region of NorMuon's rows. Matrices move between regions 0 and 1."""
+VECTORS, LINES = 2, 3
+"""The regions for those. Matrices move between regions 0 and 1."""
 
 
 class Span(NamedTuple):
@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Collective:
     kind: Literal["all_to_all", "all_gather", "broadcast", "all_reduce"]
     axis: int
     output: Span
@@ -50,7 +50,7 @@ class Hop:
     """Copies, then collectives that run side by side, then copies."""
 
     before: Move
-    calls: tuple[Call, ...]
+    calls: tuple[Collective, ...]
     after: tuple[Move, ...] = ()
 
 
@@ -82,8 +82,8 @@ def by_all_to_all(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
     """The hop there, the hop back, and the region in which the pieces arrive, by sender."""
     axis, start, sent, received = exchange.axis, exchange.start, exchange.sent, exchange.received
     end = Span(1 - start.region, 0, sum(received))
-    there = Hop(repack, (Call("all_to_all", axis, end, start, received, sent),))
-    back = Hop(Move(), (Call("all_to_all", axis, start, end, sent, received),), (repack.reversed(),))
+    there = Hop(repack, (Collective("all_to_all", axis, end, start, received, sent),))
+    back = Hop(Move(), (Collective("all_to_all", axis, start, end, sent, received),), (repack.reversed(),))
     return there, back, end.region
 
 
@@ -96,7 +96,9 @@ def by_gather_broadcast(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int
     skipped = _total([columns[receiver] for receiver in columns if receiver < me], members)
     arrivals = zip(exchange.received, accumulate(exchange.received, initial=0), strict=False)
     picks = [StridedCopy.run(n, m * stride + skipped[m], at) for m, (n, at) in enumerate(arrivals) if n]
-    gather = Call("all_gather", axis, Span(other, 0, members * stride), Span(here, start.offset, stride))
+    gather = Collective(
+        "all_gather", axis, Span(other, 0, members * stride), Span(here, start.offset, stride)
+    )
     there = Hop(repack, (gather,), (Move.merged(other, picks),))
 
     calls, picks, own, offset, target = [], [], [], 0, start.offset
@@ -105,7 +107,7 @@ def by_gather_broadcast(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int
         if receiver == me:
             own.append(StridedCopy.run(length, 0, offset))
         if length:
-            calls.append(Call("broadcast", axis, Span(other, offset, length), source=receiver))
+            calls.append(Collective("broadcast", axis, Span(other, offset, length), source=receiver))
         picks.append(StridedCopy.run(mine, offset + sum(columns[receiver][:me]), target))
         offset, target = offset + length, target + mine
     back = Hop(Move.merged(here, own), tuple(calls), (Move.merged(other, picks), repack.reversed()))

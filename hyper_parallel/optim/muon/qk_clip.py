@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.layout.blocks import Shape
+from hyper_parallel.optim.checks import check_count
 from hyper_parallel.optim.elementwise import updating
 from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.options import QKClip
 from hyper_parallel.optim.params import Param, Ranks, layout_of
 from hyper_parallel.optim.state import MASTER
 from hyper_parallel.platform.lookup import platform_for
@@ -23,13 +23,59 @@ Logits = torch.Tensor | tuple[torch.Tensor, Sequence[int]]
 """Each head's largest logit: of all heads, or of those with the given indices."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class QKClip:
+    """One attention layer, whose heads shrink when their logits pass `threshold` (arXiv:2507.20534).
+
+    For a fused weight, give it as both `query` and `key`: its rows start with all of Q, then all of K.
+    For latent attention (MLA), give the two up-projections, with `rotary` and `value`.
+    """
+
+    query: torch.Tensor = field(repr=False)
+    key: torch.Tensor = field(repr=False)
+    heads: int
+    kv_heads: int | None = None
+    """Fewer than `heads` with grouped-query attention."""
+    threshold: float = 100.0
+    query_bias: torch.Tensor | None = field(default=None, repr=False)
+    key_bias: torch.Tensor | None = field(default=None, repr=False)
+    rotary: int = 0
+    """The last rows of each query head, whose key is shared by all heads and stays as it is."""
+    value: int = 0
+    """The last rows of each head in `key`, which are its values."""
+    interleaved: bool = False
+    """A fused weight holds, for one key head after the other, its queries, the key and the value."""
+
+    def __post_init__(self) -> None:
+        check_count("QKClip.heads", self.heads, 1)
+        if self.kv_heads is not None:
+            check_count("QKClip.kv_heads", self.kv_heads, 1)
+            if self.heads % self.kv_heads:
+                raise ValueError(f"QKClip.kv_heads={self.kv_heads} must divide heads={self.heads}.")
+        if not self.threshold > 0:
+            raise ValueError(f"QKClip.threshold must be above 0, not {self.threshold!r}.")
+        check_count("QKClip.rotary", self.rotary, 0)
+        check_count("QKClip.value", self.value, 0)
+        if self.interleaved if self.query is not self.key else self.rotary or self.value:
+            raise ValueError(
+                "QKClip takes `interleaved` with a fused weight, and `rotary` and `value` with two."
+            )
+
+    def _on(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> QKClip:
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        changes: dict[str, Any] = {name: replacements.get(old, old) for name, old in tensors.items()}
+        return replace(self, **changes)
+
+
 @dataclass(frozen=True)
 class _Rows:
-    """The rows of a weight or bias that belong to the query or the key heads."""
+    """Rows of a weight or bias, in equal runs: one for each key head."""
 
     param: Param
     first: int
     count: int
+    run: tuple[tuple[int, int], ...]
+    """(rows, power): that many rows are multiplied by that power of their head's factor, √(τ / S)."""
 
 
 class QKClipper:
@@ -124,26 +170,41 @@ def _rows_of(name: str, layer: QKClip, by_id: Mapping[int, Param]) -> list[_Rows
         return by_id[id(tensor)]
 
     query, key, kv_heads = find(layer.query), find(layer.key), layer.kv_heads or layer.heads
-    query_rows, key_rows = _row_count(query), _row_count(key)
+    query_rows, key_rows, queries = _row_count(query), _row_count(key), layer.heads // kv_heads
     if query is key:
         head, rest = divmod(query_rows, layer.heads + 2 * kv_heads)
         fitting = (0, 0) if rest else (layer.heads * head, kv_heads * head)
-        query_rows, key_rows = query.view.split[:2] if len(query.view.split) > 1 else fitting
-    if not query_rows or query_rows % layer.heads or query_rows * kv_heads != key_rows * layer.heads:
+        # Values may be of another size than keys, which only the view can tell.
+        query_rows, key_rows = _fused_rows(query.view.split, layer.heads, kv_heads) or fitting
+    head, rest = divmod(query_rows, layer.heads)
+    plain = head - layer.rotary
+    if rest or plain <= 0 or key_rows != kv_heads * (plain + layer.value):
         raise ValueError(
             f"qk_clip[{name!r}]: {layer.heads} query and {kv_heads} key heads of one size do not fit "
             f"{query.name!r} with {_row_count(query)} rows and {key.name!r} with {_row_count(key)}."
         )
-    key_first = query_rows if query is key else 0
-    rows = [_Rows(query, 0, query_rows), _Rows(key, key_first, key_rows)]
+    query_run, key_run = ((plain, 1), (layer.rotary, 2)) * queries, ((plain, 1), (layer.value, 0))
+    rows = [
+        _Rows(query, 0, query_rows, query_run),
+        _Rows(key, query_rows * (query is key), key_rows, key_run),
+    ]
+    if layer.interleaved:
+        runs = ((queries * head, 1), (2 * head, 0)), ((queries * head, 0), (head, 1), (head, 0))
+        rows = [_Rows(query, 0, _row_count(query), run) for run in runs]
     for weight, bias in zip(rows[:2], (layer.query_bias, layer.key_bias), strict=True):
         if bias is not None:
             if bias.shape != (_row_count(weight.param),):
                 raise ValueError(
                     f"qk_clip[{name!r}]: {find(bias).name!r} is not the bias of {weight.param.name!r}."
                 )
-            rows.append(_Rows(find(bias), weight.first, weight.count))
+            rows.append(replace(weight, param=find(bias)))
     return rows
+
+
+def _fused_rows(split: tuple[int, ...], heads: int, kv_heads: int) -> tuple[int, int] | None:
+    if len(split) == heads + 2 * kv_heads:
+        return sum(split[:heads]), sum(split[heads : heads + kv_heads])
+    return (split[0], split[1]) if len(split) in (2, 3) else None
 
 
 def _row_count(param: Param) -> int:
@@ -152,7 +213,9 @@ def _row_count(param: Param) -> int:
 
 def _scale(rows: _Rows, factors: torch.Tensor, master: torch.Tensor | None, limit: int) -> None:
     param = rows.param
-    by_row = factors.to(param.device).unsqueeze(1).expand(-1, rows.count // len(factors)).flatten()
+    factors = factors.to(param.device).unsqueeze(1)
+    parts = [(factors if power == 1 else factors**power).expand(-1, n) for n, power in rows.run if n]
+    by_row = torch.cat(parts, dim=1).flatten()
     box: tuple[Shape, Shape]
     if param.tensor.dim() == 1 and param.view.flat_shape is None:
         blocks, dim, box = param.layout.blocks(param.ranks.coordinate), 0, ((rows.first,), (rows.count,))

@@ -1,0 +1,65 @@
+"""What an optimizer still knows of the model that its groups were made from."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.optim.groups.uses import clean_name
+
+
+@dataclass(frozen=True, eq=False)
+class ModelWatch:
+    model: weakref.ref[nn.Module]
+    handed_out: Mapping[str, torch.Tensor] = field(repr=False)
+    first_version: Callable[[nn.Module], list[dict[str, Any]]]
+    """Makes the same groups under `version=1`."""
+
+    def check(self, known: Set[int]) -> None:
+        """Raise for a parameter that the model gained, or unfroze, after its groups were made."""
+        # The caller may have given some of the groups to another optimizer.
+        known = known | set(map(id, self.handed_out.values()))
+        for name, param in self._named_parameters().items():
+            if id(param) not in known and param.grad is not None:
+                raise ValueError(
+                    f"Parameter {name!r} has a gradient, but the optimizer does not know it: "
+                    "it was added, replaced or unfrozen after muon_param_groups(model). "
+                    "Use add_param_group, or build a new optimizer."
+                )
+
+    def successors(self) -> dict[torch.Tensor, torch.Tensor]:
+        """For each parameter that the model has replaced, as `fully_shard` does, the new one."""
+        now = self._named_parameters()
+        pairs = [(old, now.get(name, old)) for name, old in self.handed_out.items()]
+        # A plain tensor in a DTensor's place is a sharded unit's passing copy.
+        return {
+            old: new
+            for old, new in pairs
+            if new is not old
+            and new.shape == old.shape
+            and isinstance(new, DTensor) >= isinstance(old, DTensor)
+        }
+
+    def after(self, successors: Mapping[torch.Tensor, torch.Tensor]) -> ModelWatch:
+        return replace(self, handed_out={name: successors.get(p, p) for name, p in self.handed_out.items()})
+
+    def _named_parameters(self) -> dict[str, torch.Tensor]:
+        model = self.model()
+        return {} if model is None else {clean_name(name): p for name, p in model.named_parameters()}
+
+
+class ModelParams(list[torch.Tensor]):
+    """A group's parameters, and the model that they came from. `list(params)` is free of the model."""
+
+    def __init__(self, watch: ModelWatch) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)

@@ -1,0 +1,1 @@
+"""Muon: the optimizer, Newton-Schulz, and a file for each update rule."""

@@ -1,0 +1,78 @@
+"""The user's functions that run inside a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hyper_parallel.optim.params import Param
+
+
+@dataclass(frozen=True, kw_only=True)
+class MuonHooks:
+    """Functions that run inside the pipeline. Each gets the parameter's name first, and plain tensors."""
+
+    momentum: Callable[[str, torch.Tensor, torch.Tensor, dict[str, Any]], torch.Tensor] | None = None
+    """(name, gradient, momentum_buffer, group) -> what to orthogonalise. On this rank's shards; it
+    replaces the momentum rule, so it updates the buffer itself."""
+    before_orthogonalize: Callable[[str, torch.Tensor], torch.Tensor | None] | None = None
+    """(name, matrix) -> matrix, or None after changing it in place. One whole (out, in) matrix, on its
+    owner."""
+    after_orthogonalize: Callable[[str, torch.Tensor], torch.Tensor | None] | None = None
+    """The same, on the result."""
+    after_update: Callable[[str, torch.Tensor], object] | None = None
+    """(name, weight), on this rank's updated shard, which it may change in place."""
+
+
+class HookCalls:
+    """Those of one step. Other ranks count on this one's collectives, so it goes on if one fails."""
+
+    def __init__(self, hooks: MuonHooks) -> None:
+        self.hooks = hooks
+        self.error: Exception | None = None
+        self._directions: dict[Param, torch.Tensor | None] = {}
+
+    def direction(
+        self, param: Param, grad: torch.Tensor, momentum: torch.Tensor, group: dict[str, Any]
+    ) -> torch.Tensor | None:
+        """What the momentum hook gives, which runs once for each parameter. None leaves it to the rule."""
+
+        def run(hook: Callable[..., torch.Tensor]) -> None:
+            wide = grad.to(momentum.dtype)
+            self._directions[param] = _checked(hook(param.name, wide, momentum, group), wide, param)
+
+        if self.hooks.momentum and param not in self._directions:
+            self._directions[param] = None
+            self.guarded(run, self.hooks.momentum)
+        return self._directions.get(param)
+
+    def forget(self, param: Param) -> None:
+        self._directions.pop(param, None)
+
+    def on_matrices(
+        self, hook: Callable[..., torch.Tensor | None], params: Sequence[Param], matrices: torch.Tensor
+    ) -> None:
+        def run(param: Param, matrix: torch.Tensor) -> None:
+            if (result := hook(param.name, matrix)) is not None and result is not matrix:
+                matrix.copy_(_checked(result, matrix, param).clone())
+
+        for param, matrix in zip(params, matrices, strict=True):
+            self.guarded(run, param, matrix)
+
+    def guarded(self, hook: Callable[..., object], *args: object) -> None:
+        try:
+            hook(*args)
+        except Exception as error:
+            self.error = self.error or error
+
+
+def _checked(result: object, like: torch.Tensor, param: Param) -> torch.Tensor:
+    if not isinstance(result, torch.Tensor) or result.shape != like.shape:
+        got = f"shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
+        raise ValueError(
+            f"A hook on {param.name!r} must return a tensor of shape {tuple(like.shape)}, not {got}."
+        )
+    return result

@@ -1,0 +1,59 @@
+"""NorMuon (arXiv:2510.05491).
+
+With O = NS(u), and v a running mean of each row's mean square: O' = O / (√v + ε), scaled to the norm of O.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from hyper_parallel._torch_compat import local_tensor
+from hyper_parallel.optim.muon.coefficients import Iteration
+from hyper_parallel.optim.muon.newton_schulz import ZERO_NORM, Orthogonalizer, frobenius
+from hyper_parallel.optim.muon.rule import Rule, Step
+from hyper_parallel.optim.redistribute.function import Batch, Job, Work
+
+_ROW_MOMENT = "row_second_moment"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NorMuon(Rule):
+    """Divide each row of the update by its running RMS, and keep the norm of the whole (arXiv:2510.05491)."""
+
+    beta: float = 0.95
+    eps: float = 1e-8
+
+    _row_state = (_ROW_MOMENT,)
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.beta < 1 and self.eps > 0):
+            raise ValueError(f"NorMuon needs 0 <= beta < 1 and eps > 0, but got {self}.")
+
+    def _work(self, rows: int, columns: int, iteration: Iteration, orthogonalizer: Orthogonalizer) -> Work:
+        return replace(super()._work(rows, columns, iteration, orthogonalizer), vector=rows)
+
+    def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
+        update, rows, columns = super()._orthogonalize(step, batch)
+        moments = batch.vectors
+        for job, own in zip(batch.jobs, moments.split([job.count for job in batch.jobs]), strict=True):
+            state = _moments_of(step, job)
+            own.view_as(state).copy_(state)
+        norms = torch.linalg.vector_norm(update, dim=-1).float()
+        moments.lerp_(norms[:, :rows].square().div_(columns), 1 - self.beta)
+        scale = torch.zeros_like(norms)
+        scale[:, :rows] = moments.sqrt().add_(self.eps).reciprocal_()
+        scale.mul_(frobenius(norms) / frobenius(norms * scale).clamp_(min=ZERO_NORM))
+        return update.mul_(scale.to(update.dtype).unsqueeze(-1)), rows, columns
+
+    def _take_vectors(self, step: Step, job: Job, vectors: torch.Tensor) -> None:
+        state = _moments_of(step, job)
+        state.copy_(vectors.view_as(state))
+
+
+def _moments_of(step: Step, job: Job) -> torch.Tensor:
+    shards = step.shards[job.param]
+    stacked = job.size[0] if shards.param.matrices.stacked else 1
+    state = local_tensor(shards.state[_ROW_MOMENT]).narrow(0, job.local_first, stacked)
+    return state.narrow(1, job.local_row, job.vector_numel // stacked)

@@ -1,0 +1,42 @@
+"""The settings of the pipeline."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hyper_parallel.optim.checks import check_choice, check_count
+
+
+class _Default(int):
+    """A number that the user did not give."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """How a step moves matrices between ranks. No setting here changes the result."""
+
+    overlap: bool = True
+    """Communicate for the neighbouring buckets while this one is orthogonalised."""
+    memory_budget_bytes: int = _Default(512 * 2**20)
+    """The most that a step allocates beyond its state. One matrix's working set is the floor. By default
+    512 MiB, or as much more as it takes to overlap the largest matrices."""
+    transport: Literal["all_to_all", "gather_broadcast"] = "all_to_all"
+    """`gather_broadcast` moves more bytes, but needs no connection between each pair of ranks."""
+    max_bucket_matrices: int | None = None
+    """The most matrices in one bucket, over all its owners."""
+    lookahead: int = 1
+    """The most buckets that are gathered ahead of the one being orthogonalised. 0 is serial."""
+    free_gradients: bool = False
+    """Set each `.grad` to None as soon as it has been used."""
+
+    def __post_init__(self) -> None:
+        check_choice("Pipeline.transport", self.transport, ("all_to_all", "gather_broadcast"))
+        check_count("Pipeline.memory_budget_bytes", self.memory_budget_bytes, 1)
+        check_count("Pipeline.lookahead", self.lookahead, 0)
+        if self.max_bucket_matrices is not None:
+            check_count("Pipeline.max_bucket_matrices", self.max_bucket_matrices, 1)
+
+    @property
+    def _budget_may_grow(self) -> bool:
+        return isinstance(self.memory_budget_bytes, _Default)

@@ -1,0 +1,256 @@
+"""Who orthogonalises which matrix, and in which bucket. All ranks of a team get the same answer."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby, product
+from math import ceil, prod
+
+from hyper_parallel.layout.blocks import Shape
+from hyper_parallel.optim.elementwise import PASS_BYTES_PER_ELEMENT
+from hyper_parallel.optim.matrices import Matrices, padded
+from hyper_parallel.optim.redistribute.function import Job, Work
+from hyper_parallel.optim.redistribute.lines import way_back
+from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Team
+
+ALIGNMENT = 256
+"""Buffers start at a multiple of this many elements."""
+# The first gather and the last scatter cannot be hidden, so each should be a small share.
+_BUCKETS_WANTED = 16
+# The vectors' fp32 region has one number for this many elements of the others.
+_ELEMENTS_PER_NUMBER = 8
+# The default budget grows for overlap, as long as a bucket is at most this many of the largest matrix.
+_LARGEST_OVERLAPPED_BUCKET = 4
+
+_Needs = Counter[tuple[str, Shape]]
+"""Elements of a region that the ranks with some leading coordinates need, at one point of the route."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A bucket in flight has a slot: two regions that data moves between, and two for vectors and lines."""
+
+    buckets: tuple[tuple[Job, ...], ...]
+    lookahead: int
+    slots: int
+    region_elements: int
+    vector_elements: int
+    line_elements: int
+    buffer_bytes: int
+    temporary_bytes: int
+    serial_for_budget: bool
+    budget_bytes: int
+
+
+def assign(specs: Mapping[int, ParamSpec], team: Team, settings: Settings) -> Assignment:
+    mesh_shape = next(iter(specs.values())).matrices.layout.mesh_shape
+    sizes = tuple(mesh_shape[axis] for axis in team.axes)
+    planner = _Planner(specs, team, sizes, settings)
+    return planner.into_buckets(_balance(planner.jobs(), sizes))
+
+
+def _balance(jobs: list[Job], sizes: Shape) -> list[Job]:
+    """Longest first, each to the rank with the least work so far."""
+    loads = [(0, owner) for owner in product(*map(range, sizes))]
+    owned = []
+    for job in sorted(jobs, key=lambda job: (-job.flops, job.rows, job.columns)):
+        load, owner = loads[0]
+        heapq.heapreplace(loads, (load + max(1, job.flops), owner))
+        owned.append(replace(job, owner=owner))
+    return owned
+
+
+def _smallest_first(buckets: list[list[Job]]) -> list[list[Job]]:
+    """Nothing hides the first gather, or the last scatter, whose bucket is the cheapest already.
+
+    The others stay in order: each hides its neighbours' transfers, which works best among equals.
+    """
+    first = min(range(len(buckets) - 1), key=lambda at: sum(job.padded_numel for job in buckets[at]))
+    return [buckets[first], *buckets[:first], *buckets[first + 1 :]]
+
+
+class _Planner:
+    def __init__(self, specs: Mapping[int, ParamSpec], team: Team, sizes: Shape, settings: Settings) -> None:
+        self.copy_axes, self.sizes, self.ranks = len(team.copy_axes), sizes, prod(sizes)
+        self.specs, self.settings, self.pipeline = specs, settings, settings.pipeline
+        self.budget, self.itemsize = settings.pipeline.memory_budget_bytes, settings.dtype.itemsize
+
+    def jobs(self) -> list[Job]:
+        work_of = cache(lambda work, rows, columns: work(rows, columns))
+        jobs: list[Job] = []
+        for param, spec in self.specs.items():
+            matrices, local_row = spec.matrices, 0
+            parts = matrices.row_parts(spec.coordinate) if prod(matrices.shape) else []
+            for rows, equal in groupby(parts, lambda part: part[1]):
+                first_rows = [first_row for first_row, _ in equal]
+                work = work_of(spec.work, rows, matrices.columns)
+                one = self._first_matrix(param, matrices, rows, work)
+                # Heads lie in a batch as they do in the parameter, if no padding parts them.
+                can_join = not matrices.stacked and rows == padded(rows) and not work.lines
+                step = self._matrices_per_job(one, len(first_rows)) if can_join else 1
+                for at in range(0, len(first_rows), step):
+                    joined = len(first_rows[at : at + step])
+                    fused = replace(one, first_row=first_rows[at], local_row=local_row, count=joined)
+                    jobs += self._along_the_stack(fused, spec)
+                    local_row += joined * rows
+        return jobs
+
+    def _first_matrix(self, param: int, matrices: Matrices, rows: int, work: Work) -> Job:
+        limit = min(
+            self.settings.kernels.batch_bytes // (padded(rows) * padded(matrices.columns) * self.itemsize),
+            self.budget // 8 // max(1, work.workspace_bytes),
+        )
+        start, size = matrices.box(0, 1, 0, rows)
+        limit = max(1, limit) if self.settings.batched else 1
+        return Job(param, start, size, 1, rows, matrices.columns, work, limit, matrices.largest_share(size))
+
+    def _along_the_stack(self, fused: Job, spec: ParamSpec) -> Iterator[Job]:
+        done = 0
+        for first, length in spec.matrices.stack_runs(spec.coordinate):
+            step = self._matrices_per_job(fused, length)
+            for at in range(first, first + length, step):
+                count = min(step, first + length - at)
+                start, size = spec.matrices.box(at, count, fused.first_row, fused.count * fused.rows)
+                share = spec.matrices.largest_share(size)
+                yield replace(
+                    fused, start=start, size=size, count=count * fused.count, share=share, local_first=done
+                )
+                done += count
+
+    def into_buckets(self, jobs: list[Job]) -> Assignment:
+        temporaries = self._temporary_bytes(jobs)
+        capacity, lookahead, serial_for_budget = self._capacity(jobs, temporaries)
+        buckets: list[list[Job]] = []
+        wanted = self._wanted(jobs)
+        needs, count, largest = _Needs(), 0, 0
+        for job in jobs:
+            own = self._needs(job)
+            # Once each owner has work, a small matrix need not wait for the room that a large one takes.
+            limit = (
+                min(capacity, wanted)
+                if lookahead and buckets and len(buckets[-1]) >= self.ranks
+                else capacity
+            )
+            full = any(needs[key] + need > limit for key, need in own.items())
+            if not buckets or full or count + job.count > (self.pipeline.max_bucket_matrices or float("inf")):
+                buckets.append([])
+                needs, count = _Needs(), 0
+            buckets[-1].append(job)
+            needs.update(own)
+            count += job.count
+            largest = max(largest, *(needs[key] for key in own))
+        # Some slack lets replicas with slightly unequal results share them in one padded all-gather.
+        region = _aligned(min(capacity, largest * 5 // 4) if self.copy_axes else largest)
+        vectors = _aligned(max((sum(job.vector_numel for job in bucket) for bucket in buckets), default=0))
+        lines = _aligned(max(map(self._line_elements, buckets), default=0))
+        lookahead = min(lookahead, max(0, len(buckets) - 1))
+        slots = min(_slots(lookahead), len(buckets))
+        return Assignment(
+            buckets=tuple(map(tuple, _smallest_first(buckets) if lookahead else buckets)),
+            lookahead=lookahead,
+            slots=slots,
+            region_elements=region,
+            vector_elements=vectors,
+            line_elements=lines,
+            buffer_bytes=slots * ((2 * region + lines) * self.itemsize + 4 * vectors),
+            temporary_bytes=temporaries,
+            serial_for_budget=serial_for_budget,
+            budget_bytes=int(self.budget),
+        )
+
+    def _line_elements(self, bucket: Sequence[Job]) -> int:
+        by_shard: Counter[Shape] = Counter()
+        for job in bucket:
+            by_shard[job.owner[self.copy_axes :]] += job.lines_numel
+        return max(by_shard.values())
+
+    def _matrices_per_job(self, one: Job, length: int) -> int:
+        """Neighbours stay together to save host time, but few enough to balance and to fit."""
+        if length == 1:
+            return 1
+        fitting = self.budget // 8 // (max(self._needs(one).values()) * self.itemsize)
+        balancing = length // (4 * self.ranks) if self.ranks > 1 else length
+        return max(1, min(one.batch_limit, fitting, balancing, self.pipeline.max_bucket_matrices or length))
+
+    def _needs(self, job: Job) -> _Needs:
+        needs = self._route_needs(job, "there", self.copy_axes, self.sizes)
+        if job.work.vector:
+            needs["vectors", ()] = job.vector_numel * _ELEMENTS_PER_NUMBER
+        if job.work.lines:
+            back = way_back(job, self.specs[job.param].matrices, self.copy_axes).job
+            needs += self._route_needs(back, "back", 0, self.sizes[self.copy_axes :])
+        return needs
+
+    def _route_needs(self, job: Job, way: str, copy_axes: int, sizes: Shape) -> _Needs:
+        needs = _Needs({(f"shards {way}", ()): job.share, (f"batches {way}", job.owner): job.padded_numel})
+        held, numel = job.share, prod(job.size)
+        for axis in range(copy_axes, len(sizes)):
+            if self.pipeline.transport == "gather_broadcast":
+                needs[f"gathered {way}", job.owner[:axis]] = held * sizes[axis]
+            held = min(numel, held * sizes[axis])
+            needs[f"hop {axis} {way}", job.owner[: axis + 1]] = held
+        return needs
+
+    def _temporary_bytes(self, jobs: Sequence[Job]) -> int:
+        counts: Counter[tuple[int, int, Work, Shape]] = Counter()
+        workspace = 0
+        for job in jobs:
+            key = job.rows, job.columns, job.work, job.owner
+            counts[key] += job.count
+            workspace = max(workspace, min(counts[key], job.batch_limit) * job.work.workspace_bytes)
+        elements = min(self.settings.pass_elements, sum(job.share for job in jobs))
+        return workspace + elements * PASS_BYTES_PER_ELEMENT
+
+    def _capacity(self, jobs: list[Job], temporaries: int) -> tuple[int, int, bool]:
+        """The size of a region, the look-ahead, and whether the budget forbids any."""
+        has_vectors, has_lines = any(job.work.vector for job in jobs), any(job.work.lines for job in jobs)
+        per_element = (2 + has_lines) * self.itemsize + has_vectors * 4 / _ELEMENTS_PER_NUMBER
+        spare = has_vectors * 4 * ALIGNMENT
+
+        def fitting(lookahead: int, room: int) -> int:
+            return int((room // _slots(lookahead) - spare) / per_element) // ALIGNMENT * ALIGNMENT
+
+        floor = max((self._need([job]) for job in jobs), default=0)
+        # Work for every owner in each bucket matters more than overlap.
+        one_each = max(
+            floor, self._need(jobs[: min(self.ranks, self.pipeline.max_bucket_matrices or self.ranks)])
+        )
+        asked = self.pipeline.lookahead if self.pipeline.overlap and self.ranks > 1 else 0
+        is_worth_it = asked and len(jobs) > self.ranks and one_each <= _LARGEST_OVERLAPPED_BUCKET * floor
+        if is_worth_it and self.pipeline._budget_may_grow:
+            self.budget = max(
+                self.budget, temporaries + _slots(1) * ceil(_aligned(one_each) * per_element + spare)
+            )
+        room = self.budget - temporaries
+        lookahead = next((n for n in range(min(asked, len(jobs)), 0, -1) if fitting(n, room) >= one_each), 0)
+        # Half of the budget is left to the matrices that fill the waits, unless it is needed.
+        capacity = max(min(self._wanted(jobs), fitting(lookahead, room - self.budget // 2)), one_each)
+        return (
+            max(floor, min(capacity, fitting(lookahead, room))),
+            lookahead,
+            asked > 0 == lookahead < len(jobs) - 1,
+        )
+
+    def _wanted(self, jobs: Sequence[Job]) -> int:
+        kernels = self.settings.kernels
+        smallest = max(kernels.min_bucket_bytes, kernels.batch_bytes * (self.ranks == 1))
+        return max(self._need(jobs) // _BUCKETS_WANTED, smallest // self.itemsize)
+
+    def _need(self, jobs: Sequence[Job]) -> int:
+        needs = _Needs()
+        for job in jobs:
+            needs.update(self._needs(job))
+        return max(needs.values(), default=0)
+
+
+def _slots(lookahead: int) -> int:
+    """Those being gathered, the one being orthogonalised and the one being scattered."""
+    return lookahead + 2 if lookahead else 1
+
+
+def _aligned(elements: int) -> int:
+    return -(-elements // ALIGNMENT) * ALIGNMENT

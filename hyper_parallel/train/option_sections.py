@@ -1,0 +1,65 @@
+"""A config section made from one of the library's option classes, which alone declares names and limits."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import re
+from itertools import pairwise
+from typing import Any, ClassVar, Literal, get_type_hints
+
+import torch
+from pydantic import Field, ValidationInfo, create_model, field_validator
+
+from hyper_parallel.train.config_section import Count, Section
+from hyper_parallel.train.parallel import DTYPES
+
+_DTYPE = Literal["auto", "fp32", "bf16"]
+_TYPED_AS: dict[Any, Any] = {int: Count, int | None: Count | None, torch.dtype | None: _DTYPE}
+
+
+class Options(Section):
+    built: ClassVar[type]
+
+    def build(self) -> Any:
+        return self._build(dict(self))
+
+    @classmethod
+    def _build(cls, values: dict[str, Any]) -> Any:
+        is_dtype = {name: field.annotation == _DTYPE for name, field in cls.model_fields.items()}
+        return cls.built(
+            **{k: DTYPES.get(v) if is_dtype[k] else v for k, v in values.items() if v is not None}
+        )
+
+    @field_validator("*")
+    @classmethod
+    def _within_limits(cls, value: Any, info: ValidationInfo) -> Any:
+        try:
+            cls._build({str(info.field_name): value})
+        except ValueError as error:
+            # The loader names the key and the value itself.
+            raise ValueError(re.sub(r"^\S+ |, not .*", "", str(error))) from None
+        return value
+
+
+def section_of(options: type) -> Any:
+    """A default of a private type stands for "not given", which a config writes as null."""
+    hints, meanings = get_type_hints(options), _field_docstrings(options)
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(options):
+        kind, default = _TYPED_AS.get(hints[field.name], hints[field.name]), field.default
+        if kind == _DTYPE:
+            default = "auto"
+        elif type(default).__name__.startswith("_"):
+            kind, default = kind | None, None
+        fields[field.name] = kind, Field(default, description=meanings[field.name])
+    section = create_model(f"{options.__name__}Config", __base__=Options, **fields)
+    section.built = options
+    return section
+
+
+def _field_docstrings(options: type) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(options)).body
+    lines: Any = pairwise(ast.iter_child_nodes(definition))
+    return {one.target.id: text.value.value for one, text in lines if isinstance(one, ast.AnnAssign)}  # type: ignore[union-attr]

@@ -1,0 +1,57 @@
+"""What commit 3e864bd stored, for a model whose groups differ today, goes on as that commit would have."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from hyper_parallel.optim import MatrixView, Muon, NewtonSchulz, muon_param_groups
+from tests.train.own_models import Unusual
+
+
+@pytest.fixture
+def old(work):
+    archive = Path(__file__).with_name("version_1_groups.tar.gz")
+    shutil.unpack_archive(archive, work.path / "old", filter="data")
+    return work.path / "old"
+
+
+def test_a_run_keeps_its_groups_and_a_new_one_gets_todays(work, old):
+    work.file, data = old / "config.yaml", f"data.path={old}/text.txt"
+    for steps in (3, 5):
+        work.train(f"train.steps={steps}", data, name="old/run", ranks=2)
+    unbroken = [7.565848, 6.981724, 6.577971, 6.320176, 6.070447]
+    assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=2e-5)
+
+    shutil.rmtree(old / "run/checkpoints")
+    work.train(data, name="old/run")
+    first, second = work.column("loss", "old/run")
+    assert first == pytest.approx(unbroken[0], abs=2e-5) and abs(second - unbroken[1]) > 1e-3
+    assert json.loads((old / "run/run.json").read_text()) == {"hyper_parallel_run": 2}
+
+
+def test_an_optimizers_state_brings_its_groups_along(old):
+    saved, model = torch.load(old / "library.pt"), Unusual()
+    model.load_state_dict(saved["model"])
+    state = saved["optimizer"]
+    for _ in range(2):
+        optimizer = Muon(muon_param_groups(model), newton_schulz=NewtonSchulz(dtype=torch.float32))
+        assert optimizer.param_groups[0]["view"] == MatrixView(split=(6, 6), transposed=True)
+        optimizer.load_state_dict(state)
+        model(torch.arange(24).view(2, 12)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state = optimizer.state_dict()
+    torch.testing.assert_close(model.blocks.state_dict(), saved["two steps later"], atol=1e-5, rtol=0)
+
+
+def test_a_state_that_does_not_load_leaves_todays_groups(old):
+    state, model = torch.load(old / "library.pt")["optimizer"], Unusual()
+    optimizer = Muon(muon_param_groups(model))
+    before = optimizer.state_dict()["param_groups"]
+    state["state"][0]["momentum_buffer"] = torch.zeros(3)
+    with pytest.raises(ValueError, match="was saved"):
+        optimizer.load_state_dict(state)
+    assert optimizer.state_dict()["param_groups"] == before
