@@ -1,4 +1,4 @@
-"""Whether Muon earns its cost: validation loss against tokens and against time, beside AdamW.
+"""Which rule to choose: validation loss against tokens and against time, beside AdamW.
 
 python -m benchmarks.convergence [--plot FILE.png] [data.path=TEXT and other overrides of configs/tiny.yaml]
 """
@@ -17,7 +17,18 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _CONFIG = Path(__file__).parent.parent / "configs" / "tiny.yaml"
-_RATES = {"adamw": (1e-3, 3e-3, 1e-2), "muon": (3e-3, 1e-2, 3e-2)}
+# Each is run at every rate given, or else at plain Muon's best.
+_RULES: dict[str, tuple[list[str], tuple[float, ...]]] = {
+    "AdamW": (["name=adamw"], (1e-3, 3e-3, 1e-2)),
+    "Muon": ([], (3e-3, 1e-2, 3e-2)),
+    "textbook iteration": (["newton_schulz.method=standard"], ()),
+    "per head": (["per_head=true"], ()),
+    "cautious decay": (["cautious_decay=true"], ()),
+    "NorMuon": (["normuon=true"], ()),
+    "cubic5": (["ns_coefficients=cubic5"], ()),
+    "deepseek_v4": (["ns_coefficients=deepseek_v4", "ns_steps=10"], ()),
+    "Dion2": (["dion2=true"], (1e-2, 3e-2, 1e-1)),
+}
 
 
 @dataclass(frozen=True)
@@ -31,8 +42,8 @@ class Curve:
 
 def train(name: str, lr: float, overrides: list[str]) -> Curve:
     with tempfile.TemporaryDirectory() as folder:
-        settings = [f"optimizer.name={name}", f"optimizer.lr={lr}", f"output_dir={folder}/run"]
-        settings += ["validation.every=10", "sample.tokens=0", *overrides]
+        settings = [f"optimizer.{setting}" for setting in (*_RULES[name][0], f"lr={lr}")]
+        settings += [f"output_dir={folder}/run", "validation.every=10", "sample.tokens=0", *overrides]
         command = [sys.executable, "-m", "hyper_parallel", "train", str(_CONFIG), "--nproc", "2", *settings]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         rows = [json.loads(line) for line in Path(folder, "run", "metrics.jsonl").read_text().splitlines()]
@@ -45,24 +56,26 @@ def train(name: str, lr: float, overrides: list[str]) -> Curve:
     ]
     curve = Curve(lr, *map(list, zip(*points, strict=True)))
     print(
-        f"{name:5} lr {lr:<6g} loss {curve.losses[-1]:.3f} in {curve.seconds[-1]:.1f} s",
-        *overrides[-1:],
+        f"{name:18} lr {lr:<6g} loss {curve.losses[-1]:.3f} in {curve.seconds[-1]:.1f} s",
         flush=True,
     )
     return curve
 
 
 def plot(curves: dict[str, Curve], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
     by_tokens, by_time = figure.subplots(1, 2, sharey=True)
-    for (label, curve), style in zip(curves.items(), ("-", "-", "--"), strict=True):
+    for label, curve in curves.items():
+        style = "-" if label in ("AdamW", "Muon", "Dion2") else "--"
         by_tokens.plot(
             [n / 1e3 for n in curve.tokens], curve.losses, style, label=f"{label}, lr {curve.lr:g}"
         )
         by_time.plot(curve.seconds, curve.losses, style)
     by_tokens.set(xlabel="thousands of tokens", ylabel="validation loss (nats per byte)")
+    last = [curve.losses[-1] for curve in curves.values()]
+    by_tokens.set_ylim(min(last) - 0.03, max(last) + 0.45)
     by_time.set(xlabel="seconds of training")
-    by_tokens.legend(frameon=False)
+    by_tokens.legend(frameon=False, fontsize="small")
     for axes in (by_tokens, by_time):
         axes.grid(alpha=0.3)
     figure.savefig(path, dpi=110)
@@ -73,12 +86,12 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("convergence.png"))
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    adamw, muon = (
-        min((train(name, lr, arguments.overrides) for lr in rates), key=lambda curve: curve.losses[-1])
-        for name, rates in _RATES.items()
-    )
-    textbook = train("muon", muon.lr, [*arguments.overrides, "optimizer.newton_schulz.method=standard"])
-    plot({"AdamW": adamw, "Muon": muon, "Muon, textbook iteration": textbook}, arguments.plot)
+    curves: dict[str, Curve] = {}
+    for name, (_, rates) in _RULES.items():
+        runs = [train(name, lr, arguments.overrides) for lr in rates or [curves["Muon"].lr]]
+        curves[name] = min(runs, key=lambda curve: curve.losses[-1])
+    plot(curves, arguments.plot)
+    adamw, muon = curves["AdamW"], curves["Muon"]
     reached = next((at for at, loss in enumerate(muon.losses) if loss <= adamw.losses[-1]), None)
     if reached is not None:
         print(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from math import sqrt
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from hyper_parallel._torch_compat import (
     foreach_lerp_,
     foreach_mul_,
     foreach_sqrt,
+    fused_adamw_,
     local_tensor,
 )
 from hyper_parallel.optim.base import Options, ShardedOptimizer
@@ -26,6 +28,7 @@ from hyper_parallel.optim.hyperparameters import AdamWHyperparameters, Hyperpara
 from hyper_parallel.optim.params import Param
 from hyper_parallel.optim.redistribute import Pipeline
 from hyper_parallel.optim.state import ADAMW_KEYS, MASTER
+from hyper_parallel.platform.lookup import platform_for
 
 
 class AdamW(ShardedOptimizer):
@@ -69,7 +72,6 @@ class AdamW(ShardedOptimizer):
 
 
 class _Part(NamedTuple):
-    step: float
     weight: torch.Tensor
     grad: torch.Tensor
     mean: torch.Tensor
@@ -90,7 +92,7 @@ def step_adamw(
     for (group, device, _), members in alike.items():
         if not isinstance(hyper := hypers[group], AdamWHyperparameters):
             continue
-        limit, parts = pass_elements(device), []
+        limit, by_step = pass_elements(device), defaultdict(list)
         counts = [states[param.tensor]["step"] for param in members]
         foreach_add_(counts, 1)
         for param, count in zip(members, torch.stack(counts).tolist(), strict=True):
@@ -103,24 +105,29 @@ def step_adamw(
                 state.get(MASTER),
             )
             cuts = [cut(param.without_padding(local_tensor(t)), limit) for t in tensors if t is not None]
-            parts += [_Part(count, *views) for views in zip(*cuts, strict=True)]
-        for run in runs([part.weight.numel() for part in parts], limit):
-            _update(parts[run], hyper)
+            by_step[count] += [_Part(*views) for views in zip(*cuts, strict=True)]
+        # One count at a time: on Ascend, a foreach kernel with a list of scalars is a loop.
+        for step, parts in by_step.items():
+            for run in runs([part.weight.numel() for part in parts], limit):
+                _update(parts[run], hyper, step, platform_for(device).kernels.fused_adamw)
 
 
-def _update(parts: list[_Part], hyper: AdamWHyperparameters) -> None:
-    # torch's fused kernel is not used: on a CPU its last bit depends on where a shard is cut.
+def _update(parts: list[_Part], hyper: AdamWHyperparameters, step: float, fused: bool) -> None:
     means, squares = [part.mean for part in parts], [part.square for part in parts]
     grads = converted([part.grad for part in parts], like=means)
-    foreach_lerp_(means, grads, 1 - hyper.beta1)
-    foreach_mul_(squares, hyper.beta2)
-    foreach_addcmul_(squares, grads, grads, 1 - hyper.beta2)
     with updating([part.weight for part in parts], [part.master for part in parts]) as weights:
+        if fused and all(tensor.is_contiguous() for tensor in (*weights, *means, *squares)):
+            steps = [torch.full((), step, dtype=torch.float32, device=means[0].device)] * len(parts)
+            tensors = weights, [grad.contiguous() for grad in grads], means, squares, [], steps
+            rates = {key: vars(hyper)[key] for key in ("lr", "beta1", "beta2", "weight_decay", "eps")}
+            fused_adamw_(*tensors, **rates, amsgrad=False, maximize=False)
+            return
+        foreach_lerp_(means, grads, 1 - hyper.beta1)
+        foreach_mul_(squares, hyper.beta2)
+        foreach_addcmul_(squares, grads, grads, 1 - hyper.beta2)
         if hyper.weight_decay:
             foreach_mul_(weights, 1 - hyper.lr * hyper.weight_decay)
         divisors = foreach_sqrt(squares)
-        foreach_div_(divisors, [sqrt(1 - hyper.beta2**part.step) for part in parts])
+        foreach_div_(divisors, sqrt(1 - hyper.beta2**step))
         foreach_add_(divisors, hyper.eps)
-        foreach_addcdiv_(
-            weights, means, divisors, [-hyper.lr / (1 - hyper.beta1**part.step) for part in parts]
-        )
+        foreach_addcdiv_(weights, means, divisors, -hyper.lr / (1 - hyper.beta1**step))

@@ -17,6 +17,8 @@ class Kernels:
     """A rank's work is not cut finer than this for the sake of overlap."""
     pass_elements: int = 2**24
     """Elementwise work goes over this many elements at a time."""
+    fused_adamw: bool = False
+    """Whether torch's fused AdamW treats every element alike. A CPU's rounds a tensor's last few otherwise."""
 
     def __repr__(self) -> str:
         """Ranks compare this: with other kernels they would make other plans."""
@@ -64,8 +66,7 @@ class Kernels:
         alpha: float = 1.0,
     ) -> None:
         """As `product`, where the result is known to be symmetric: the upper blocks, then their mirror."""
-        size = out.size(-1)
-        height = -(-size // (16 * self.symmetric_blocks(size, out.dtype))) * 16
+        size, height = out.size(-1), self._block_height(out)
         if height == size:
             self.product(out, left, right, addend, beta, alpha)
             return
@@ -77,3 +78,6 @@ class Kernels:
             out[:, rows, start:] = block
             if stop < size:
                 out[:, stop:, rows] = block[:, :, height:].mT
+
+    def _block_height(self, out: torch.Tensor) -> int:
+        return -(-out.size(-1) // (16 * self.symmetric_blocks(out.size(-1), out.dtype))) * 16

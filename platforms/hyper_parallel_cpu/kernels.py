@@ -17,4 +17,30 @@ class CpuKernels(Kernels):
         return dtype == torch.float32 and precision in ("none", "ieee")
 
     def symmetric_blocks(self, size: int, dtype: torch.dtype) -> int:
-        return min(8, max(1, size // (128 if dtype == torch.float32 else 256)))
+        if dtype != torch.float32:
+            return min(8, max(1, size // 256))
+        # Below this, the calls and the mirroring cost what the blocks save.
+        return min(12, size // 96) if size >= 256 else 1
+
+    def symmetric_product(
+        self,
+        out: torch.Tensor,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        addend: torch.Tensor | None = None,
+        beta: float = 0.0,
+        alpha: float = 1.0,
+    ) -> None:
+        """The BLAS writes each block in its place, one matrix at a time."""
+        size, height = out.size(-1), self._block_height(out)
+        if height == size or out.dtype != torch.float32 or torch.compiler.is_compiling():
+            return super().symmetric_product(out, left, right, addend, beta, alpha)
+        for result, rows, columns, added in zip(
+            out, left, right, out if addend is None else addend, strict=True
+        ):
+            for start in range(0, size, height):
+                stop = start + height
+                block = result[start:stop, start:]
+                part = added[start:stop, start:] if beta else block
+                torch.addmm(part, rows[start:stop], columns[:, start:], beta=beta, alpha=alpha, out=block)
+                result[stop:, start:stop] = block[:, height:].T

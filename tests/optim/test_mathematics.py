@@ -19,6 +19,8 @@ from hyper_parallel.optim import (
 )
 from hyper_parallel.optim.muon.coefficients import JORDAN, Iteration
 from hyper_parallel.platform import Kernels
+from hyper_parallel_cpu.kernels import CpuKernels
+from tests.legs import leg_platform
 from tests.optim.problems import Problem, Spec, data
 
 PRECISE = NewtonSchulz(method="standard", dtype=torch.float32)
@@ -129,6 +131,20 @@ def test_adamw_has_the_bits_of_torch():
     expected = run(torch.optim.AdamW, **options).weights()
     run(AdamW, **options).assert_equals(expected)
     run(Muon).assert_equals(expected)
+
+
+@pytest.mark.every_platform
+def test_fused_adamw_agrees_with_the_separate_kernels(monkeypatch):
+    specs = [Spec("table", (600, 500)), Spec("bias", (7,)), Spec("narrow", (9, 5), dtype=torch.bfloat16)]
+
+    def run(fused):
+        monkeypatch.setattr(leg_platform().kernels, "fused_adamw", fused)
+        with torch.profiler.profile() as profile:
+            problem = Problem(specs, None, AdamW, master_weights=True).step().step(without=["bias"]).step(2)
+        assert any("_fused_adamw" in event.name for event in profile.events()) == fused
+        return problem
+
+    run(True).assert_equals(run(False).weights(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -364,8 +380,11 @@ def test_hooks():
     assert error(update(g, hooks=hooks, newton_schulz=PRECISE), 2 * exact(g.sign().tril()) + 1) < 1e-5
 
 
-def test_symmetric_blocks_equal_a_plain_product(monkeypatch):
-    monkeypatch.setattr(Kernels, "symmetric_blocks", lambda *_: 3)
+@pytest.mark.parametrize("kind", [Kernels, CpuKernels])
+def test_symmetric_blocks_equal_a_plain_product(kind, monkeypatch):
+    monkeypatch.setattr(kind, "symmetric_blocks", lambda *_: 3)
     x, out = data("x", (2, 112, 48), 0), torch.full((2, 112, 112), torch.nan)
-    Kernels().symmetric_product(out, x, x.mT, x @ x.mT, beta=0.5, alpha=2.0)
+    kind().symmetric_product(out, x, x.mT)
+    torch.testing.assert_close(out, x @ x.mT)
+    kind().symmetric_product(out, x, x.mT, x @ x.mT, beta=0.5, alpha=2.0)
     torch.testing.assert_close(out, 2.5 * x @ x.mT)

@@ -253,6 +253,7 @@ def _adamw():
     assert_same_bits(specs, cached_mesh(2, 2), optimizer=AdamW, master_weights=True, steps=3)
 
 
+@pytest.mark.every_platform
 def test_adamw():
     run_ranks(4, _adamw)
 
