@@ -92,7 +92,8 @@ def step_adamw(
     for (group, device, _), members in alike.items():
         if not isinstance(hyper := hypers[group], AdamWHyperparameters):
             continue
-        limit, by_step = pass_elements(device), defaultdict(list)
+        limit = pass_elements(device)
+        by_step: dict[float, list[_Part]] = defaultdict(list)
         counts = [states[param.tensor]["step"] for param in members]
         foreach_add_(counts, 1)
         for param, count in zip(members, torch.stack(counts).tolist(), strict=True):
@@ -109,7 +110,7 @@ def step_adamw(
         # One count at a time: on Ascend, a foreach kernel with a list of scalars is a loop.
         for step, parts in by_step.items():
             for run in runs([part.weight.numel() for part in parts], limit):
-                _update(parts[run], hyper, step, platform_for(device).kernels.fused_adamw)
+                _update(parts[run], hyper, step, platform_for(device).kernels.use_fused_adamw)
 
 
 def _update(parts: list[_Part], hyper: AdamWHyperparameters, step: float, fused: bool) -> None:
@@ -118,9 +119,9 @@ def _update(parts: list[_Part], hyper: AdamWHyperparameters, step: float, fused:
     with updating([part.weight for part in parts], [part.master for part in parts]) as weights:
         if fused and all(tensor.is_contiguous() for tensor in (*weights, *means, *squares)):
             steps = [torch.full((), step, dtype=torch.float32, device=means[0].device)] * len(parts)
-            tensors = weights, [grad.contiguous() for grad in grads], means, squares, [], steps
+            grads = [grad.contiguous() for grad in grads]
             rates = {key: vars(hyper)[key] for key in ("lr", "beta1", "beta2", "weight_decay", "eps")}
-            fused_adamw_(*tensors, **rates, amsgrad=False, maximize=False)
+            fused_adamw_(weights, grads, means, squares, [], steps, **rates, amsgrad=False, maximize=False)
             return
         foreach_lerp_(means, grads, 1 - hyper.beta1)
         foreach_mul_(squares, hyper.beta2)

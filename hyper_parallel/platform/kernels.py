@@ -17,8 +17,8 @@ class Kernels:
     """A rank's work is not cut finer than this for the sake of overlap."""
     pass_elements: int = 2**24
     """Elementwise work goes over this many elements at a time."""
-    fused_adamw: bool = False
-    """Whether torch's fused AdamW treats every element alike. A CPU's rounds a tensor's last few otherwise."""
+    use_fused_adamw: bool = False
+    """Only where torch's kernel treats every element alike. A CPU's rounds a tensor's last few otherwise."""
 
     def __repr__(self) -> str:
         """Ranks compare this: with other kernels they would make other plans."""

@@ -18,7 +18,7 @@ _MIN_TILES = 4
 class CudaKernels(Kernels):
     """The Triton kernel is off unless HYPER_PARALLEL_CUDA_TRITON=1: it has yet to be measured on a GPU."""
 
-    fused_adamw = True
+    use_fused_adamw = True
 
     def __init__(self) -> None:
         self._triton = os.environ.get(_TRITON) == "1"

@@ -43,6 +43,7 @@ class SimCudaPlatform(_OverTheSimulator, CudaPlatform):
     def __init__(self) -> None:
         super().__init__(CudaRuntime())
         self._refusal = refuse_as_cuda
+        self.kernels.use_fused_adamw = False  # The CPU's kernel would run.
 
 
 class SimAscendPlatform(_OverTheSimulator, AscendPlatform):

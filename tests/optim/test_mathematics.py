@@ -138,7 +138,7 @@ def test_fused_adamw_agrees_with_the_separate_kernels(monkeypatch):
     specs = [Spec("table", (600, 500)), Spec("bias", (7,)), Spec("narrow", (9, 5), dtype=torch.bfloat16)]
 
     def run(fused):
-        monkeypatch.setattr(leg_platform().kernels, "fused_adamw", fused)
+        monkeypatch.setattr(leg_platform().kernels, "use_fused_adamw", fused)
         with torch.profiler.profile() as profile:
             problem = Problem(specs, None, AdamW, master_weights=True).step().step(without=["bias"]).step(2)
         assert any("_fused_adamw" in event.name for event in profile.events()) == fused
