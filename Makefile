@@ -18,7 +18,7 @@ endif
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu test-torch-npu test-triton lint-workflows
+.PHONY: demo test lint bench gpu test-torch-npu test-triton test-slow test-second-device test-cluster lint-workflows
 .NOTPARALLEL:
 
 # Train a small model on 2 ranks. On a host with one GPU they share it.
@@ -28,6 +28,9 @@ demo: $(RUNTIME)
 # PLATFORM is cpu, sim, cuda or ascend. The last two are simulated where there is no such hardware.
 test: $(DEV)
 	$(RUN) -m pytest --platform=$(PLATFORM) $(ARGS)
+
+test-slow: $(DEV)
+	$(RUN) -m pytest --slow $(ARGS)
 
 lint: $(DEV)
 	$(RUN) -m ruff check .
@@ -52,6 +55,17 @@ test-torch-npu: .venv-torch-npu/.ready
 
 test-triton: .venv-triton/.ready
 	.venv-triton/bin/python -m pytest tests/optim/test_triton*.py $(ARGS)
+
+# Jobs of several torchrun agents, whose workers and hosts fail.
+test-cluster: $(DEV)
+	$(RUN) -m pytest tests/cluster/failing_jobs.py $(ARGS)
+
+# Needs a C++ compiler.
+test-second-device: build/second_device/libsecond_device.so
+	PYTHONPATH="$(CURDIR)/$(<D):$${PYTHONPATH:-$(CURDIR)}" $(RUN) -m pytest --platform=second tests/second_device/on_the_device.py $(ARGS)
+
+build/second_device/libsecond_device.so: tests/second_device/device.cpp $(DEV)
+	$(RUN) -m tests.second_device.build $(@D)
 
 lint-workflows:
 	@command -v actionlint >/dev/null || test -x .venv-actionlint/bin/actionlint || \

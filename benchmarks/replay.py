@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks import replay_start
 from benchmarks.harness import Row, peak_bytes, run
 from hyper_parallel.platform import Handle
 from hyper_parallel.platform.coalesced import CoalescingCollectives
@@ -94,7 +95,7 @@ def start_trainer(config: Config, job: Job) -> Trainer:
     source = open_model(config.model)
     corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda _: None)
     trainer = Trainer(config, source, corpus, job)
-    fill(trainer.model, source.weights(trainer.model, config.seed, lambda _: None), source.name)
+    fill(trainer.model, source.weights(trainer.model, config.seed, None, lambda _: None), source.name)
     return trainer
 
 
@@ -170,6 +171,22 @@ def _fake_job_rows() -> Iterator[Row]:
         yield Row(f"{name}: start-up", its_first / first, f"{its_first:.2f} / {first:.2f} s, with one step")
         yield Row(f"{name}: step", its_step / step, f"{its_step * 1e3:.0f} / {step * 1e3:.0f} ms")
     yield Row("8B on meta, 32 x 32: seconds", _shard_at_full_size(32, 32), "mesh, model, sharding, optimizer")
+    yield from _start_and_save_rows(1024)
+
+
+def _start_and_save_rows(ranks: int) -> Iterator[Row]:
+    """Of the 8B model at its full size, sharded over all ranks."""
+    with tempfile.TemporaryDirectory() as cache_dir, fake_job(1, ranks) as job:
+        config = load_config(LLAMA_8B, [f"parallel.shard={ranks}", f"data.cache_dir={cache_dir}"], ranks)
+        source = open_model(config.model)
+        corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda _: None)
+        state = Trainer(config, source, corpus, job).state()
+        with torch.no_grad():
+            for tensor in state.values():
+                tensor.zero_()
+        yield from replay_start.save_rows(state, ranks)
+    yield from replay_start.weight_rows(source.construct)
+    yield from replay_start.socket_rows(ranks)
 
 
 if __name__ == "__main__":

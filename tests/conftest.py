@@ -1,4 +1,7 @@
-"""The cpu leg runs every test. Each other leg runs those marked `every_platform`, under its checks."""
+"""The cpu leg runs every test, in two parts: the quick ones, and with `--slow` those marked `slow`.
+
+Each other leg runs those marked `every_platform`, under its checks.
+"""
 
 import os
 
@@ -10,6 +13,7 @@ from tests.legs import VARIABLE, leg_platform, platform_of_leg
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help=f"cpu, sim, cuda or ascend (default: ${VARIABLE}, else cpu)")
+    parser.addoption("--slow", action="store_true", help="run the slow tests, in place of the quick ones")
     parser.addoption("--need-hardware", action="store_true", help="fail rather than simulate the platform")
 
 
@@ -24,10 +28,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if leg_platform().name != "cpu":
-        others = [item for item in items if not item.get_closest_marker("every_platform")]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item.get_closest_marker("every_platform")]
+    def is_wanted(item):
+        if leg_platform().name != "cpu":
+            return bool(item.get_closest_marker("every_platform"))
+        return bool(item.get_closest_marker("slow")) == config.getoption("--slow")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.hookimpl(wrapper=True)

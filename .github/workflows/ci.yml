@@ -28,6 +28,9 @@ jobs:
           - test PLATFORM=sim
           - test PLATFORM=cuda
           - test PLATFORM=ascend
+          - test-slow
+          - test-cluster
+          - test-second-device
           - test-torch-npu
           - test-triton
     steps:
@@ -62,6 +65,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: echo "torch==${{ matrix.torch }}" > constraints.txt
       - run: make test PLATFORM=cpu
+      - run: make test-slow
       - run: make test PLATFORM=sim
 
   # The two jobs below run only once the repository variable says that such a runner exists,

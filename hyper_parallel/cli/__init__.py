@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from hyper_parallel import __version__
 from hyper_parallel.cli.failures import report_failure
 from hyper_parallel.cli.launch import die_with_launcher
+from hyper_parallel.distributed.slurm import adopt_slurm_task
 
 __all__ = ["main"]
 
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
+        adopt_slurm_task()
         die_with_launcher()
         args = _parse(words)
         return args.run(args)

@@ -11,12 +11,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from hyper_parallel import __version__
 from hyper_parallel.cli.check_bandwidth import Bandwidth, measure_bandwidth
+from hyper_parallel.cli.check_speed import Speed, measure_speed
 from hyper_parallel.cli.check_training import training_checks
 from hyper_parallel.cli.launch import add_nproc_argument, launch, positive_int, should_launch, world_size
 from hyper_parallel.distributed.agreement import Agreement
@@ -28,7 +30,7 @@ _FORMAT = 1
 
 @dataclass
 class Report:
-    """What `--json` prints. `error` is why the checks could not run, or could not go on."""
+    """The file, and what `--json` prints. `error` is why the checks could not run, or go on."""
 
     format: int = _FORMAT
     ok: bool = False
@@ -39,6 +41,7 @@ class Report:
     ranks: list[dict[str, str]] = field(default_factory=list)
     checks: list[Outcome] = field(default_factory=list)
     bandwidth: list[Bandwidth] = field(default_factory=list)
+    speed: Speed | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--platform", metavar="P", help="cuda, ascend, cpu, sim or a plug-in (default: the accelerator here)"
     )
     add_nproc_argument(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object, for a bug report")
+    parser.add_argument("--json", action="store_true", help="print the report, and nothing else")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default=Path("hyper-parallel-check.json"),
+        metavar="FILE",
+        help="where to write the file for a bug report (default: %(default)s)",
+    )
     parser.add_argument(
         "--timeout",
         type=positive_int,
@@ -65,11 +75,9 @@ def run(args: argparse.Namespace) -> int:
         with _stdout_to_stderr() if args.json else nullcontext():
             _check(platform, report, args.timeout, _Text(silent=args.json or not _is_first_rank()))
     except Exception as error:
-        if args.json and _is_first_rank():
-            _print_json(replace(report, error=str(error)))
+        _publish(replace(report, error=str(error)), args)
         raise
-    if args.json and _is_first_rank():
-        _print_json(report)
+    _publish(report, args)
     if not report.ok:
         # The launcher ends all ranks once one fails, and rank 0 has to finish printing first.
         Agreement([_world()], "check").meet("the end of the check")
@@ -98,6 +106,9 @@ def _check(platform: Platform, report: Report, timeout: int, text: _Text) -> Non
     if report.world_size > 1 and not any(outcome.error for outcome in report.checks):
         report.bandwidth = measure_bandwidth(platform, _world())
         text.bandwidth(report.bandwidth)
+    if not any(outcome.error for outcome in report.checks):
+        report.speed = measure_speed(platform, mesh, Agreement([_world()], "check"))
+        text.speed(report.speed)
     failed = sum(outcome.error is not None for outcome in report.checks)
     report.ok = not failed
     text.line(
@@ -148,6 +159,15 @@ class _Text:
         for result in results:
             self.line(f"  {result.collective:<15}{result.bus_gb_per_s:8.2f} GB/s")
 
+    def speed(self, speed: Speed) -> None:
+        self.line(f"forward and backward of {speed.workload}:")
+        self.line(f"  {'hyper-parallel':<15}{speed.seconds * 1e3:8.1f} ms")
+        self.line(
+            f"  {'FSDP2':<15}{speed.fsdp2_seconds * 1e3:8.1f} ms"
+            if speed.fsdp2_seconds
+            else f"  {speed.error}"
+        )
+
 
 def _same_versions(ranks: list[dict[str, str]]) -> Outcome:
     name = "versions: the same on every rank"
@@ -178,8 +198,16 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _print_json(report: Report) -> None:
-    print(json.dumps(asdict(report), indent=2), flush=True)
+def _publish(report: Report, args: argparse.Namespace) -> None:
+    if not _is_first_rank():
+        return
+    text = json.dumps(asdict(report), indent=2)
+    try:
+        args.report.write_text(text + "\n")
+        print(text if args.json else f"Wrote {args.report}. Attach it to a bug report.", flush=True)
+    except OSError as error:
+        print(text, flush=True)
+        print(f"Cannot write {args.report}: {error.strerror}. Choose another with --report.", file=sys.stderr)
 
 
 def _is_first_rank() -> bool:

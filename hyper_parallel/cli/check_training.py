@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,8 +13,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from hyper_parallel import fully_shard
-from hyper_parallel.optim import Muon
+from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, clip_grad_norm_, fully_shard
+from hyper_parallel.cli.check_checkpoint import check_checkpoint
+from hyper_parallel.optim import Muon, muon_param_groups
 from hyper_parallel.platform import Platform
 from hyper_parallel.platform.contract.expect import expect
 
@@ -31,12 +33,16 @@ def training_checks(platform: Platform, mesh: DeviceMesh, timeout: float) -> dic
     if mesh.size() >= 4 and mesh.size() % 2 == 0:
         meshes.append(platform.init_mesh(replicate=2, timeout=timeout))
     return {
-        f"{name}: {_STEPS} steps on a {layout.size(0)} x {layout.size(1)} mesh match one process": partial(
+        f"{name}: {_STEPS} steps on a {layout.size(0)} x {layout.size(1)} mesh match {reference}": partial(
             check, platform, layout
         )
         for layout in meshes
-        for name, check in (("HSDP", _check_hsdp), ("Muon", _check_muon))
-    }
+        for name, reference, check in (
+            ("HSDP", "one process", _check_hsdp),
+            ("Muon", "one process", _check_muon),
+            ("offload", "those without it", _check_offload),
+        )
+    } | {"checkpoint: written and read back": partial(check_checkpoint, platform)}
 
 
 def _check_hsdp(platform: Platform, mesh: DeviceMesh) -> None:
@@ -77,15 +83,45 @@ def _check_muon(platform: Platform, mesh: DeviceMesh) -> None:
     _expect_small(errors, _UPDATE_TOLERANCE)
 
 
-def _models(platform: Platform, mesh: DeviceMesh) -> tuple[nn.Module, nn.Module]:
+def _check_offload(platform: Platform, mesh: DeviceMesh) -> None:
+    """Beside shards that stay on the device. With bf16, the copies between the two also cast."""
+    policy, updates = MixedPrecisionPolicy(torch.bfloat16, torch.float32), []
+    batch = torch.randn(4, _WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()), device="cpu")
+    for options in ({}, {"offload_policy": CPUOffloadPolicy()}):
+        whole, model = _models(platform, mesh, mp_policy=policy, **options)
+        optimizer = Muon(muon_param_groups(model), lr=0.02, adamw_eps=1e-3)
+        for _ in range(_STEPS):
+            model(batch.to(platform.device)).float().square().mean().backward()
+            clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+        pairs = zip(model.parameters(), whole.parameters(), strict=True)
+        updates.append([_gathered(after, platform) - before.detach() for after, before in pairs])
+    errors = {
+        f"the update of {name}": float((actual - expected).norm() / expected.norm())
+        for (name, _), expected, actual in zip(whole.named_parameters(), *updates, strict=True)
+    }
+    _expect_small(errors, _UPDATE_TOLERANCE)
+
+
+@torch.no_grad()
+def _gathered(shard: torch.Tensor, platform: Platform) -> torch.Tensor:
+    assert isinstance(shard, DTensor)
+    local, mesh = shard.to_local().to(platform.device), shard.device_mesh
+    return DTensor.from_local(
+        local, mesh, shard.placements, shape=shard.shape, stride=shard.stride()
+    ).full_tensor()
+
+
+def _models(platform: Platform, mesh: DeviceMesh, **options: Any) -> tuple[nn.Module, nn.Module]:
     torch.manual_seed(0)
     # 67 rows divide evenly among no usual number of ranks.
     blocks = [nn.Sequential(nn.Linear(_WIDTH, 67), nn.Tanh(), nn.Linear(67, _WIDTH)) for _ in range(3)]
     whole = nn.Sequential(*blocks, nn.Linear(_WIDTH, 5)).to(platform.device)
     sharded = copy.deepcopy(whole)
     for block in list(sharded)[:-1]:
-        fully_shard(block, mesh=mesh)
-    fully_shard(sharded, mesh=mesh)
+        fully_shard(block, mesh=mesh, **options)
+    fully_shard(sharded, mesh=mesh, **options)
     return whole, sharded
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from hyper_parallel.cli.launch import is_rank
 from hyper_parallel.distributed.host import PeerLost
+from hyper_parallel.distributed.sockets import MORE_DESCRIPTORS, CannotJoin
 from hyper_parallel.platform import PlatformUnavailable
 from hyper_parallel.train.errors import ConfigError, TrainError
 
@@ -34,7 +36,9 @@ def report_failure(error: Exception) -> int:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, (TrainError, PlatformUnavailable, PeerLost)):
+    if os.strerror(errno.EMFILE) in "".join(traceback.format_exception(error)):
+        return f"error: This process has reached its limit on open files. {MORE_DESCRIPTORS}"
+    if isinstance(error, (TrainError, PlatformUnavailable, PeerLost, CannotJoin)):
         return f"error: {error}"
     return "".join(traceback.format_exception(error)).rstrip()
 

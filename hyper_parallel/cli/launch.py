@@ -35,7 +35,7 @@ def positive_int(text: str) -> int:
 
 
 def is_rank() -> bool:
-    """Whether a launcher, ours or torchrun, started this process."""
+    """Whether a launcher, ours, torchrun or srun, started this process."""
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -74,7 +74,7 @@ def launch(args: argparse.Namespace) -> int:
             local_addr="127.0.0.1",
             max_restarts=0,
             logs_specs=DefaultLogsSpecs(log_dir),
-            signals_to_handle="SIGTERM,SIGINT,SIGQUIT" + ("" if under_nohup else ",SIGHUP"),
+            signals_to_handle="SIGTERM,SIGINT,SIGQUIT,SIGUSR1" + ("" if under_nohup else ",SIGHUP"),
         )
         # The launcher fills in ${local_rank} and reads $$ as $.
         words = [word.replace("$", "$$") for word in args.argv]

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = config_from(args, world_size(args))
     platform = get_platform(config.platform)
+    config.parallel.check_fits(platform)
     find_sources(config.data.path)
     find_sources(config.data.validation_path, "data.validation_path")
     if os.environ.get("RANK", "0") == "0":

@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel._torch_compat import group_timeout, registered_store
+from hyper_parallel.distributed.attempt import attempt_store
 from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.distributed.local_link import local_link
+from hyper_parallel.distributed.sockets import sparse_gloo
 
 # gloo's receiver must know a message's size, so each starts with one frame that holds its length.
 _FRAME_BYTES = 512
@@ -86,12 +88,13 @@ class _Route:
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self._ranks, self._local = dist.get_process_group_ranks(group), local_link()
         self._name = zlib.crc32(group.group_name.encode())
-        # Built on the group's own store, it needs no other rank and no name that all ranks must count alike.
-        store = dist.PrefixStore(f"hyper_parallel/host/{self._local.attempt}", group.get_group_store())
-        self._gloo: Any = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+        self._store = attempt_store(group, timeout)
+        self._local.publish(self._store)
+        store = dist.PrefixStore(f"host/{group.group_name}/{self._ranks[0]}", self._store)
+        self._gloo: Any = sparse_gloo(store, group.rank(), group.size(), timeout)
 
     def send(self, peer: int, topic: int, message: bytes, timeout: timedelta) -> list[dist.Work]:
-        if self._local.reaches(self._ranks[peer], timeout):
+        if self._local.reaches(self._ranks[peer], self._store, timeout):
             self._local.send(self._ranks[peer], topic ^ self._name, message, timeout)
             return []
         framed = bytearray(len(message).to_bytes(_LENGTH_BYTES, "little") + message).ljust(_FRAME_BYTES)
@@ -99,7 +102,7 @@ class _Route:
         return [self._gloo.send([torch.frombuffer(part, dtype=torch.uint8)], peer, topic) for part in parts]
 
     def receive(self, peer: int, topic: int, timeout: timedelta) -> bytes:
-        if self._local.reaches(self._ranks[peer], timeout):
+        if self._local.reaches(self._ranks[peer], self._store, timeout):
             return self._local.receive(
                 self._local.expect(self._ranks[peer], topic ^ self._name), timeout
             ).body

@@ -16,12 +16,12 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from hyper_parallel.distributed.lifetime import owned_by
+from hyper_parallel.distributed.sockets import network_identity
 
 _HEADER = struct.Struct("<IIQI?")  # sender, topic, number, length, whether a file comes with it
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
@@ -53,31 +53,31 @@ def local_link() -> LocalLink:
     """This process's link, for the job that it is in."""
     world = dist.group.WORLD
     assert world is not None
-    return owned_by(world, LocalLink, lambda: LocalLink(world.rank(), world.get_group_store()))
+    return owned_by(world, LocalLink, lambda: LocalLink(world.rank()))
 
 
 class LocalLink:
     """Failures raise `RuntimeError`, as gloo's do."""
 
-    def __init__(self, rank: int, store: dist.Store) -> None:
-        # A launcher keeps its store through restarts, and with it the addresses of dead processes.
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self.attempt = f"{restarts}/{store.add(f'hyper_parallel/joined/{restarts}/{rank}', 1)}"
-        self._rank, self._store = rank, dist.PrefixStore(f"hyper_parallel/local/{self.attempt}", store)
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
         self._addresses: dict[int, str | None] = {}
         self._outgoing: dict[int, socket.socket] = {}
         self._incoming: dict[int, _Incoming] = {}
         self._inbox: dict[Ticket, Message] = {}
         self._sent, self._expected = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
         self._gone: set[int | None] = set()
-        self._host, address = _host_identity(), f"hyper_parallel-{secrets.token_hex(16)}"
+        self._host, self._address = _host_identity(), f"hyper_parallel-{secrets.token_hex(16)}"
         if self._host:
             self._listener = socket.socket(socket.AF_UNIX)
-            self._listener.bind(f"\0{address}")
+            self._listener.bind(f"\0{self._address}")
             self._listener.listen(socket.SOMAXCONN)
             self._poller = select.poll()
             self._poller.register(self._listener, select.POLLIN)
-        self._store.set(str(rank), f"{self._host} {address}")
+
+    def publish(self, store: dist.Store) -> None:
+        """Tell the other users of `store` where this rank listens."""
+        store.set(f"local/{self._rank}", f"{self._host} {self._address}")
 
     def close(self) -> None:
         unread = [message.file for message in self._inbox.values() if message.file is not None]
@@ -89,11 +89,11 @@ class LocalLink:
         for file in unread:
             os.close(file)
 
-    def reaches(self, peer: int, timeout: timedelta) -> bool:
+    def reaches(self, peer: int, store: dist.Store, timeout: timedelta) -> bool:
         """Whether `peer` is on this host. Both ends give the same answer."""
         if peer not in self._addresses:
-            self._store.wait([str(peer)], timeout)
-            host, address = self._store.get(str(peer)).decode().split(" ")
+            store.wait([f"local/{peer}"], timeout)
+            host, address = store.get(f"local/{peer}").decode().split(" ")
             self._addresses[peer] = f"\0{address}" if host and host == self._host else None
         return self._addresses[peer] is not None
 
@@ -182,8 +182,5 @@ class LocalLink:
 
 def _host_identity() -> str:
     """Equal for processes that can reach each other's sockets. Empty where this link is not available."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{socket.gethostname()}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
-    except OSError:
-        return ""
+    network = network_identity()
+    return network and f"{network}/{socket.gethostname()}/{os.geteuid()}"

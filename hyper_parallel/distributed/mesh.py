@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from math import prod
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_parallel._torch_compat import group_timeout as group_timeout
+from hyper_parallel.distributed import sockets
 from hyper_parallel.distributed.join import join_job
 
 _LONGEST_TIMEOUT = 2_000_000
@@ -63,10 +65,11 @@ def checked_timeout(timeout: float | timedelta) -> timedelta:
 def make_mesh(backend: str, device_type: str, axes: dict[str, int], timeout: timedelta) -> DeviceMesh:
     """Make the default process group, unless the user has, and then the mesh."""
     joining = not dist.is_initialized()
-    if joining:
-        join_job(backend, timeout)
-        _agree_on(axes)
-    mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    with sockets.connecting_at_first_use(prod(axes.values()) > sockets.MOST_RANKS_FULLY_CONNECTED):
+        if joining:
+            join_job(backend, timeout)
+            _agree_on(axes)
+        mesh = init_device_mesh(device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     for group in mesh.get_all_groups():
         if dist.get_backend(group) != "fake":
             group.set_timeout(timeout)

@@ -17,7 +17,7 @@ from hyper_parallel._torch_compat import (
     foreach_norm,
     local_tensor,
 )
-from hyper_parallel.optim.elementwise import arithmetic_dtype, cut
+from hyper_parallel.optim.elementwise import arithmetic_dtype, cut, upload
 from hyper_parallel.optim.params import settle_gradient, work_device
 from hyper_parallel.platform.lookup import platform_for
 
@@ -103,7 +103,7 @@ def local_norms(
         else:
             values = foreach_norm(alike, order, dtype=dtype)
         if alike[0].device != device:
-            values = torch.stack(values).to(device).unbind()
+            values = upload(torch.stack(values), device).unbind()
         norms.update(zip(map(id, alike), values, strict=True))
     zero = torch.zeros((), device=device)
     return torch.stack([norms.get(id(tensor), zero) for tensor in tensors])

@@ -10,6 +10,7 @@ import torch
 from hyper_parallel._torch_compat import foreach_copy_
 from hyper_parallel.layout import Block
 from hyper_parallel.platform import Kernels
+from hyper_parallel.platform.lookup import platform_for
 
 PASS_BYTES_PER_ELEMENT = 16
 """The most that a pass allocates for each of its elements."""
@@ -41,6 +42,15 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
             start, total = index, 0
         total += size
     yield slice(start, len(sizes))
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host, through pinned memory, so that the copy does not wait for the device's queue."""
+    if tensor.device == device:
+        return tensor
+    pinned = platform_for(device).capabilities.pinned_memory
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned).copy_(tensor)
+    return staged.to(device, non_blocking=True)
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

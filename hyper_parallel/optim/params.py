@@ -92,6 +92,7 @@ class Param:
         self.tensor, self.name, self.group, self.view = tensor, name, group, view
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, local_tensor(tensor).device
         self.work_device = work_device(tensor)
+        self.is_offloaded = self.device != self.work_device or local_tensor(tensor).is_pinned()
         self.mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
         self.placements = tensor.placements if isinstance(tensor, DTensor) else ()
         self.here = self.mesh is None or self.mesh.get_coordinate() is not None

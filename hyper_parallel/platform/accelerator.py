@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -35,7 +36,10 @@ class AcceleratorPlatform(Platform):
 
     def too_few_devices(self, count: int, ranks: int) -> str:
         """What to tell a user who starts more ranks on a host than it has devices."""
-        return f"{ranks} processes need a {self.name} device each, but this host shows {count}. Start fewer."
+        fix = "Start fewer."
+        if "SLURM_PROCID" in os.environ:
+            fix = "Start fewer, or ask SLURM for devices by the node and not by the task."
+        return f"{ranks} processes need a {self.name} device each, but this host shows {count}. {fix}"
 
     def new_stream(self) -> Stream:
         return self.module.Stream()

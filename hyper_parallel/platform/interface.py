@@ -11,9 +11,11 @@ from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.distributed.mesh import checked_timeout, make_mesh, mesh_axes
+from hyper_parallel.distributed.slurm import adopt_slurm_task
 from hyper_parallel.platform.capabilities import Capabilities
 from hyper_parallel.platform.collectives import Collectives
 from hyper_parallel.platform.kernels import Kernels
@@ -144,9 +146,11 @@ class Platform(ABC):
         """Set the device, join the job and return a (replicate, shard) mesh.
 
         Giving `tensor` adds a third axis. `shard`, or else `replicate`, takes the ranks that are left.
-        Without a launcher the job is this one process. A rank gives up on others after `timeout` seconds.
+        Without torchrun or srun the job is this process. A rank gives up on others after `timeout` seconds.
         """
         timeout = checked_timeout(timeout)
+        if not dist.is_initialized():
+            adopt_slurm_task()
         axes = mesh_axes(replicate, shard, tensor)
         self.set_device(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         mesh = make_mesh(self.process_group_backend, self.device.type, axes, timeout)

@@ -7,3 +7,7 @@ class TrainError(Exception):
 
 class ConfigError(TrainError):
     """A config that cannot be read, or whose values do not fit each other, the model or the job."""
+
+
+class Diverged(TrainError):
+    """A loss or gradient is not finite. All ranks find that in the same step."""

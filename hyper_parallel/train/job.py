@@ -49,10 +49,30 @@ class Job:
         result = self.on_every_rank(action if self.is_main else lambda: None)
         return self.agreement.meet("the trainer", [result] if self.is_main else [], lambda a, b: a or b)[0]
 
-    def sum_over_data(self, value: torch.Tensor) -> float:
-        """The sum of an fp32 scalar over the ranks that see different data."""
-        total = value.detach().reshape(1).clone()
+    def sum_over_data(self, value: torch.Tensor) -> torch.Tensor:
+        """The sum of an fp32 tensor over the ranks that see different data."""
+        total = value.detach().clone()
         for axis in ("shard", "replicate"):
             if (group := self.mesh.get_group(axis)).size() > 1:
-                self.platform.collectives.all_reduce(total, group).wait()
-        return total.item()
+                self.platform.collectives.all_reduce(total.view(-1), group).wait()
+        return total
+
+    def broadcast(self, flat: torch.Tensor, rank: int) -> None:
+        """From `rank` to all, along one axis of the mesh after the other, so that it needs no new group."""
+        source, here = ((self.mesh.mesh == at).nonzero()[0].tolist() for at in (rank, self.rank))
+        for axis, group in enumerate(self.mesh.get_all_groups()):
+            if group.size() > 1 and flat.numel() and here[axis + 1 :] == source[axis + 1 :]:
+                self.platform.collectives.broadcast(flat, source[axis], group).wait()
+
+    def read_later(self, values: torch.Tensor) -> Callable[[], list[float]]:
+        """Start a download. Its result waits for that alone, and not for what has been queued since."""
+        pinned = self.platform.capabilities.pinned_memory
+        on_host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=pinned)
+        on_host.copy_(values, non_blocking=True)
+        arrived = self.platform.current_stream().record_event()
+
+        def read() -> list[float]:
+            arrived.synchronize()
+            return on_host.tolist()
+
+        return read

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
+from hyper_parallel.distributed.lifeline import Lifeline
 from hyper_parallel.platform import Platform
-from hyper_parallel.train.checkpoint.store import Checkpoints
+from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
-from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.errors import Diverged, TrainError
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.run_folder import RunFolder
@@ -19,12 +21,14 @@ from hyper_parallel.train.signals import StopRequest
 from hyper_parallel.train.start import start_or_resume
 from hyper_parallel.train.trainer import Trainer
 from hyper_parallel.train.watch.display import Display
+from hyper_parallel.train.watch.metrics import StepMetrics
 from hyper_parallel.train.watch.monitor import Monitor
 
 
 def train(config: Config, platform: Platform) -> int | None:
     """Every rank calls this, with a config fitted to the job. Returns the signal that stopped it, if any."""
     display, folder, parallel = Display(), RunFolder(Path(config.output_dir or "")), config.parallel
+    parallel.check_fits(platform)
     version, source = folder.version_begun_with(), open_model(config.model)
     for note in source.check_config(config.data.seq_len):
         display.say(note)
@@ -33,13 +37,14 @@ def train(config: Config, platform: Platform) -> int | None:
     mesh = platform.init_mesh(parallel.replicate, parallel.shard, parallel.tensor, timeout=parallel.timeout)
     job = Job(platform, mesh)
     _check_same_config(config, job)
-    with platform.checking(), ExitStack() as lock:
+    with Lifeline(timedelta(seconds=parallel.timeout)), platform.checking(), ExitStack() as lock:
         trainer = Trainer(config, source, corpus, job, version)
         job.on_main(lambda: lock.enter_context(folder.claimed()))
         display.say(_summary(trainer))
-        checkpoints = start_or_resume(trainer, folder, display.say)
+        saver = start_or_resume(trainer, folder, display.say)
         monitor = Monitor(config.log, folder, display, job, config.train.steps)
-        stop_signal = _run_steps(trainer, checkpoints, monitor)
+        with closing(saver):
+            stop_signal = _run_steps(trainer, saver, monitor)
         monitor.draw_curve()
         if stop_signal:
             display.say(f"Stopped and saved at step {trainer.progress.step}. The same command resumes.")
@@ -52,24 +57,34 @@ def train(config: Config, platform: Platform) -> int | None:
     return stop_signal
 
 
-def _run_steps(trainer: Trainer, checkpoints: Checkpoints, monitor: Monitor) -> int | None:
+def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
     config, steps = trainer.config, trainer.config.train.steps
-    validates = config.validation.every and len(trainer.corpus.validation)
     if trainer.progress.step >= steps:
         return None
     with StopRequest(trainer.job) as stop, monitor.watching(trainer.progress.step):
         for step in range(trainer.progress.step + 1, steps + 1):
-            with monitor.profiling(step):
-                metrics = trainer.step()
-            if validates and (step == steps or _due(step, config.validation.every)):
-                metrics = replace(metrics, val_loss=trainer.validation_loss())
-            monitor.record(metrics)
-            if stop.agreed() or step == steps or _due(step, config.checkpoint.every):
+            try:
+                monitor.record(_step_and_validate(trainer, monitor, step))
+            except Diverged:
+                saver.finish()
+                raise
+            saver.advance()
+            is_last = bool(stop.agreed()) or step == steps
+            if is_last or _due(step, config.checkpoint.every):
                 monitor.flush()
-                checkpoints.save(trainer.state(), trainer.progress)
-            if stop.signal:
+                saver.save(trainer.state(), trainer.progress, config.checkpoint.background and not is_last)
+            if is_last:
                 break
         return stop.signal or stop.agreed()
+
+
+def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMetrics:
+    with monitor.profiling(step):
+        metrics = trainer.step()
+    every, is_last = trainer.config.validation.every, step == trainer.config.train.steps
+    if every and len(trainer.corpus.validation) and (is_last or _due(step, every)):
+        return replace(metrics, val_loss=trainer.validation_loss())
+    return metrics
 
 
 def _due(step: int, every: int) -> bool:

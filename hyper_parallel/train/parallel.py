@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from hyper_parallel.platform import Capabilities
+from hyper_parallel.platform import Capabilities, Platform
 from hyper_parallel.train.config_section import Count, Positive, Section, Size
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.source import ModelSource
@@ -43,6 +43,13 @@ class ParallelConfig(Section):
     """Keep sharded weights, gradients and optimizer state in host memory."""
     timeout: Positive = 600.0
     """Seconds that a rank waits for the others before it gives up."""
+
+    def check_fits(self, platform: Platform) -> None:
+        if self.compile and not platform.capabilities.compile:
+            raise ConfigError(
+                f"parallel.compile needs a compiler, and the platform {platform.name} has none here. "
+                "Set parallel.compile=false."
+            )
 
 
 class PrecisionConfig(Section):

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as a request to stop after this step."""
+"""Ctrl-C, or the signal of a scheduler or a lost terminal, as a request to stop after this step."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from hyper_parallel.train.job import Job
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # Schedulers and launchers may each pass one signal on, so two close together count as one.
 _SECONDS_APART = 1.0
 
@@ -28,7 +28,9 @@ class StopRequest:
 
     def __enter__(self) -> StopRequest:
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            wanted = [number for number in _SIGNALS if number != signal.SIGHUP or not under_nohup]
+            self._before = {number: signal.signal(number, self._note) for number in wanted}
         return self
 
     def __exit__(self, *exception: object) -> None:

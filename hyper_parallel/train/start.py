@@ -7,6 +7,7 @@ from functools import partial
 
 from hyper_parallel.train.checkpoint.changes import compare
 from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts
+from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.checkpoint.store import Checkpoints
 from hyper_parallel.train.config.load import dump_config
 from hyper_parallel.train.config.schema import Config
@@ -18,18 +19,19 @@ from hyper_parallel.train.trainer import Trainer
 from hyper_parallel.train.watch.metrics import rewind_metrics
 
 
-def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Checkpoints:
+def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Saver:
     """Nothing in the folder changes until every check has passed and the state is loaded."""
     config, source, job = trainer.config, trainer.source, trainer.job
     job.on_every_rank(partial(_check_shared, folder))
     facts = _run_facts(trainer)
     if job.agreement.two_that_differ("the check of the data", facts.data):
         raise TrainError("The ranks read different training data. Give every host the same files.")
-    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint, facts, job)
+    checkpoints = Checkpoints(folder.checkpoints, job)
+    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
     newest = checkpoints.newest(say)
     if newest is None:
         job.on_every_rank(
-            lambda: fill(trainer.model, source.weights(trainer.model, config.seed, say), source.name)
+            lambda: fill(trainer.model, source.weights(trainer.model, config.seed, job, say), source.name)
         )
     else:
         manifest = Manifest.read(newest)
@@ -41,7 +43,7 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
                 f"This run is already at step {manifest.progress.step}, so there is nothing to train. "
                 "Raise train.steps to go on, or choose another output_dir to start again."
             )
-            return checkpoints
+            return saver
         say(f"Resuming from step {manifest.progress.step}." + "".join(f" {note}." for note in notes))
 
     def prepare_folder() -> None:
@@ -54,7 +56,7 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
                 folder.write_model_files(partial(source.describe, trainer.model, config.data.seq_len))
 
     job.on_main(prepare_folder)
-    return checkpoints
+    return saver
 
 
 def _run_facts(trainer: Trainer) -> RunFacts:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from hyper_parallel import clip_grad_norm_
 from hyper_parallel.train.checkpoint.manifest import Progress
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
-from hyper_parallel.train.data.sequences import IGNORED, Batch, Sequences, Span
-from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.data.loader import GlobalBatch, Loader
+from hyper_parallel.train.data.sequences import IGNORED, Batch
+from hyper_parallel.train.errors import Diverged, TrainError
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.weights import allocate, build_on_meta
@@ -37,7 +37,7 @@ class Trainer:
         self.version = version
         self.config, self.source, self.corpus, self.job = config, source, corpus, job
         self._device, threshold = job.platform.device, config.optimizer.qk_clip
-        self._micro_batch_size = config.train.micro_batch_size or 1
+        self._loader = Loader(corpus, job, config.train.global_batch_size, config.train.micro_batch_size or 1)
         self.policy = config.precision.policy(job.platform.capabilities)
         seed_generators(config.seed)
         self.model: Any = build_on_meta(source.construct)
@@ -53,15 +53,17 @@ class Trainer:
         self.progress = Progress()
 
     def step(self) -> StepMetrics:
-        """Train on the next global batch. A loss that is not finite raises before any weight moves."""
+        """Train on the next global batch. It raises `Diverged` if the loss is not finite.
+
+        The host waits once, for the end of the backward pass, and with the update queued behind that.
+        """
         started, config, job, step = time.perf_counter(), self.config, self.job, self.progress.step + 1
         seed_generators(config.seed, "step", step, job.data_rank)
-        spans = self.corpus.spans_at(self.progress.sequences, config.train.global_batch_size)
+        batch = self._loader.training(self.progress.sequences)
         self.model.train()
-        loss = self._accumulate_gradients(spans)
+        loss = job.sum_over_data(self._accumulate_gradients(batch))
         norm = clip_grad_norm_(self._parameters.values(), config.train.max_grad_norm or math.inf)
-        mean_loss, grad_norm = job.sum_over_data(loss), norm.item()
-        check_finite(step, {"loss": mean_loss, "gradient norm": grad_norm})
+        read = job.read_later(torch.stack([loss, norm.to(loss)]))
 
         factor = config.schedule.factor(step, config.train.steps)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
@@ -69,11 +71,12 @@ class Trainer:
         extras: dict[str, Any] = {"qk_logits": self._qk_logits.take()} if self._qk_logits else {}
         self.optimizer.step(**extras)
         self.optimizer.zero_grad()
-        job.platform.synchronize()
+        mean_loss, grad_norm = read()
+        check_finite(step, {"loss": mean_loss, "gradient norm": grad_norm})
 
-        tokens = sum(span.end - span.start - 1 for span in spans)
-        self.progress = Progress(step, self.progress.sequences + len(spans), self.progress.tokens + tokens)
-        speed = tokens / (time.perf_counter() - started)
+        before = self.progress
+        self.progress = Progress(step, before.sequences + len(batch.spans), before.tokens + batch.tokens)
+        speed = batch.tokens / (time.perf_counter() - started)
         peak_flops = config.log.peak_flops or job.platform.capabilities.peak_flops
         return StepMetrics(
             step=step,
@@ -87,10 +90,10 @@ class Trainer:
         )
 
     def validation_loss(self) -> float:
-        held_out = self.corpus.validation
-        spans = held_out.spans(range(min(len(held_out), self.config.validation.sequences)))
-        total = sum(self._loss_sum(self.predict(b.inputs), b) for b in self._micro_batches(held_out, spans))
-        loss = self.job.sum_over_data(torch.as_tensor(total)) / sum(span.valid_tokens for span in spans)
+        held_out = self._loader.validation(self.config.validation.sequences)
+        batches = map(self._loader.upload, held_out.micro_batches)
+        total = torch.stack([self._loss_sum(self.predict(batch.inputs), batch) for batch in batches]).sum()
+        loss = self.job.sum_over_data(total).item() / held_out.valid_tokens
         check_finite(self.progress.step, {"validation loss": loss})
         return loss
 
@@ -116,14 +119,12 @@ class Trainer:
             state |= {f"optimizer.{name}.{k}": v for k, v in self.optimizer.state.get(parameter, {}).items()}
         return state
 
-    def _accumulate_gradients(self, spans: Sequence[Span]) -> Tensor:
+    def _accumulate_gradients(self, whole: GlobalBatch) -> Tensor:
         """This rank's share of the mean loss over all valid tokens of the global batch."""
-        valid_tokens = sum(span.valid_tokens for span in spans)
-        batches = list(self._micro_batches(self.corpus.training, spans))
-        total = torch.zeros((), device=self._device)
-        for batch in batches:
-            self.model.set_requires_all_reduce(batch is batches[-1])
-            logits = self.source.logits(self.model, batch.inputs.to(self._device))
+        total, valid_tokens = torch.zeros((), device=self._device), whole.valid_tokens
+        for number, batch in enumerate(map(self._loader.upload, whole.micro_batches), 1):
+            self.model.set_requires_all_reduce(number == len(whole.micro_batches))
+            logits = self.source.logits(self.model, batch.inputs)
             loss = self._loss_sum(logits, batch) / valid_tokens
             del logits
             # HSDP averages over the data ranks, and these shares are to be summed.
@@ -131,20 +132,13 @@ class Trainer:
             total += loss.detach()
         return total
 
-    def _micro_batches(self, sequences: Sequences, spans: Sequence[Span]) -> Iterator[Batch]:
-        """This rank's part of `spans`. All ranks get equally many batches, padded if need be."""
-        size = self._micro_batch_size
-        for first in range(0, len(spans), size * self.job.data_size):
-            start = first + self.job.data_rank * size
-            yield sequences.batch(spans[start : start + size], size)
-
     def _loss_sum(self, logits: Tensor, batch: Batch) -> Tensor:
         if logits.size(-1) < self.source.vocab_size:
             raise TrainError(
                 f"{self.source.name} gives {logits.size(-1)} logits for a vocabulary of "
                 f"{self.source.vocab_size}. Set model.vocab_size or model.tokenizer to match it."
             )
-        targets = batch.targets.to(self._device).flatten()
+        targets = batch.targets.flatten()
         return F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
 
 
@@ -158,7 +152,7 @@ def flops_per_token(model: nn.Module, attention_width: int, seq_len: int) -> int
 def check_finite(step: int, values: dict[str, float]) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise TrainError(
+            raise Diverged(
                 f"The {name} is {value} at step {step}, so the run stops and this step is not saved. "
                 "Lower optimizer.lr, or set optimizer.qk_clip or precision.param=fp32, and run it again."
             )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from hyper_parallel.distributed.attempt import attempt_store
 from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.distributed.local_link import Ticket, local_link
 from hyper_parallel.distributed.mesh import group_timeout
@@ -44,8 +45,10 @@ class Routes:
         if self.peers and AVAILABLE and dist.get_backend(group) != "fake":
             self._link, ranks = local_link(), dist.get_process_group_ranks(group)
             self._memory = owned_by(None, SharedMemory, lambda: SharedMemory(self._link))
+            store = attempt_store(group, self._send_timeout)
+            self._link.publish(store)
             self._local = {
-                p: ranks[p] for p in self.peers if self._link.reaches(ranks[p], self._send_timeout)
+                p: ranks[p] for p in self.peers if self._link.reaches(ranks[p], store, self._send_timeout)
             }
 
     @staticmethod

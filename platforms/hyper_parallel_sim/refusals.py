@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import hyper_parallel.platform
+from hyper_parallel_sim.memory import Allocation
 from hyper_parallel_sim.race import calling_line
 from hyper_parallel_sim.schemas import Kind, dense_tensors, signature
 
@@ -41,9 +42,27 @@ def refuse_as_ascend(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     # Host and device tensors look alike here, so these rules bind only the library, not its caller.
     if operator in _NO_NPU_KERNEL and _called_by_library():
         raise Refused(f"torch-npu has no kernel for {operator}. Ask capabilities.foreach_tensor_scalar.")
+    if operator.__name__.startswith("_foreach") and _called_by_library():
+        _refuse_foreach(operator, args)
     dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in dense_tensors(args))]
     if torch.float64 in dtypes and _called_by_library():
         raise Refused(f"An NPU would compute {operator} in float32, not float64, at {calling_line()}")
+
+
+def _refuse_foreach(operator: Any, args: tuple[Any, ...]) -> None:
+    if operator.__name__.endswith(".ScalarList"):
+        raise Refused(f"torch-npu runs {operator} as a loop. Pass one scalar, at {calling_line()}")
+    for target, source in zip(*args[:2], strict=True) if operator is _aten._foreach_copy_.default else ():
+        is_raw = (target.dtype, target.stride()) == (source.dtype, source.stride())
+        if not is_raw and _is_pinned(target) != _is_pinned(source):
+            raise Refused(
+                "Between host and device, torch-npu's foreach copy ignores dtypes and strides. "
+                f"Copy tensor by tensor, at {calling_line()}"
+            )
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    return Allocation.of(tensor.untyped_storage()).pinned
 
 
 def _refuse_buffers(library: str, operator: Any, args: Any, kwargs: Any, dtypes: set[torch.dtype]) -> None:

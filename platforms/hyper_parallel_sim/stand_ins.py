@@ -52,3 +52,9 @@ class SimAscendPlatform(_OverTheSimulator, AscendPlatform):
     def __init__(self) -> None:
         super().__init__(TorchNpu())
         self._refusal = refuse_as_ascend
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        # There is no compiler for an NPU, so a call of a compiled function fails.
+        with super().checking(), torch.compiler.set_stance("fail_on_recompile"):
+            yield

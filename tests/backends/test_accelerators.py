@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import get_platform
+from hyper_parallel.cli import main
 from hyper_parallel.platform import Event, PlatformBroken, PlatformUnavailable, Stream
 from hyper_parallel_ascend import AscendPlatform
 from hyper_parallel_ascend import backend as ascend
@@ -20,6 +21,7 @@ from hyper_parallel_sim.refusals import Refused
 from hyper_parallel_sim.runtimes import CudaRuntime, TorchNpu
 from tests.legs import leg_platform
 from tests.ranks import run_ranks
+from tests.train.runs import Workspace
 
 
 @pytest.fixture(params=[False, True], ids=["no card", "a card"])
@@ -195,7 +197,14 @@ def test_stand_ins_refuse_what_their_collectives_refuse(name, refused):
 
 @pytest.mark.parametrize(
     "attempt",
-    [lambda x: x.double(), lambda x: x.sum(dtype=torch.float64), lambda x: torch._foreach_mul_([x], x.sum())],
+    [
+        lambda x: x.double(),
+        lambda x: x.sum(dtype=torch.float64),
+        lambda x: torch._foreach_mul_([x], x.sum()),
+        lambda x: torch._foreach_addcdiv_([x], [x], [x], [0.5]),
+        lambda x: torch._foreach_copy_([x.bfloat16()], [x.pin_memory()]),
+        lambda x: torch._foreach_copy_([x.pin_memory()], [x.repeat(2)[::2]]),
+    ],
 )
 def test_the_library_may_not_ask_an_npu_for_what_it_lacks(monkeypatch, attempt):
     with get_platform("sim-ascend").checking():
@@ -203,6 +212,16 @@ def test_the_library_may_not_ask_an_npu_for_what_it_lacks(monkeypatch, attempt):
         monkeypatch.setattr(refusals, "_LIBRARY", __file__)
         with pytest.raises(Refused):
             attempt(torch.ones(2))
+
+
+def test_nothing_compiled_runs_on_an_npu_so_the_trainer_refuses_it(tmp_path, capsys):
+    with get_platform("sim-ascend").checking(), pytest.raises(RuntimeError, match="compile"):
+        torch.compile(lambda x: x + 1)(torch.ones(2))
+    work = Workspace(tmp_path)
+    assert (
+        main(["train", str(work.file), *work.overrides("platform=sim-ascend", "parallel.compile=true")]) == 2
+    )
+    assert "Set parallel.compile=false" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 @pytest.mark.every_platform

@@ -24,7 +24,8 @@ def train(platform, variant, around_step=contextlib.nullcontext):
         "fp32": {},
         "bf16": {"mp_policy": hyper_parallel.MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
         "offload": {"offload_policy": hyper_parallel.CPUOffloadPolicy()},
-    }[variant]
+    }
+    options = {name: value for part in variant.split() for name, value in options[part].items()}
     torch.manual_seed(0)
     blocks = [
         nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 45), nn.SiLU(), nn.Linear(45, 32)) for _ in range(3)
@@ -56,12 +57,14 @@ def _train_on_the_leg(variant):
 
 
 @pytest.mark.every_platform
-@pytest.mark.parametrize(("world_size", "variant"), [(2, "fp32"), (4, "bf16"), (2, "offload")])
+@pytest.mark.parametrize(
+    ("world_size", "variant"), [(2, "fp32"), (4, "bf16"), (2, "offload"), (2, "bf16 offload")]
+)
 def test_training_follows_one_process(world_size, variant):
     for sharded, whole in run_ranks(world_size, _train_on_the_leg, variant):
         assert whole[-1] < 0.9 * whole[0]
         # Newton-Schulz runs in bf16 on an accelerator, which magnifies the last bit of a gradient.
-        torch.testing.assert_close(sharded, whole, rtol=2e-2 if variant == "bf16" else 5e-3, atol=0)
+        torch.testing.assert_close(sharded, whole, rtol=2e-2 if "bf16" in variant else 5e-3, atol=0)
 
 
 def _calls_that_block_the_host(variant):

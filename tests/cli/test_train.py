@@ -170,3 +170,12 @@ def test_a_terminal_gets_a_progress_bar(start):
             shown += block
     assert (process.wait(timeout=20), process.stderr.read()) == (0, "")
     assert b"\x1b[" in shown and b"4/4" in shown and b"[red]run" in shown and b"grad norm" not in shown
+
+
+def test_running_out_of_descriptors_names_the_cure(work, monkeypatch, capsys):
+    def train(config, platform):
+        raise RuntimeError("[/gloo/transport/tcp/socket.cc:26] socket: Too many open files")
+
+    monkeypatch.setattr(train_command, "train", train)
+    assert main(["train", str(work.file), *work.overrides()]) == 1
+    assert "ulimit -n" in (error := capsys.readouterr().err) and "Traceback" not in error

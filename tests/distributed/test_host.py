@@ -57,9 +57,7 @@ def test_messages_larger_than_any_socket_buffer():
 def _on_two_hosts():
     # Seen from the link, ranks 0 and 1 are on one host and ranks 2 and 3 on another.
     link, rank = local_link(), dist.get_rank()
-    link.reaches = lambda peer, timeout, reaches=link.reaches: (
-        peer // 2 == rank // 2 and reaches(peer, timeout)
-    )
+    link.reaches = lambda peer, *rest, reaches=link.reaches: peer // 2 == rank // 2 and reaches(peer, *rest)
     group, collectives = dist.new_group(), get_platform("cpu").collectives
     assert HostChannel([group], "test").gather("x" * 1000 * rank) == {r: "x" * 1000 * r for r in range(4)}
     # The larger size is too much for shared memory.

@@ -86,7 +86,7 @@ def test_the_timeout_reaches_every_group_and_collective():
     assert all(waited > 0.9 for waited in run_ranks(4, _wait_alone, timeout=40, fresh=True))
 
 
-def _run_job(script, world_size):
+def run_job(script, world_size):
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
     job |= {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
     script = f"import os, torch\nfrom hyper_parallel import get_platform\nplatform = get_platform()\n{script}"
@@ -115,9 +115,9 @@ with platform.checking():
 if os.environ["RANK"] == "1":
     torch.distributed.destroy_process_group()
 """
-    assert _run_job(script, 2) == [("", 0), ("", 0)]
+    assert run_job(script, 2) == [("", 0), ("", 0)]
 
 
 def test_ranks_that_ask_for_different_meshes_all_say_so():
-    for error, code in _run_job("platform.init_mesh(replicate=int(os.environ['RANK']) + 1)", 2):
+    for error, code in run_job("platform.init_mesh(replicate=int(os.environ['RANK']) + 1)", 2):
         assert code == 1 and "Ranks ask for different meshes" in error

@@ -12,11 +12,15 @@ from tests.legs import leg_platform
 _ROOT = Path(__file__).parents[2]
 
 
-def check(*words, launcher=(), plug_ins=None):
-    path = os.pathsep.join(map(str, filter(None, [plug_ins, _ROOT, _ROOT / "platforms"])))
+def check(*words, folder, launcher=()):
+    """In `folder`, which may hold plug-ins."""
+    path = os.pathsep.join(
+        map(str, [folder, _ROOT, _ROOT / "platforms", os.environ.get("PYTHONPATH", folder)])
+    )
     return subprocess.run(
         [sys.executable, *launcher, "-m", "hyper_parallel", "check", *words],
         env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+        cwd=folder,
         capture_output=True,
         text=True,
         timeout=300,
@@ -33,19 +37,25 @@ def install(folder, name, version, source, entry_points=""):
 
 
 @pytest.mark.every_platform
-def test_it_passes_on_two_ranks():
-    done = check("--nproc", "2")
+def test_it_passes_on_two_ranks(tmp_path):
+    done = check("--nproc", "2", folder=tmp_path)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     for words in (f"platform {leg_platform().name}: 2 rank(s)", "ok      HSDP", "ok      Muon", "GB/s"):
         assert words in done.stdout
     assert done.stdout.count("checks passed") == 1
+    report = json.loads((tmp_path / "hyper-parallel-check.json").read_text())
+    assert report["ok"] and report["versions"]["torch"] == torch.__version__
+    for topic in ("offload", "checkpoint", "coalesced"):
+        assert any(topic in outcome["name"] for outcome in report["checks"])
+    assert report["speed"]["seconds"] > 0 and report["speed"]["fsdp2_seconds"] > 0
 
 
-def test_json_under_torchrun():
+def test_json_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
-    done = check("--json", launcher=torchrun)
+    done = check("--json", "--report=r.json", launcher=torchrun, folder=tmp_path)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
+    assert report == json.loads((tmp_path / "r.json").read_text())
     assert report["ok"] and report["world_size"] == len(report["ranks"]) == 4
     assert any("2 x 2 mesh" in outcome["name"] for outcome in report["checks"])
     assert len(report["bandwidth"]) == 4 and all(row["bus_gb_per_s"] > 0 for row in report["bandwidth"])
@@ -72,9 +82,10 @@ def test_gradients_that_are_slightly_wrong_on_one_rank_fail_it(tmp_path):
     install(
         tmp_path, "faulty", "1", _WRONG_ON_LARGE_BUFFERS, "[hyper_parallel.platforms]\nfaulty = faulty:Faulty"
     )
-    done = check("--platform", "faulty", "--nproc", "2", plug_ins=tmp_path)
+    done = check("--platform", "faulty", "--nproc", "2", folder=tmp_path)
     assert (done.returncode, done.stderr) == (1, "")
     assert "FAILED  HSDP" in done.stdout and "ok      Muon" in done.stdout and "1 of" in done.stdout
+    assert not json.loads((tmp_path / "hyper-parallel-check.json").read_text())["ok"]
 
 
 @pytest.mark.parametrize(("matches_torch", "advice"), [(True, "set_env.sh"), (False, "does not match torch")])
@@ -82,7 +93,7 @@ def test_a_torch_npu_that_breaks_import_torch_gets_advice(tmp_path, matches_torc
     version = torch.__version__.partition("+")[0] if matches_torch else "2.1.0"
     source = "raise ImportError('libhccl.so: cannot open shared object file')"
     install(tmp_path, "torch_npu", version, source, "[torch.backends]\ntorch_npu = torch_npu:_autoload")
-    done = check("--platform", "npu", "--nproc", "2", "--json", plug_ins=tmp_path)
+    done = check("--platform", "npu", "--nproc", "2", "--json", folder=tmp_path)
     assert done.returncode == 1
     assert advice in done.stderr and "Traceback" not in done.stderr and len(done.stderr.splitlines()) < 8
     report = json.loads(done.stdout)

@@ -88,7 +88,7 @@ def signalled_at_step_three(number):
         yield
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_to_one_rank_saves_and_resumes_with_schedule_and_dropout(work, number):
     settings = ["model.factory=tests.train.own_models:Toy", "model.args.dropout=0.5", "train.steps=6"]
     settings += ["schedule.name=cosine", "optimizer.normuon=true"]

@@ -1,17 +1,20 @@
 import codecs
 import gzip
 import json
+import socket
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hyper_parallel.train.data import documents
+from hyper_parallel.train.data import cache, documents
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.corpus import open_corpus, shuffled
 from hyper_parallel.train.data.sequences import IGNORED
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, HfTokenizer
 from hyper_parallel.train.errors import TrainError
+from tests.train.reference import corpus_of
 from tests.train.runs import TEXT
 from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -204,3 +207,34 @@ def test_memory_does_not_grow_with_the_corpus(read, tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_hosts_whose_locks_do_not_meet_build_one_whole_cache(work, monkeypatch):
+    write, seen = cache._write, []
+
+    def write_while_another_host_finishes(folder, *arguments):
+        if not seen:
+            seen.append(folder)
+            monkeypatch.setattr(socket, "gethostname", lambda: "another")
+            seen.append(corpus_of(work.config()))
+        return write(folder, *arguments)
+
+    monkeypatch.setattr(cache.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(cache, "_write", write_while_another_host_finishes)
+    ours, theirs = corpus_of(work.config()), seen[1]
+    batches = [corpus.training.batch(corpus.spans_at(0, 4), 4).inputs.tolist() for corpus in (ours, theirs)]
+    assert batches[0] == batches[1] and ours == theirs
+    assert [path.name for path in (work.path / "cache").iterdir() if path.is_dir()] == [
+        ours.training.cache.folder.name
+    ]
+
+
+@pytest.mark.parametrize("name", ["tokens", "learnt", "sequences-16-packed"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_cache_that_vanishes_during_the_run_is_named(work, name, damage):
+    corpus = corpus_of(work.config())
+    damage(corpus.training.cache.folder / name)
+    with pytest.raises(TrainError, match="token cache .* has vanished.*same command.*data.cache_dir"):
+        corpus.training.batch(corpus.spans_at(0, 4), 4)
+    corpus = corpus_of(work.config())
+    assert corpus.training.batch(corpus.spans_at(0, 4), 4).inputs.any()

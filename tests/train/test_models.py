@@ -1,4 +1,6 @@
 import json
+import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,12 +11,16 @@ from safetensors.torch import load_file
 from hyper_parallel.train import export as exporting
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
-from hyper_parallel.train.models import weights
+from hyper_parallel.train.job import Job
+from hyper_parallel.train.models import initial
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.config import ModelConfig
-from hyper_parallel.train.models.weights import build_on_meta, initial_weights
+from hyper_parallel.train.models.initial import initial_weights
+from hyper_parallel.train.models.weights import build_on_meta
 from hyper_parallel.train.parallel import find_blocks
 from hyper_parallel.train.tensor_parallel import plan_tensor_parallel
+from tests.legs import leg_platform
+from tests.ranks import cached_mesh, run_ranks
 from tests.train.own_models import Toy
 from tests.train.reference import held_out_loss, plain_training
 from tests.train.runs import ROOT
@@ -44,7 +50,7 @@ def test_a_large_model_is_built_and_planned_without_weights_or_processes():
 
 
 def test_initial_weights_are_drawn_a_share_at_a_time(monkeypatch):
-    monkeypatch.setattr(weights, "_PASS_ELEMENTS", 150)
+    monkeypatch.setattr(initial, "_PASS_ELEMENTS", 150)
     alive = []
 
     def construct():
@@ -201,3 +207,25 @@ def test_a_users_own_model_exports_its_state_dict(work):
         export(work.path / "run", work.path / "out", None, print)
     with pytest.raises(TrainError, match="not the output_dir of a run"):
         export(work.path / "out", work.path / "other", None, print)
+
+
+def _draw_together(shape):
+    job, runs = Job(leg_platform(), cached_mesh(*shape)), []
+
+    def construct():
+        model = Toy()
+        runs.append(any(not p.is_meta for p in model.parameters()))
+        return model
+
+    with mock.patch.object(initial, "_PASS_ELEMENTS", 100):
+        together = {name: weight.cpu() for name, weight in initial_weights(construct, 3, job)}
+        drawn_here = sum(runs)
+        torch.testing.assert_close(together, dict(initial_weights(construct, 3)), atol=0, rtol=0)
+    return drawn_here, sum(runs) - drawn_here
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize("shape", [(1, 2, 1), (2, 2, 1), (2, 1, 2)])
+def test_each_share_is_drawn_by_one_rank_with_the_values_of_one_process(shape):
+    drawn, shares = zip(*run_ranks(math.prod(shape), _draw_together, shape), strict=True)
+    assert sum(drawn) == shares[0] > 2 and max(drawn) - min(drawn) <= 1

@@ -74,9 +74,13 @@ class AllReduce:
                 self._order_after(done)
                 self._release(result)
                 is_over = yield from reducer.until_ended(done, 0)
+            if host is not None and not is_over:
+                # The other units queue their copies meanwhile, so that one wait serves all.
+                yield
+                is_over = done.query()
         finally:
             if not is_over and host is not None:
-                (done or stream.record_event()).synchronize()
+                stream.synchronize()
             elif not is_over:
                 self._order_after(done or stream.record_event())
 

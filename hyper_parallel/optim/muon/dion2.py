@@ -78,4 +78,4 @@ class Dion2(Rule):
         for param, block, places in zip(parts.params, parts.blocks, parts.places, strict=True):
             momentum = block.of(step.shards[param].momentum)
             factors = torch.ones_like(places, dtype=momentum.dtype).masked_fill_(places > 0, self.decay)
-            momentum.mul_(factors.to(momentum.device))
+            momentum.mul_(factors)

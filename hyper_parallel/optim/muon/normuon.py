@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from hyper_parallel._torch_compat import local_tensor
+from hyper_parallel.optim.elementwise import upload
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import ZERO_NORM, Orthogonalizer, frobenius
 from hyper_parallel.optim.muon.rule import Rule, Step
@@ -39,7 +40,7 @@ class NorMuon(Rule):
         moments = batch.vectors
         for job, own in zip(batch.jobs, moments.split([job.count for job in batch.jobs]), strict=True):
             state = _moments_of(step, job)
-            own.view_as(state).copy_(state)
+            own.view_as(state).copy_(upload(state, own.device))
         norms = torch.linalg.vector_norm(update, dim=-1).float()
         moments.lerp_(norms[:, :rows].square().div_(columns), 1 - self.beta)
         scale = torch.zeros_like(norms)

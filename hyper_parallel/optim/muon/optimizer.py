@@ -207,6 +207,7 @@ class Muon(ShardedOptimizer):
             RuleFunction(options.rule, step),
             key=(tuple(shards), tuple(iterations.values())),
             specs=lambda: {index: spec(one) for index, one in shards.items()},
+            offloaded={index for index, one in shards.items() if one.param.is_offloaded},
         )
 
     def _qk_clipper(self) -> QKClipper:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -133,6 +134,8 @@ class QKClipper:
             joined = torch.cat(list(layers.values())).nan_to_num_(0.0, 0.0, 0.0)
             for group in groups:
                 platform_for(device).collectives.all_reduce(joined, group, "max").wait()
+            if any(part.param.device != device for name in layers for part in self._rows[name]):
+                joined = joined.cpu()
             for name, largest in zip(layers, joined.split([len(v) for v in layers.values()]), strict=True):
                 layer = self._layers[name]
                 largest = largest.view(layer.kv_heads or layer.heads, -1).amax(dim=1)
@@ -159,7 +162,10 @@ class QKClipper:
         if indices == list(range(heads)):
             return local, ranks.groups
         largest = local.new_zeros(heads)
-        largest[indices] = local
+        # Indexing by a list would upload it, and wait for the device.
+        for shift, run in groupby(range(len(indices)), key=lambda at: indices[at] - at):
+            first, *rest = run
+            largest.narrow(0, first + shift, 1 + len(rest)).copy_(local.narrow(0, first, 1 + len(rest)))
         return largest, ranks.groups
 
 

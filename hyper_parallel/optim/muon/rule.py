@@ -135,7 +135,7 @@ class RuleWork:
 class RuleFunction:
     """One step of a rule, as the `MatrixFunction` that `redistribute` runs."""
 
-    ranges: ClassVar[Mapping[str, str]] = {
+    ranges: Mapping[str, str] = {
         "gather": "muon.gather",
         "compute": "muon.orthogonalize",
         "scatter": "muon.scatter",

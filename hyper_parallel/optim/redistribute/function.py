@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -121,7 +121,7 @@ class Batch:
 class MatrixFunction(Protocol):
     """Parameters are named by their keys in the specs. No method may communicate."""
 
-    ranges: ClassVar[Mapping[str, str]]
+    ranges: Mapping[str, str]
     """The profiler's names for the stages gather, compute, scatter and finish."""
 
     def prepare(self, parts: Parts) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from hyper_parallel.optim.redistribute.buffers import Buffers
 from hyper_parallel.optim.redistribute.function import MatrixFunction
+from hyper_parallel.optim.redistribute.offload import OnHost
 from hyper_parallel.optim.redistribute.pipeline import ScheduleRun, Streams
 from hyper_parallel.optim.redistribute.schedule import Schedule, make_plan
 from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings
@@ -41,9 +42,19 @@ class Runner:
         self._streams: Streams | None = None
 
     def run(
-        self, function: MatrixFunction, key: Hashable, specs: Callable[[], Mapping[int, ParamSpec]]
+        self,
+        function: MatrixFunction,
+        key: Hashable,
+        specs: Callable[[], Mapping[int, ParamSpec]],
+        offloaded: Set[int] = frozenset(),
     ) -> None:
-        """`specs` is called only for a `key` that is new."""
+        """`specs` is called only for a `key` that is new. The `offloaded` have their shards on the host."""
+        if offloaded:
+            on_host = OnHost(function, offloaded, self._platform)
+            try:
+                return self.run(on_host, key, specs)
+            finally:
+                on_host.drain()
         plan = self._plans[key] = self._plans.pop(key) if key in self._plans else self._bind(specs())
         if len(self._plans) > _KEPT_PLANS:
             del self._plans[next(iter(self._plans))]

@@ -37,26 +37,16 @@ class Damaged(TrainError):
     """A checkpoint's files are not what was written."""
 
 
-def save_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Every rank writes its part. A failure on any is an `OSError` on all."""
-    try:
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder))
-    except dcp.CheckpointException as error:
-        cause: BaseException = next(iter(error.failures.values()))[0]
-        if isinstance(cause, OSError):
-            raise cause from error
-        # torch.save reports a short write in words of its own.
-        if "enforce fail" in str(cause):
-            raise OSError("the write was cut short, as on a full disk") from error
-        raise RuntimeError(f"Saving {folder} failed: {error}") from error
+def read_metadata(path: Path) -> Any:
+    with open(path, "rb") as file:
+        return _MetadataUnpickler(file).load()
 
 
 class TensorReader(dcp.FileSystemReader):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         try:
-            with open(folder / ".metadata", "rb") as file:
-                self._metadata = _MetadataUnpickler(file).load()
+            self._metadata = read_metadata(folder / ".metadata")
             entries = self._metadata.state_dict_metadata
             self.shapes: dict[str, torch.Size] = {name: entry.size for name, entry in entries.items()}
             self.dtypes: dict[str, torch.dtype] = {n: entry.properties.dtype for n, entry in entries.items()}

@@ -11,6 +11,8 @@ import hashlib
 import json
 import os
 import shutil
+import socket
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -60,8 +62,19 @@ class TokenCache:
 
 def read_mapped(path: Path, dtype: str, start: int, end: int) -> np.ndarray:
     """Maps only the range asked for, so that pages once read do not add up in the process's memory."""
-    with open(path, "rb") as file:
+    with reading_cache(path), open(path, "rb") as file:
         return np.array(np.memmap(file, dtype, "r", start * np.dtype(dtype).itemsize, (end - start,)))
+
+
+@contextmanager
+def reading_cache(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, struct.error) as error:
+        raise TrainError(
+            f"The token cache {path.parent} has vanished or changed during the run. Run the same command "
+            "again, which rebuilds it and resumes, and set data.cache_dir to a place that nothing clears."
+        ) from error
 
 
 def open_cache(
@@ -74,13 +87,14 @@ def open_cache(
     with exclusively(folder):
         if (facts := _whole_cache(folder)) is None:
             say("Tokenising the data, once.")
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
+            partial = partial_of(folder)
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
             try:
-                facts = _write(folder, _tokenise(read_documents(sources, config), tokenizer), vocab_size)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
+                facts = _write(partial, _tokenise(read_documents(sources, config), tokenizer), vocab_size)
+                _put_in_place(partial, folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
     return TokenCache(folder, facts)
 
 
@@ -92,6 +106,22 @@ def exclusively(folder: Path) -> Iterator[None]:
         with open(folder.with_suffix(".lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+
+def partial_of(path: Path) -> Path:
+    """Where this host builds `path`. On a shared disk, a lock may keep out only the host's own processes."""
+    return path.with_name(f".{path.name}.{socket.gethostname()}.partial")
+
+
+def _put_in_place(partial: Path, folder: Path) -> None:
+    """Unless another host has been faster. Its cache has the same content, and may be in use."""
+    if folder.exists() and _whole_cache(folder) is None:
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        partial.rename(folder)
+    except OSError:
+        if _whole_cache(folder) is None:
+            raise
 
 
 def _key(sources: Sources, config: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> str:

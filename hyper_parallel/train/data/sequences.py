@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hyper_parallel.train.data.cache import TokenCache, exclusively
+from hyper_parallel.train.data.cache import TokenCache, exclusively, partial_of, reading_cache
 from hyper_parallel.train.files import sync
 
 IGNORED = -100
@@ -52,7 +52,7 @@ class Sequences:
 
     def spans(self, positions: Sequence[int]) -> list[Span]:
         spans = []
-        with open(self.index, "rb", buffering=0) as file:
+        with reading_cache(self.index), open(self.index, "rb", buffering=0) as file:
             for position in positions:
                 file.seek(self.numbers[position] * _ENTRY.size)
                 spans.append(Span(*_ENTRY.unpack(file.read(_ENTRY.size))))
@@ -73,16 +73,23 @@ def cut_sequences(cache: TokenCache, seq_len: int, packing: bool) -> Sequences:
     """Every token that counts is the target of one sequence; sequences with no such token are left out."""
     index = cache.folder / f"sequences-{seq_len}-{'packed' if packing else 'single'}"
     with exclusively(cache.folder):
-        if not index.exists():
-            partial = index.with_suffix(".partial")
+        if not _is_whole(index):
+            partial = partial_of(index)
             with open(partial, "wb") as file:
                 start = 0
                 for end in [cache.facts.tokens] if packing else cache.document_ends():
                     file.writelines(_entries(cache, start, end, seq_len))
                     start = end
             sync(partial)
-            partial.replace(index)
+            # Another host may have been faster, and be reading its file.
+            if not _is_whole(index):
+                partial.replace(index)
+            partial.unlink(missing_ok=True)
     return Sequences(cache, index, seq_len, range(index.stat().st_size // _ENTRY.size))
+
+
+def _is_whole(index: Path) -> bool:
+    return index.exists() and index.stat().st_size > 0 and index.stat().st_size % _ENTRY.size == 0
 
 
 def _entries(cache: TokenCache, start: int, end: int, seq_len: int) -> Iterator[bytes]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hyper_parallel.train.data.tokenizer import MissingTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
+from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hf_weights import pretrained_weights
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
@@ -82,9 +83,9 @@ class HfModel(ModelSource):
     def stored_dtype(self) -> str:
         return str(self._architecture.dtype or torch.float32).removeprefix("torch.")
 
-    def weights(self, model: nn.Module, seed: int, say: Callable[[str], None]) -> Weights:
+    def weights(self, model: nn.Module, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
         if not self.config.pretrained:
-            return super().weights(model, seed, say)
+            return super().weights(model, seed, job, say)
         return pretrained_weights(self.config, model, say)
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:

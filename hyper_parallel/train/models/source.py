@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
+from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hub import load_tokenizer
-from hyper_parallel.train.models.weights import Weights, initial_weights
+from hyper_parallel.train.models.initial import initial_weights
+from hyper_parallel.train.models.weights import Weights
 
 
 class ModelSource(ABC):
@@ -70,9 +72,9 @@ class ModelSource(ABC):
         unused = ", ".join(self.config.unused_keys())
         return [f"{self.name} has sizes of its own, so these have no effect: {unused}."] if unused else []
 
-    def weights(self, model: nn.Module, seed: int, say: Callable[[str], None]) -> Weights:
+    def weights(self, model: nn.Module, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
         """The whole tensors that training starts from, a few at a time."""
-        return initial_weights(self.construct, seed)
+        return initial_weights(self.construct, seed, job)
 
     def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         output = model(tokens)

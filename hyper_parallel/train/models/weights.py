@@ -12,42 +12,18 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.seeds import seed_generators
 
 Weights = Iterable[tuple[str, Tensor]]
-
-_PASS_ELEMENTS = 2**26
-_MOST_PASSES = 32
 
 
 def build_on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
     """The model with fp32 parameters on the meta device, and buffers as its constructor computes them."""
-    with _real_parameters(range(0)):
+    with real_parameters(range(0)):
         model = construct()
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.float()
     return model
-
-
-def initial_weights(construct: Callable[[], nn.Module], seed: int) -> Weights:
-    """The weights that the model's own constructor draws, a share of them at a time.
-
-    The constructor runs once for each share, with all other parameters on the meta device, where
-    initialising them costs nothing. The shares depend on the model alone, and so do the weights.
-    """
-    with _real_parameters(range(0)) as sizes:
-        construct()
-    given: set[str] = set()
-    for number, share in enumerate(_shares(sizes)):
-        seed_generators(seed, *(("weights", number) if number else ()))
-        with _real_parameters(share):
-            model = construct()
-        for name, parameter in model.named_parameters():
-            if not parameter.is_meta and name not in given:
-                given.add(name)
-                yield name, parameter.detach()
-        del model
 
 
 def allocate(model: nn.Module, parameter_device: torch.device, device: torch.device) -> None:
@@ -99,7 +75,7 @@ def _local_part(target: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @contextmanager
-def _real_parameters(share: range) -> Iterator[list[int]]:
+def real_parameters(share: range) -> Iterator[list[int]]:
     """Of the parameters that modules register, in order, all but `share` go to meta. Yields their sizes."""
     sizes: list[int] = []
     replaced, kept = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -118,14 +94,3 @@ def _real_parameters(share: range) -> Iterator[list[int]]:
 
     with register_module_parameter_registration_hook(place):  # type: ignore[arg-type]
         yield sizes
-
-
-def _shares(sizes: list[int]) -> Iterator[range]:
-    limit = max(_PASS_ELEMENTS, sum(sizes) // _MOST_PASSES)
-    start, elements = 0, 0
-    for index, size in enumerate(sizes):
-        if elements and elements + size > limit:
-            yield range(start, index)
-            start, elements = index, 0
-        elements += size
-    yield range(start, len(sizes))

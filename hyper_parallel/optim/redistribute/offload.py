@@ -1,0 +1,84 @@
+"""Running a function whose shards are in host memory, with one wait for the device in all."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from hyper_parallel.optim.redistribute.function import Batch, Job, MatrixFunction, Parts
+from hyper_parallel.platform import Event, Platform
+
+
+class OnHost:
+    """Gives `function` pinned copies of the wire, and lets it finish with each once that has arrived."""
+
+    def __init__(self, function: MatrixFunction, offloaded: Set[int], platform: Platform) -> None:
+        self.ranges = function.ranges
+        self._function, self._offloaded, self._platform = function, offloaded, platform
+        self._later: deque[tuple[Event, Callable[[], None]]] = deque()
+
+    def prepare(self, parts: Parts) -> None:
+        on_device, on_host = self._split(parts)
+        if on_device.params:
+            self._function.prepare(on_device)
+        if on_host.params:
+            staged = [self._staging(wire) for wire in on_host.wire] if parts.is_sent else on_host.wire
+            self._function.prepare(replace(on_host, wire=staged))
+            for wire, source in zip(on_host.wire, staged, strict=True) if parts.is_sent else ():
+                wire.copy_(source, non_blocking=True)
+
+    def prepared(self, param: int) -> None:
+        self._function.prepared(param)
+
+    def compute(self, batch: Batch) -> None:
+        self._function.compute(batch)
+
+    def take_vectors(self, job: Job, vectors: torch.Tensor) -> None:
+        if job.param not in self._offloaded:
+            return self._function.take_vectors(job, vectors)
+        self._on_arrival(partial(self._function.take_vectors, job, *self._download([vectors])))
+
+    def finish(self, parts: Parts) -> None:
+        on_device, on_host = self._split(parts)
+        if on_device.params:
+            self._function.finish(on_device)
+        if on_host.params:
+            copies = replace(
+                on_host, wire=self._download(on_host.wire), places=self._download(on_host.places)
+            )
+            self._on_arrival(partial(self._function.finish, copies))
+
+    def finished(self, param: int) -> None:
+        self._on_arrival(partial(self._function.finished, param))
+
+    def drain(self) -> None:
+        if self._later:
+            self._later[-1][0].synchronize()
+        while self._later:
+            self._later.popleft()[1]()
+
+    def _on_arrival(self, action: Callable[[], None]) -> None:
+        self._later.append((self._platform.current_stream().record_event(), action))
+        while self._later and self._later[0][0].query():
+            self._later.popleft()[1]()
+
+    def _download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [self._staging(tensor).copy_(tensor, non_blocking=True) for tensor in tensors]
+
+    def _staging(self, like: torch.Tensor) -> torch.Tensor:
+        pinned = self._platform.capabilities.pinned_memory
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
+
+    def _split(self, parts: Parts) -> tuple[Parts, Parts]:
+        def where(is_offloaded: bool) -> Parts:
+            chosen = [at for at, p in enumerate(parts.params) if (p in self._offloaded) == is_offloaded]
+            lists = {name: getattr(parts, name) for name in ("params", "blocks", "wire", "places")}
+            kept: dict[str, Any] = {name: [of[at] for at in chosen if of] for name, of in lists.items()}
+            return replace(parts, **kept)
+
+        return where(False), where(True)

@@ -1,0 +1,69 @@
+"""New weights, from the model's own constructor. Each is drawn by one rank, and sent to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.train.job import Job
+from hyper_parallel.train.models.weights import Weights, real_parameters
+from hyper_parallel.train.seeds import seed_generators
+
+_PASS_ELEMENTS = 2**26
+_MOST_PASSES = 32
+
+
+def initial_weights(construct: Callable[[], nn.Module], seed: int, job: Job | None = None) -> Weights:
+    """The weights that the constructor draws, a share of them at a time. All ranks of `job` take all.
+
+    The constructor runs once for each share, with all other parameters on the meta device, where
+    initialising them costs nothing. The shares depend on the model alone, and so do the weights.
+    """
+    shares, given = list_shares(construct), set()
+    ranks, rank = (job.size, job.rank) if job else (1, 0)
+    for first in range(0, len(shares), ranks):
+        numbers = range(first, min(first + ranks, len(shares)))
+        # Spread over the hosts, which then need room for few shares each.
+        number = dict(zip(range(0, ranks, ranks // len(numbers)), numbers, strict=False)).get(rank)
+        drawn = {} if number is None else draw_share(construct, seed, number, shares[number])
+        for name, weight in _from_all_ranks(drawn, job) if job and ranks > 1 else drawn.items():
+            if name not in given:
+                given.add(name)
+                yield name, weight
+        del drawn
+
+
+def list_shares(construct: Callable[[], nn.Module]) -> list[range]:
+    """Of the parameters, in the order in which the constructor registers them."""
+    with real_parameters(range(0)) as sizes:
+        construct()
+    limit = max(_PASS_ELEMENTS, sum(sizes) // _MOST_PASSES)
+    shares, start, elements = [], 0, 0
+    for index, size in enumerate(sizes):
+        if elements and elements + size > limit:
+            shares.append(range(start, index))
+            start, elements = index, 0
+        elements += size
+    return [*shares, range(start, len(sizes))]
+
+
+def draw_share(construct: Callable[[], nn.Module], seed: int, number: int, share: range) -> dict[str, Tensor]:
+    seed_generators(seed, *(("weights", number) if number else ()))
+    with real_parameters(share):
+        model = construct()
+    return {name: weight.detach() for name, weight in model.named_parameters() if not weight.is_meta}
+
+
+def _from_all_ranks(drawn: dict[str, Tensor], job: Job) -> Iterator[tuple[str, Tensor]]:
+    listing = [
+        (name, weight.shape, str(weight.dtype).removeprefix("torch.")) for name, weight in drawn.items()
+    ]
+    for rank, weights in job.agreement.gather("the drawing of weights", listing).items():
+        for name, shape, dtype in weights:
+            weight = torch.empty(shape, dtype=getattr(torch, dtype), device=job.platform.device)
+            if rank == job.rank:
+                weight.copy_(drawn[name])
+            job.broadcast(weight.view(-1), rank)
+            yield name, weight

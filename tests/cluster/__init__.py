@@ -1,0 +1,1 @@
+"""Jobs on several pretended hosts, whose workers and hosts fail. `make test-cluster`."""

@@ -1,0 +1,145 @@
+import contextlib
+import functools
+import shutil
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from hyper_parallel.train.checkpoint import writer
+from hyper_parallel.train.checkpoint.manifest import find_damage
+from hyper_parallel.train.checkpoint.writer import ShardWriter, Written
+from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.trainer import Trainer
+from tests.ranks import cached_mesh, run_ranks
+from tests.train.test_checkpoints import full_disk_on_rank_one
+
+SAVES = "train.steps=9", "checkpoint.every=3", "validation.every=0"
+
+
+@contextlib.contextmanager
+def slow_disk():
+    """A write in the background ends only once two more steps have changed the weights."""
+    write, step, steps = ShardWriter.write, Trainer.step, threading.Semaphore(0)
+
+    def counted_step(trainer):
+        metrics = step(trainer)
+        if trainer.progress.step in (5, 8):
+            steps.release()
+        return metrics
+
+    def late_write(*arguments):
+        assert threading.current_thread() is threading.main_thread() or steps.acquire(timeout=60)
+        return write(*arguments)
+
+    with (
+        mock.patch.object(Trainer, "step", counted_step),
+        mock.patch.object(ShardWriter, "write", late_write),
+    ):
+        yield
+
+
+def data_files(work, name):
+    return {
+        file.relative_to(work.path / name): data
+        for file, data in work.contents(name).items()
+        if "__" in file.name
+    }
+
+
+@pytest.mark.every_platform
+def test_training_goes_on_meanwhile_and_the_checkpoint_is_that_of_its_step(work):
+    work.train(*SAVES, ranks=2, within=slow_disk)
+    work.train(*SAVES, "checkpoint.background=false", name="waiting", ranks=2)
+    assert work.checkpoints() == ["step-00000003", "step-00000006", "step-00000009"]
+    assert data_files(work, "run") == data_files(work, "waiting") and len(data_files(work, "run")) == 6
+    shutil.rmtree(work.path / "run/checkpoints/step-00000009")
+    assert "Resuming from step 6" in work.train(*SAVES, ranks=2)
+    assert work.column("loss") == work.column("loss", "waiting")
+
+
+def test_a_failed_write_stops_the_run_with_its_cause(work):
+    work.train(*SAVES, "train.steps=1", ranks=2)
+    with pytest.raises(TrainError, match="on rank 1: Cannot write .*step-00000003.*intact"):
+        work.train(*SAVES, "train.steps=100", ranks=2, within=full_disk_on_rank_one)
+    assert work.checkpoints() == ["step-00000001"] and len(work.metrics()) <= 6
+
+
+@contextlib.contextmanager
+def diverging_at_step_four():
+    step = Trainer.step
+
+    def diverging_step(trainer):
+        if trainer.progress.step == 3:
+            with torch.no_grad():
+                trainer.model.norm.weight.fill_(torch.nan)
+        return step(trainer)
+
+    with mock.patch.object(Trainer, "step", diverging_step):
+        yield
+
+
+def test_a_run_that_diverges_first_finishes_its_save(work):
+    with pytest.raises(TrainError, match="nan at step 4"):
+        work.train(*SAVES, ranks=2, within=diverging_at_step_four)
+    assert work.checkpoints() == ["step-00000003"]
+    assert find_damage(work.path / "run/checkpoints/step-00000003") is None
+
+
+@contextlib.contextmanager
+def counting_plans(file):
+    with (
+        mock.patch.object(writer, "_joined", wraps=writer._joined) as joins,
+        mock.patch.object(writer, "_own_share", wraps=writer._own_share) as plans,
+    ):
+        yield
+    if dist.get_rank() == 0:
+        file.write_text(f"{plans.call_count} {joins.call_count}")
+
+
+def test_a_run_plans_its_saves_once(work):
+    work.train(*SAVES, ranks=2, within=functools.partial(counting_plans, work.path / "counts"))
+    assert (work.path / "counts").read_text() == "1 1"
+
+
+def wholes():
+    shapes = {"even": (8, 3), "ragged": (5, 7), "one row": (1, 4), "empty": (0, 3), "second": (8, 3)}
+    return {
+        name: torch.randn(shape, generator=torch.Generator().manual_seed(len(name)))
+        for name, shape in shapes.items()
+    }
+
+
+def _write_shards(folder, placements, lost_rank):
+    mesh = cached_mesh(2, 2)
+    state = {n: distribute_tensor(t, mesh, placements, src_data_rank=None) for n, t in wholes().items()}
+    state["plain"] = torch.tensor(7.0)
+    shards = ShardWriter({} if dist.get_rank() == lost_rank else state, dist.get_rank())
+    written = [Written({}, "")] * 4
+    dist.all_gather_object(written, shards.write(shards.shards(state), folder, threading.Event()))
+    if dist.get_rank() == 0:
+        shards.join_metadata(folder, written)
+
+
+@pytest.mark.parametrize(
+    "placements", [[Replicate(), Shard(0)], [Shard(1), Shard(0)], [Shard(0), Shard(0)], [Replicate()] * 2]
+)
+def test_torch_reads_the_checkpoint_and_finds_each_element_once(tmp_path, placements):
+    run_ranks(4, _write_shards, tmp_path, placements, None)
+    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+    torch.testing.assert_close(
+        torch.load(tmp_path / "whole.pt"), wholes() | {"plain": torch.tensor(7.0)}, atol=0, rtol=0
+    )
+    places = dcp.FileSystemReader(tmp_path).read_metadata().storage_data.values()
+    assert len({place.relative_path for place in places}) == 4
+
+
+def test_a_missing_shard_is_never_committed(tmp_path):
+    with pytest.raises(AssertionError, match="do not make up the whole tensor"):
+        run_ranks(4, _write_shards, tmp_path, [Shard(1), Shard(0)], 3, fresh=True)
+    assert not (tmp_path / ".metadata").exists()
