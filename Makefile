@@ -80,7 +80,7 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/python
-	$(INSTALL) --editable '.[dev,hf,tensorboard]'
+	$(INSTALL) --editable '.[dev,hf,tensorboard,wandb]'
 	touch $(VENV)/.runtime $@
 
 $(VENV)/.bench: pyproject.toml constraints.txt | $(VENV)/bin/python

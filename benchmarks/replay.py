@@ -95,7 +95,7 @@ def start_trainer(config: Config, job: Job) -> Trainer:
     source = open_model(config.model)
     corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda _: None)
     trainer = Trainer(config, source, corpus, job)
-    fill(trainer.model, source.weights(trainer.model, config.seed, None, lambda _: None), source.name)
+    fill(trainer.model, source.weights(config.seed, None, lambda _: None), source.name)
     return trainer
 
 

@@ -1,4 +1,4 @@
-"""`hyper-parallel export RUN_DIR OUT_DIR [--dtype D]`"""
+"""`hyper-parallel export RUN_DIR OUT_DIR [--dtype D] [--adapter]`"""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=DTYPES,
         help="default: bf16 if precision.param was, else the dtype the model came in",
     )
+    parser.add_argument(
+        "--adapter", action="store_true", help="of a LoRA run, write a folder that peft loads"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    export(args.run_dir, args.out_dir, DTYPES.get(args.dtype), Display().say)
+    export(args.run_dir, args.out_dir, DTYPES.get(args.dtype), Display().say, args.adapter)
     return 0

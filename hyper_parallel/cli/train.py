@@ -10,6 +10,7 @@ from hyper_parallel import get_platform
 from hyper_parallel.cli.config_arguments import add_config_arguments, config_from
 from hyper_parallel.cli.launch import add_nproc_argument, launch, should_launch, world_size
 from hyper_parallel.train.data.sources import find_sources
+from hyper_parallel.train.init_from import check_earlier_stage
 from hyper_parallel.train.loop import train
 from hyper_parallel.train.run_folder import RunFolder
 
@@ -23,10 +24,12 @@ def run(args: argparse.Namespace) -> int:
     config = config_from(args, world_size(args))
     platform = get_platform(config.platform)
     config.parallel.check_fits(platform)
-    find_sources(config.data.path)
-    find_sources(config.data.validation_path, "data.validation_path")
+    folder = RunFolder(Path(config.output_dir or ""))
+    for origin in filter(None, (*config.data.origins(), config.data.validation_origin())):
+        find_sources(origin, folder.rules_begun_with())
+    check_earlier_stage(config)
     if os.environ.get("RANK", "0") == "0":
-        RunFolder(Path(config.output_dir or "")).check_free()
+        folder.check_free()
     if should_launch(args):
         return launch(args)
     stop_signal = train(config, platform)

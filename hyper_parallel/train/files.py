@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from hyper_parallel.train.errors import TrainError
 
@@ -20,6 +27,23 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def edit_json(path: Path, edit: Callable[[dict[str, Any]], object]) -> None:
+    """A file that the edit leaves as it is keeps its bytes."""
+    before = path.read_bytes() if path.exists() else b"{}"
+    edit(after := json.loads(before))
+    if after != json.loads(before):
+        path.write_text(json.dumps(after, indent=2) + "\n")
+
+
+def save_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    # safetensors makes its files private, whatever the umask.
+    os.chmod(path, path.parent.stat().st_mode & 0o666)
+
+
 def sync(path: Path) -> None:
     """Make a file, or the names in a folder, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -27,6 +51,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def checksum(file: Path) -> str:
+    crc = size = 0
+    with open(file, "rb") as stream:
+        while block := stream.read(2**20):
+            crc, size = zlib.crc32(block, crc), size + len(block)
+    return f"{size}:{crc:08x}"
 
 
 @contextmanager

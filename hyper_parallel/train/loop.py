@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from hyper_parallel.distributed.lifeline import Lifeline
@@ -13,12 +14,14 @@ from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
 from hyper_parallel.train.errors import Diverged, TrainError
+from hyper_parallel.train.init_from import check_earlier_stage
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.run_folder import RunFolder
 from hyper_parallel.train.sample import generate_sample
 from hyper_parallel.train.signals import StopRequest
-from hyper_parallel.train.start import start_or_resume
+from hyper_parallel.train.start import fit_vocabulary, start_or_resume
+from hyper_parallel.train.summary import summary
 from hyper_parallel.train.trainer import Trainer
 from hyper_parallel.train.watch.display import Display
 from hyper_parallel.train.watch.metrics import StepMetrics
@@ -29,27 +32,37 @@ def train(config: Config, platform: Platform) -> int | None:
     """Every rank calls this, with a config fitted to the job. Returns the signal that stopped it, if any."""
     display, folder, parallel = Display(), RunFolder(Path(config.output_dir or "")), config.parallel
     parallel.check_fits(platform)
-    version, source = folder.version_begun_with(), open_model(config.model)
+    check_earlier_stage(config)
+    rules = folder.rules_begun_with()
+    source = open_model(config.model, rules.version)
     for note in source.check_config(config.data.seq_len):
         display.say(note)
+    vocab_size = max(source.vocab_size, source.tokenizer.vocab_size * (rules.version > 1))
+    read_data = partial(
+        open_corpus, config.data, source.tokenizer, vocab_size, config.seed, display.say, rules
+    )
     # Before joining the job, whose timeout a large corpus would outlast.
-    corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, display.say)
+    corpus = read_data()
+    fit_vocabulary(source, corpus, config, display.say)
     mesh = platform.init_mesh(parallel.replicate, parallel.shard, parallel.tensor, timeout=parallel.timeout)
     job = Job(platform, mesh)
     _check_same_config(config, job)
     with Lifeline(timedelta(seconds=parallel.timeout)), platform.checking(), ExitStack() as lock:
-        trainer = Trainer(config, source, corpus, job, version)
+        trainer = Trainer(config, source, corpus, job)
+        if corpus.isolates and not trainer.abilities.isolates:
+            display.say(f"{source.name} cannot keep the documents of a sequence apart, so each is padded.")
+            trainer.train_on(read_data(can_isolate=False))
         job.on_main(lambda: lock.enter_context(folder.claimed()))
-        display.say(_summary(trainer))
+        display.say(summary(trainer))
         saver = start_or_resume(trainer, folder, display.say)
-        monitor = Monitor(config.log, folder, display, job, config.train.steps)
+        monitor = Monitor(config.log, folder, display, job, trainer.steps)
         with closing(saver):
             stop_signal = _run_steps(trainer, saver, monitor)
         monitor.draw_curve()
         if stop_signal:
             display.say(f"Stopped and saved at step {trainer.progress.step}. The same command resumes.")
         elif text := generate_sample(
-            config.sample, trainer.predict, source.tokenizer, corpus.training, config.seed
+            config.sample, trainer.predict, source.tokenizer, trainer.corpus, config.seed
         ):
             display.say(f"Sample:\n{text}")
         # No rank leaves, and has the launcher end the others, before rank 0 has had its say.
@@ -58,10 +71,13 @@ def train(config: Config, platform: Platform) -> int | None:
 
 
 def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
-    config, steps = trainer.config, trainer.config.train.steps
+    config, steps = trainer.config, trainer.steps
     if trainer.progress.step >= steps:
         return None
-    with StopRequest(trainer.job) as stop, monitor.watching(trainer.progress.step):
+    with (
+        StopRequest(trainer.job) as stop,
+        monitor.watching(trainer.progress.step, config.model_dump(mode="json")),
+    ):
         for step in range(trainer.progress.step + 1, steps + 1):
             try:
                 monitor.record(_step_and_validate(trainer, monitor, step))
@@ -81,10 +97,13 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
 def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMetrics:
     with monitor.profiling(step):
         metrics = trainer.step()
-    every, is_last = trainer.config.validation.every, step == trainer.config.train.steps
-    if every and len(trainer.corpus.validation) and (is_last or _due(step, every)):
-        return replace(metrics, val_loss=trainer.validation_loss())
-    return metrics
+    every, is_last = trainer.config.validation.every, step == trainer.steps
+    sources = trainer.corpus.validation
+    if not (every and sources and (is_last or _due(step, every))):
+        return metrics
+    losses = trainer.validation_losses()
+    mean = sum(source.weight * losses[source.name] for source in sources) / sum(s.weight for s in sources)
+    return replace(metrics, val_loss=mean, val_loss_by_source=losses if len(sources) > 1 else None)
 
 
 def _due(step: int, every: int) -> bool:
@@ -93,23 +112,9 @@ def _due(step: int, every: int) -> bool:
 
 def _check_same_config(config: Config, job: Job) -> None:
     """Each host has its own command line, and ranks that differ would hang or mix their updates."""
-    local = {"data": {"path", "validation_path", "cache_dir"}, "model": {"hf", "tokenizer", "factory"}}
+    local = {"data": {"path", "validation_path", "cache_dir", "mix"}, "model": {"hf", "tokenizer", "factory"}}
     settings = config.model_dump(mode="json", exclude=local)
     if differing := job.agreement.two_that_differ("the check of the config", settings):
         (first, ours), (second, theirs) = differing.items()
         key = next(key for key in settings if ours[key] != theirs[key])
         raise TrainError(f"Rank {second} differs from rank {first} in `{key}`. Give every host one config.")
-
-
-def _summary(trainer: Trainer) -> str:
-    config, corpus, parallel = trainer.config, trainer.corpus, trainer.config.parallel
-    parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-    dtype = str(trainer.policy.param_dtype).removeprefix("torch.")
-    return (
-        f"Model   {trainer.source.name}, {parameters:,} parameters, {dtype}, {config.optimizer.name}\n"
-        f"Data    {config.data.path or 'the help topics of Python'}, {corpus.training.cache.facts.tokens:,} "
-        f"tokens, {len(corpus.training):,} + {len(corpus.validation):,} held-out sequences\n"
-        f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
-        f"shard {parallel.shard}, tensor {parallel.tensor}\n"
-        f"Output  {config.output_dir}"
-    )

@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from hyper_parallel.train.checkpoint.manifest import list_checkpoints
+from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files import sync, write_atomically, writing
 
@@ -78,10 +80,14 @@ class RunFolder:
     def mark(self, version: int) -> None:
         write_atomically(self.marker, json.dumps({"hyper_parallel_run": version}) + "\n")
 
-    def version_begun_with(self) -> int:
+    def rules_begun_with(self) -> Rules:
         """A run that has a checkpoint goes on under the rules of the release that began it."""
         has_begun = self.marker.exists() and list_checkpoints(self.checkpoints)
-        return self.check_version() if has_begun else FORMAT_VERSION
+        if not has_begun or self.check_version() > 1:
+            return Rules(FORMAT_VERSION)
+        # That release let a chat template print the day on which the run began.
+        begun = self.model_files if self.model_files.exists() else self.marker
+        return Rules(1, datetime.fromtimestamp(begun.stat().st_mtime))
 
     def check_version(self) -> int:
         try:
@@ -99,7 +105,7 @@ class RunFolder:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         describe(partial)
-        for file in partial.iterdir():
+        for file in partial.rglob("*"):
             sync(file)
         shutil.rmtree(self.model_files, ignore_errors=True)
         partial.rename(self.model_files)
@@ -127,3 +133,11 @@ class RunFolder:
                 time.sleep(0.1)
         os.ftruncate(lock, 0)
         os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def run_and_checkpoints(path: Path) -> tuple[RunFolder, list[Path]]:
+    """Of a run's folder, all its checkpoints, newest first. Of one checkpoint's, that alone."""
+    is_checkpoint = path.resolve().parent.name == "checkpoints" and path.name.startswith("step-")
+    run = RunFolder(path.resolve().parents[1] if is_checkpoint else path)
+    run.check_version()
+    return run, [path] if is_checkpoint else list_checkpoints(run.checkpoints)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from hyper_parallel.train.config_section import Count, NonNegative, Section
-from hyper_parallel.train.data.sequences import Sequences
+from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.tokenizer import Tokenizer
 
 _PROMPT_TOKENS = 16
@@ -17,7 +17,7 @@ class SampleConfig(Section):
     tokens: Count = 64
     """Tokens to generate when the run ends. Each takes a forward pass; 0 turns the sample off."""
     prompt: str | None = None
-    """The text to continue. By default the first few tokens of the data."""
+    """The text to continue. By default the first prompt of the data, or its first few tokens."""
     temperature: NonNegative = 0.7
     """0 always takes the likeliest token."""
 
@@ -26,15 +26,16 @@ def generate_sample(
     config: SampleConfig,
     predict: Callable[[torch.Tensor], torch.Tensor],
     tokenizer: Tokenizer,
-    data: Sequences,
+    corpus: Corpus,
     seed: int,
 ) -> str | None:
     """The prompt and what follows it. None if turned off, or if the data's tokens are another tokenizer's."""
-    (span,) = data.spans([0])
-    opening = data.cache.read(span.start, span.end)[0]
+    data = corpus.training[0].sequences
+    span = data.rows([0])[0].spans[0]
+    opening, learnt = data.cache.read(span.start, span.end)
     if not config.tokens or opening.max() >= tokenizer.vocab_size:
         return None
-    tokens = opening[:_PROMPT_TOKENS].tolist()
+    tokens = opening[: int(learnt.argmax()) or _PROMPT_TOKENS].tolist()
     if config.prompt:
         tokens = tokenizer.document_start + tokenizer.encode([config.prompt])[0].tolist() or tokens
     generator, prompt_length = torch.Generator().manual_seed(seed), len(tokens)
@@ -42,9 +43,10 @@ def generate_sample(
     for _ in range(config.tokens):
         # Compiling anew for these lengths would take longer than the sample.
         with torch.compiler.set_stance("force_eager"):
-            logits = predict(torch.tensor([tokens[-data.seq_len :]]))
+            logits = predict(torch.tensor([tokens[-corpus.seq_len :]]))
         logits = logits[0, -1, : tokenizer.vocab_size].float().cpu()
         gumbel = -torch.empty_like(logits).exponential_(generator=generator).log()
         tokens.append(int((logits + config.temperature * gumbel).argmax()))
-    ends = (index for index in range(prompt_length, len(tokens)) if tokens[index] in tokenizer.end_of_text)
+    stops = tokenizer.chat_stop_tokens() if data.cache.facts.chats else tokenizer.end_of_text
+    ends = (index for index in range(prompt_length, len(tokens)) if tokens[index] in stops)
     return tokenizer.decode(tokens[: next(ends, None)])

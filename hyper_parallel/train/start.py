@@ -3,20 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from hyper_parallel.train.checkpoint.changes import compare
-from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts
+from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, list_checkpoints
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.checkpoint.store import Checkpoints
+from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.config.load import dump_config
 from hyper_parallel.train.config.schema import Config
+from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files import write_atomically, writing
+from hyper_parallel.train.init_from import load_earlier_stage
+from hyper_parallel.train.model_files import write_model_files
+from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.models.tuning import base_name, with_adapters
 from hyper_parallel.train.models.weights import fill
-from hyper_parallel.train.run_folder import RunFolder
+from hyper_parallel.train.run_folder import RunFolder, run_and_checkpoints
 from hyper_parallel.train.trainer import Trainer
-from hyper_parallel.train.watch.metrics import rewind_metrics
+from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
+
+_LENGTHS = ("train.steps", "train.epochs")
+
+
+def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Callable[[str], None]) -> None:
+    """The embedding grows if the data uses tokens that it lacks, or if it has grown in an earlier stage."""
+    is_short = max(cache.facts.largest_token for cache in corpus.caches) >= source.vocab_size
+    size = source.tokenizer.vocab_size * is_short
+    earlier = list_checkpoints(RunFolder(Path(config.output_dir or "")).checkpoints)
+    if config.checkpoint.init_from:
+        for checkpoint in earlier or run_and_checkpoints(Path(config.checkpoint.init_from))[1]:
+            with suppress(Damaged):
+                size = max(size, Manifest.read(checkpoint).run.vocab_size * bool(config.model.hf))
+    if size > (before := source.vocab_size):
+        source.grow_vocabulary(size)
+        say(f"The tokenizer has tokens that the model lacks, so its embedding grows from {before} to {size}.")
 
 
 def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Saver:
@@ -30,42 +54,53 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
     saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
     newest = checkpoints.newest(say)
     if newest is None:
-        job.on_every_rank(
-            lambda: fill(trainer.model, source.weights(trainer.model, config.seed, job, say), source.name)
-        )
+        _start(trainer, folder, say)
     else:
         manifest = Manifest.read(newest)
-        notes = job.on_main(partial(_check_changes, manifest, facts, config))
-        checkpoints.load(newest, trainer.state())
         trainer.progress = manifest.progress
-        if manifest.progress.step >= config.train.steps:
+        notes = job.on_main(partial(_check_changes, manifest, facts, trainer, folder))
+        checkpoints.load(newest, trainer.state())
+        if manifest.progress.step >= trainer.steps:
             say(
                 f"This run is already at step {manifest.progress.step}, so there is nothing to train. "
-                "Raise train.steps to go on, or choose another output_dir to start again."
+                f"Raise {_LENGTHS[bool(config.train.epochs)]} to go on, "
+                "or choose another output_dir to start again."
             )
             return saver
         say(f"Resuming from step {manifest.progress.step}." + "".join(f" {note}." for note in notes))
+    say(f"The run takes {trainer.steps:,} steps, and makes {trainer.passes:.3g} pass(es) over the data.")
 
     def prepare_folder() -> None:
         with writing(folder.path):
-            folder.mark(trainer.version)
+            folder.mark(source.version)
             checkpoints.set_aside_after(newest)
             rewind_metrics(folder.metrics, trainer.progress.step)
             write_atomically(folder.config, dump_config(config))
             if newest is None or not folder.model_files.exists():
-                folder.write_model_files(partial(source.describe, trainer.model, config.data.seq_len))
+                folder.write_model_files(partial(write_model_files, trainer))
 
     job.on_main(prepare_folder)
     return saver
 
 
+def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> None:
+    config, source, job = trainer.config, trainer.source, trainer.job
+    if job.is_main and (steps := sum(1 for _ in read_metrics(folder.metrics))):
+        say(f"{folder.path} has the metrics of {steps} step(s) but no checkpoint, so the run starts again.")
+    if config.checkpoint.init_from:
+        return load_earlier_stage(trainer, say)
+    weights = with_adapters(source.weights(config.seed, job, say), trainer.model, config.seed)
+    job.on_every_rank(lambda: fill(trainer.model, weights, source.name))
+
+
 def _run_facts(trainer: Trainer) -> RunFacts:
-    config, source, training = trainer.config, trainer.source, trainer.corpus.training
+    config, source = trainer.config, trainer.source
     return RunFacts(
         config=config.model_dump(mode="json"),
-        data=f"{training.cache.facts.fingerprint}:{len(training)}",
-        exported_names={name: source.exported_name(name) for name in trainer.model_state()},
+        data=trainer.corpus.fingerprint,
+        exported_names={name: source.exported_name(base_name(name)) for name in trainer.model_state()},
         export_dtype="bfloat16" if config.precision.param == "bf16" else source.stored_dtype,
+        vocab_size=source.vocab_size,
     )
 
 
@@ -76,17 +111,27 @@ def _check_shared(folder: RunFolder) -> None:
         )
 
 
-def _check_changes(manifest: Manifest, facts: RunFacts, config: Config) -> list[str]:
+def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder: RunFolder) -> list[str]:
+    config = trainer.config
     changes, step = compare(manifest.run, facts, Config().model_dump(mode="json")), manifest.progress.step
     if changes.refused:
         raise TrainError(
             f"{config.output_dir} holds another run, at step {step}: {'; '.join(changes.refused)}. "
             "Undo the change to resume it, or choose another output_dir."
         )
-    unapplied = [text for key, text in changes.noted.items() if key != "train.steps"]
-    if unapplied and step >= config.train.steps:
+    unapplied = [text for key, text in changes.noted.items() if key not in _LENGTHS]
+    if unapplied and step >= trainer.steps:
         raise TrainError(
             f"{config.output_dir} holds a run that is already at step {step}, but {'; '.join(unapplied)}. "
             "Choose another output_dir to start again, or raise train.steps to go on with the change."
         )
-    return list(changes.noted.values())
+    notes = list(changes.noted.values())
+    last = (
+        next((row["lr"] for row in read_metrics(folder.metrics) if row["step"] == step), None)
+        if notes
+        else None
+    )
+    if last is not None and step < trainer.steps:
+        rate = config.optimizer.lr * config.schedule.factor(step + 1, trainer.steps)
+        notes += [f"The learning rate goes from {last:.3g} to {rate:.3g}"] * (rate != last)
+    return notes

@@ -7,50 +7,76 @@ import time
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_
 from hyper_parallel.train.checkpoint.manifest import Progress
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
-from hyper_parallel.train.data.sequences import IGNORED, Batch
-from hyper_parallel.train.errors import Diverged, TrainError
+from hyper_parallel.train.data.sequences import Batch
+from hyper_parallel.train.errors import Diverged
 from hyper_parallel.train.job import Job
+from hyper_parallel.train.loss import chunked_loss, in_place_of, whole_loss
+from hyper_parallel.train.models.abilities import Abilities, find_head, try_abilities
 from hyper_parallel.train.models.source import ModelSource
-from hyper_parallel.train.models.weights import allocate, build_on_meta
+from hyper_parallel.train.models.tuning import build_model
+from hyper_parallel.train.models.weights import allocate
 from hyper_parallel.train.optimizer import build_optimizer
-from hyper_parallel.train.parallel import parallelize
+from hyper_parallel.train.parallel import blocks_for, parallelize
 from hyper_parallel.train.qk_logits import QKLogits
-from hyper_parallel.train.run_folder import FORMAT_VERSION
 from hyper_parallel.train.seeds import seed_generators
 from hyper_parallel.train.watch.metrics import StepMetrics
 
 
 class Trainer:
-    """The weights have no values until `fill` or a checkpoint gives them some."""
+    """The weights mean nothing until `fill` or a checkpoint gives them their values."""
 
-    def __init__(
-        self, config: Config, source: ModelSource, corpus: Corpus, job: Job, version: int = FORMAT_VERSION
-    ) -> None:
-        self.version = version
-        self.config, self.source, self.corpus, self.job = config, source, corpus, job
-        self._device, threshold = job.platform.device, config.optimizer.qk_clip
-        self._loader = Loader(corpus, job, config.train.global_batch_size, config.train.micro_batch_size or 1)
+    def __init__(self, config: Config, source: ModelSource, corpus: Corpus, job: Job) -> None:
+        self.config, self.source, self.job = config, source, job
+        self._device, threshold, seq_len = job.platform.device, config.optimizer.qk_clip, config.data.seq_len
         self.policy = config.precision.policy(job.platform.capabilities)
         seed_generators(config.seed)
-        self.model: Any = build_on_meta(source.construct)
-        self._flops_per_token = flops_per_token(self.model, source.attention_width, config.data.seq_len)
+        self.model: Any = build_model(source, self.policy.param_dtype, not config.checkpoint.init_from)
+        self._flops_per_token = flops_per_token(self.model, source.attention_width, seq_len)
         self._qk_logits = QKLogits(self.model, threshold, job.tensor_rank) if threshold else None
+        head = find_head(self.model, source.vocab_size, blocks_for(source, self.model, config.parallel))
         parallelize(source, self.model, job.mesh, config.parallel, self.policy)
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
-        self.optimizer = build_optimizer(
-            self.model, config.optimizer, self._qk_logits.clips() if self._qk_logits else None, version
-        )
+        if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
+            head = None  # Tensor parallelism has split it.
+        self.abilities = Abilities()
+        if source.version > 1:
+            self.abilities = try_abilities(source, self.model, head, job, seq_len, corpus.isolates)
+        clips = self._qk_logits.clips() if self._qk_logits else None
+        self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = dict(self.model.named_parameters())
         self.progress = Progress()
+        self.train_on(corpus)
+
+    def train_on(self, corpus: Corpus) -> None:
+        train = self.config.train
+        self.corpus = corpus
+        self._sequences = max(1, round(train.epochs * len(corpus))) if train.epochs else None
+        self._loader = Loader(
+            corpus, self.job, train.global_batch_size, train.micro_batch_size or 1, self._sequences
+        )
+
+    @property
+    def steps(self) -> int:
+        """The run's last step."""
+        if self._sequences is None:
+            return self.config.train.steps or 0
+        left = max(0, self._sequences - self.progress.sequences)
+        return self.progress.step + math.ceil(left / self.config.train.global_batch_size)
+
+    @property
+    def passes(self) -> float:
+        """Over the data, in the whole run."""
+        left = (self.steps - self.progress.step) * self.config.train.global_batch_size
+        return (self._sequences or self.progress.sequences + left) / len(self.corpus)
 
     def step(self) -> StepMetrics:
         """Train on the next global batch. It raises `Diverged` if the loss is not finite.
@@ -65,7 +91,7 @@ class Trainer:
         norm = clip_grad_norm_(self._parameters.values(), config.train.max_grad_norm or math.inf)
         read = job.read_later(torch.stack([loss, norm.to(loss)]))
 
-        factor = config.schedule.factor(step, config.train.steps)
+        factor = config.schedule.factor(step, self.steps)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
         extras: dict[str, Any] = {"qk_logits": self._qk_logits.take()} if self._qk_logits else {}
@@ -75,7 +101,7 @@ class Trainer:
         check_finite(step, {"loss": mean_loss, "gradient norm": grad_norm})
 
         before = self.progress
-        self.progress = Progress(step, before.sequences + len(batch.spans), before.tokens + batch.tokens)
+        self.progress = Progress(step, before.sequences + len(batch.rows), before.tokens + batch.tokens)
         speed = batch.tokens / (time.perf_counter() - started)
         peak_flops = config.log.peak_flops or job.platform.capabilities.peak_flops
         return StepMetrics(
@@ -89,13 +115,20 @@ class Trainer:
             peak_memory_bytes=job.platform.peak_memory_bytes(),
         )
 
-    def validation_loss(self) -> float:
-        held_out = self._loader.validation(self.config.validation.sequences)
-        batches = map(self._loader.upload, held_out.micro_batches)
-        total = torch.stack([self._loss_sum(self.predict(batch.inputs), batch) for batch in batches]).sum()
-        loss = self.job.sum_over_data(total).item() / held_out.valid_tokens
-        check_finite(self.progress.step, {"validation loss": loss})
-        return loss
+    @torch.no_grad()
+    def validation_losses(self) -> dict[str, float]:
+        """By source."""
+        losses = {}
+        self.model.eval()
+        for source in self.corpus.validation:
+            held_out = self._loader.validation(source, self.config.validation.sequences)
+            sums = [self._loss_sum(self._loader.upload(batch)) for batch in held_out.micro_batches]
+            losses[source.name] = (
+                self.job.sum_over_data(torch.stack(sums).sum()).item() / held_out.valid_tokens
+            )
+            check_finite(self.progress.step, {"validation loss": losses[source.name]})
+        self.model.reshard()
+        return losses
 
     @torch.no_grad()
     def predict(self, tokens: Tensor) -> Tensor:
@@ -124,29 +157,26 @@ class Trainer:
         total, valid_tokens = torch.zeros((), device=self._device), whole.valid_tokens
         for number, batch in enumerate(map(self._loader.upload, whole.micro_batches), 1):
             self.model.set_requires_all_reduce(number == len(whole.micro_batches))
-            logits = self.source.logits(self.model, batch.inputs)
-            loss = self._loss_sum(logits, batch) / valid_tokens
-            del logits
+            loss = self._loss_sum(batch) / valid_tokens
             # HSDP averages over the data ranks, and these shares are to be summed.
             (loss * self.job.data_size).backward()
             total += loss.detach()
         return total
 
-    def _loss_sum(self, logits: Tensor, batch: Batch) -> Tensor:
-        if logits.size(-1) < self.source.vocab_size:
-            raise TrainError(
-                f"{self.source.name} gives {logits.size(-1)} logits for a vocabulary of "
-                f"{self.source.vocab_size}. Set model.vocab_size or model.tokenizer to match it."
-            )
-        targets = batch.targets.flatten()
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
+    def _loss_sum(self, batch: Batch) -> Tensor:
+        head, positions = self.abilities.head, batch.positions if self.corpus.isolates else None
+        plain = positions is None and self.abilities.skips_search_for_documents
+        if head is None:
+            return whole_loss(self.source.logits(self.model, batch.inputs, positions, plain), batch)
+        with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden).view(1, 1, 1)):
+            return self.source.output(self.model, batch.inputs, positions, plain).sum()
 
 
 def flops_per_token(model: nn.Module, attention_width: int, seq_len: int) -> int:
-    """Forward and backward: 6 for each weight that multiplies, and 12 for each attention dim and position."""
+    """6 for each weight that multiplies, or 4 if it is frozen, and 12 for each attention dim and position."""
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
-    weights = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1)
-    return 6 * weights + 12 * attention_width * seq_len
+    weights = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1]
+    return sum((6 if p.requires_grad else 4) * p.numel() for p in weights) + 12 * attention_width * seq_len
 
 
 def check_finite(step: int, values: dict[str, float]) -> None:

@@ -37,7 +37,7 @@ class Cluster:
         self._logs[process] = log
         return process
 
-    def agent(self, host, restarts=0, workers=1, **variables):
+    def agent(self, host, restarts=0, workers=1, static=False, **variables):
         """Host `a` has the rendezvous."""
         options = {
             "nnodes": 2,
@@ -48,6 +48,9 @@ class Cluster:
             "rdzv-endpoint": f"127.0.0.1:{self.port}",
             "rdzv-conf": f"is_host={host == 'a'},keep_alive_interval=2,keep_alive_max_attempt=4",
         }
+        if static:
+            options = {name: value for name, value in options.items() if not name.startswith("rdzv")}
+            options |= {"node-rank": int(host != "a"), "master-addr": "127.0.0.1", "master-port": self.port}
         return self.start(
             host, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items()), **variables
         )
@@ -96,10 +99,11 @@ def test_after_a_worker_is_killed_the_job_goes_on(cluster):
     cluster.assert_as_if_unbroken(4)
 
 
-def test_after_a_host_is_replaced_the_job_goes_on(cluster):
-    stays, lost = cluster.agent("a", restarts=3), cluster.agent("b", restarts=3, TEST_FAULT="kill_host")
+@pytest.mark.parametrize("options", [{"static": True}, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}])
+def test_after_a_host_is_replaced_the_job_goes_on(cluster, options):
+    stays, lost = cluster.agent("a", 3, **options), cluster.agent("b", 3, TEST_FAULT="kill_host", **options)
     assert cluster.ends(lost)[0] == [-signal.SIGKILL]
-    codes, output = cluster.ends(stays, cluster.agent("c", restarts=3))
+    codes, output = cluster.ends(stays, cluster.agent("c", 3, **options))
     assert codes == [0, 0] and "Resuming from step" in output
     cluster.assert_as_if_unbroken(2)
 

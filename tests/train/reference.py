@@ -12,18 +12,22 @@ def corpus_of(config):
     return open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda text: None)
 
 
-def mean_loss(model, sequences, spans):
-    batch = sequences.batch(spans, len(spans))
-    output = model(batch.inputs)
-    logits = output if isinstance(output, torch.Tensor) else output.logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch.targets.flatten())
+def mean_loss(model, rows):
+    """Each span goes through the model alone."""
+    total = 0
+    for row in rows:
+        for span in row.spans:
+            tokens, learnt = map(torch.from_numpy, row.cache.read(span.start, span.end))
+            output = model(tokens[None, :-1])
+            logits = output if isinstance(output, torch.Tensor) else output.logits
+            total += F.cross_entropy(logits[0].float(), tokens[1:], reduction="none")[learnt[1:]].sum()
+    return total / sum(row.valid_tokens for row in rows)
 
 
 def held_out_loss(model, config):
-    held_out = corpus_of(config).validation
+    (held_out,) = corpus_of(config).validation
     with torch.no_grad():
-        spans = held_out.spans(range(min(len(held_out), config.validation.sequences)))
-        return mean_loss(model, held_out, spans).item()
+        return mean_loss(model, held_out.sequences.sample(config.validation.sequences)).item()
 
 
 def plain_training(model, config):
@@ -39,7 +43,7 @@ def plain_training(model, config):
     warm_up = [torch.optim.lr_scheduler.LambdaLR(o, lambda done: min(1, (done + 1) / 2)) for o in optimizers]
     losses, norms = [], []
     for step in range(config.train.steps):
-        loss = mean_loss(model, corpus.training, corpus.spans_at(step * size, size))
+        loss = mean_loss(model, corpus.rows_at(step * size, size))
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())

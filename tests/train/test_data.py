@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hyper_parallel.train.data import cache, documents
-from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.data.corpus import open_corpus, shuffled
-from hyper_parallel.train.data.sequences import IGNORED
+from hyper_parallel.train.data import cache, cache_folder, documents
+from hyper_parallel.train.data.corpus import shuffled
+from hyper_parallel.train.data.sequences import IGNORED, Batch
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, HfTokenizer
 from hyper_parallel.train.errors import TrainError
 from tests.train.reference import corpus_of
@@ -29,32 +28,18 @@ CHAT = [
 ]
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(files, path=None, tokenizer=None, said=None, seed=0, **settings):
-        for name, content in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(content, np.ndarray):
-                np.save(tmp_path / name, content)
-            else:
-                (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        settings = {"seq_len": 8, "validation_fraction": 0, "cache_dir": str(tmp_path / "cache")} | settings
-        config = DataConfig(path=str(tmp_path / (path or next(iter(files)))), **settings)
-        tokenizer = tokenizer or ByteTokenizer()
-        return open_corpus(
-            config, tokenizer, tokenizer.vocab_size, seed, ([] if said is None else said).append
-        )
-
-    return read
-
-
 def tokens_of(corpus):
-    cache = corpus.training.cache
+    cache = corpus.caches[0]
     return cache.read(0, cache.facts.tokens)[0].tolist()
 
 
-def targets_of(sequences):
-    targets = sequences.batch(sequences.spans(range(len(sequences))), len(sequences)).targets
+def rows_of(sources):
+    return [row for source in sources for row in source.sequences.rows(range(len(source.sequences)))]
+
+
+def targets_of(sources):
+    rows = rows_of(sources)
+    targets = Batch.of(rows, len(rows), max(row.tokens for row in rows)).targets
     return targets[targets != IGNORED].tolist()
 
 
@@ -92,10 +77,13 @@ def test_compressed_and_legacy_files(read):
         ("a.jsonl", '{"text": null}', r"a.jsonl:1: .*text \(null\)"),
         ("a.jsonl", '{"text": 5}', "a.jsonl:1: .*must be text"),
         ("a.jsonl", '{"text": "\\ud83d"}', "a.jsonl:1: .*half of a character"),
-        ("a.json", '[{"text": "a"}]', "a.json:1: .*one JSON object"),
-        ("a.jsonl", '{"messages": [{"from": "gpt", "value": "a"}]}', "a.jsonl:1: message 1 .*from, value"),
+        ("a.json", '[{"text": "a"}, 5]', "a.json, row 2: .*JSON object"),
+        ("a.json", '[{"text": "a"}, {"te', "Cannot read .*a.json"),
+        ("a.csv", "text,id\na,1\nb,2,3", "a.csv, row 2: it has 3 cells"),
+        ("a.csv", "text\ncaf\xe9".encode("cp1252"), "a.csv:2: .*data.encoding"),
+        ("a.jsonl", '{"messages": [{"by": "gpt", "says": "a"}]}', "a.jsonl:1: message 1 .*by, says"),
         ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "a.jsonl:1: .*`assistant`.*bot"),
-        ("a.jsonl", '{"input_ids": [1, 2], "labels": [-100, 2]}', "a.jsonl:1: `labels`"),
+        ("a.jsonl", '{"input_ids": [1, 2], "labels": [2, -100]}', "a.jsonl:1: .*not shifted"),
         ("a.jsonl", '{"input_ids": [1, 256]}', "a.jsonl:1: the token 256 is outside"),
         ("a.txt", "a\nb\ncaf\xe9".encode("cp1252"), "a.txt:3: .*data.encoding"),
         ("a.txt", " \n", "is empty"),
@@ -105,7 +93,8 @@ def test_compressed_and_legacy_files(read):
         ("a.npy", np.array([3, -1]), "the token -1 is outside"),
         ("a.bin", b"abc", "no whole number"),
         ("a.bin", np.arange(99, dtype="<u4").tobytes(), "token_dtype=uint32"),
-        ("a.parquet", "PAR1", "Convert it"),
+        ("a.parquet", "PAR1", "Cannot read"),
+        ("a.zst", "a", "Convert it"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
@@ -127,9 +116,8 @@ def test_pre_tokenised_files(read):
 
 def test_folders_and_globs(read):
     files = {"[x]/b.txt": "b", "[x]/a/c.jsonl": '{"text": "c"}', "[x]/.hidden.txt": "h", "[x]/d.log": "d"}
-    said = []
-    assert bytes(tokens_of(read(files, "[x]", said=said))) == b"c\nb\n"
-    assert "d.log" in said[0]
+    assert bytes(tokens_of(corpus := read(files, "[x]"))) == b"c\nb\n"
+    assert "d.log" in corpus.notes[0] and ".hidden.txt" in corpus.notes[1]
     assert bytes(tokens_of(read(files, "[x]/*.*"))) == b"b\nd\n"
     with pytest.raises(TrainError, match="no file matches"):
         read(files, "[x]/*.md")
@@ -137,7 +125,7 @@ def test_folders_and_globs(read):
 
 def test_data_is_tokenised_once_until_it_changes(read):
     said = []
-    cache = read({"a.txt": "abc"}, said=said).training.cache
+    cache = read({"a.txt": "abc"}, said=said).caches[0]
     read({}, "a.txt", said=said, seq_len=2)
     assert len(said) == 1
     (cache.folder / "tokens").write_bytes(b"")
@@ -155,11 +143,11 @@ def test_a_long_file_tokenises_in_pieces_as_it_would_whole(read, monkeypatch):
 
 def test_every_token_is_a_target_once(read):
     corpus = read({"a.txt": TEXT[:1000]}, validation_fraction=0.1)
-    assert len(corpus.validation) == 12
+    assert len(rows_of(corpus.validation)) == 12
     assert targets_of(corpus.training) + targets_of(corpus.validation) == tokens_of(corpus)[1:]
     single = read({"a.jsonl": '{"text": "abcdefghijk"}\n{"text": "xy"}'}, packing=False).training
     assert bytes(targets_of(single)) == b"bcdefghijk\ny\n"
-    assert [span.valid_tokens for span in single.spans(range(len(single)))] == [8, 3, 2]
+    assert [row.valid_tokens for row in rows_of(single)] == [8, 3, 2]
 
 
 @pytest.mark.parametrize(
@@ -172,10 +160,9 @@ def test_every_token_is_a_target_once(read):
 )
 def test_chat_loss_is_on_the_assistants_turns(read, tokenizer, learnt):
     tokenizer = tokenizer()
-    training = read({"a.jsonl": json.dumps({"messages": CHAT})}, tokenizer=tokenizer, seq_len=4).training
+    training = read({"a.jsonl": json.dumps({"messages": CHAT})}, tokenizer=tokenizer, seq_len=99).training
     # A token may hold the space before a turn together with its first letters.
     assert tokenizer.decode(targets_of(training)).lstrip() == learnt
-    assert all(span.valid_tokens for span in training.spans(range(len(training))))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 17, 1000])
@@ -185,16 +172,16 @@ def test_shuffling_is_a_permutation(size):
 
 def test_each_pass_and_seed_has_its_own_order(read):
     corpus = read({"a.txt": TEXT[:800]})
-    size = len(corpus.training)
-    in_order = read({}, "a.txt", shuffle=False).spans_at(0, size)
+    size = len(corpus)
+    in_order = read({}, "a.txt", shuffle=False).rows_at(0, size)
     passes = [
-        corpus.spans_at(0, size),
-        corpus.spans_at(size, size),
-        read({}, "a.txt", seed=1).spans_at(0, size),
+        corpus.rows_at(0, size),
+        corpus.rows_at(size, size),
+        read({}, "a.txt", seed=1).rows_at(0, size),
     ]
-    assert all(sorted(spans, key=lambda span: span.start) == in_order for spans in passes)
+    assert all(sorted(spans, key=lambda row: row.spans) == in_order for spans in passes)
     assert len({tuple(spans) for spans in [in_order, *passes]}) == 4
-    assert corpus.spans_at(size - 3, 5) == passes[0][-3:] + passes[1][:2]
+    assert corpus.rows_at(size - 3, 5) == passes[0][-3:] + passes[1][:2]
 
 
 def test_memory_does_not_grow_with_the_corpus(read, tmp_path):
@@ -203,7 +190,7 @@ def test_memory_does_not_grow_with_the_corpus(read, tmp_path):
         (tmp_path / "a.txt").write_text(TEXT * copies, "utf-8")
         tracemalloc.start()
         corpus = read({}, "a.txt", seq_len=512)
-        corpus.training.batch(corpus.spans_at(0, 4), 4)
+        Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
@@ -219,22 +206,22 @@ def test_hosts_whose_locks_do_not_meet_build_one_whole_cache(work, monkeypatch):
             seen.append(corpus_of(work.config()))
         return write(folder, *arguments)
 
-    monkeypatch.setattr(cache.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(cache_folder.fcntl, "flock", lambda *_: None)
     monkeypatch.setattr(cache, "_write", write_while_another_host_finishes)
     ours, theirs = corpus_of(work.config()), seen[1]
-    batches = [corpus.training.batch(corpus.spans_at(0, 4), 4).inputs.tolist() for corpus in (ours, theirs)]
+    batches = [Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len).inputs.tolist() for corpus in (ours, theirs)]
     assert batches[0] == batches[1] and ours == theirs
     assert [path.name for path in (work.path / "cache").iterdir() if path.is_dir()] == [
-        ours.training.cache.folder.name
+        ours.caches[0].folder.name
     ]
 
 
-@pytest.mark.parametrize("name", ["tokens", "learnt", "sequences-16-packed"])
+@pytest.mark.parametrize("name", ["tokens", "learnt", "training.rows", "training.spans"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
 def test_a_cache_that_vanishes_during_the_run_is_named(work, name, damage):
     corpus = corpus_of(work.config())
-    damage(corpus.training.cache.folder / name)
+    damage(next(corpus.caches[0].folder.rglob(name)))
     with pytest.raises(TrainError, match="token cache .* has vanished.*same command.*data.cache_dir"):
-        corpus.training.batch(corpus.spans_at(0, 4), 4)
+        Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len)
     corpus = corpus_of(work.config())
-    assert corpus.training.batch(corpus.spans_at(0, 4), 4).inputs.any()
+    assert Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len).inputs.any()

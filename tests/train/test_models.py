@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from hyper_parallel.train import export as exporting
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
+from hyper_parallel.train.export import folder as exporting
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.models import initial
 from hyper_parallel.train.models.build import open_model

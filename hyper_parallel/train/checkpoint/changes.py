@@ -11,10 +11,12 @@ from typing import Any
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 
 _FREE = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.", "train.micro_batch_size")
-_FIXED = ("seed", "model.", "data.seq_len", "data.packing", "data.shuffle", "optimizer.name")
+_FIXED: tuple[str, ...] = ("seed", "model.", "optimizer.name", "checkpoint.init_from")
+_FIXED += ("data.seq_len", "data.packing", "data.shuffle", "data.isolate_documents")
+_OF_A_STAGE = ("model.lora", "model.freeze", "model.tokenizer", "model.args", "model.rope_theta")
 _NOTED = ("optimizer.", "schedule.", "train.", "precision.")
-_WHOLE = ("model.args", "optimizer.views", "optimizer.dion2")
-_PATHS = ("model.hf", "model.tokenizer", "model.factory")
+_WHOLE = ("model.args", "model.lora", "optimizer.views", "optimizer.dion2")
+_PATHS = ("model.hf", "model.tokenizer", "model.factory", "checkpoint.init_from")
 
 
 @dataclass(frozen=True)
@@ -26,21 +28,30 @@ class Changes:
 
 
 def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any]) -> Changes:
-    # A key that an earlier release did not have was at its default.
-    before = dict(_flatten(defaults)) | dict(_flatten(saved.config))
-    after = dict(_flatten(now.config))
-    changed = {
-        key: f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
-        for key, value in after.items()
-        if before.get(key, value) != value
-        and not key.startswith(_FREE)
-        and not _moved(key, before[key], value)
-    }
+    changed = _changed(saved.config, now.config, defaults)
     refused = [text for key, text in changed.items() if key.startswith(_FIXED)]
     if saved.data != now.data and not refused:
         causes = [text for key, text in changed.items() if key.startswith("data.")] or ["a file was edited"]
         refused.append(f"the training data differs ({'; '.join(causes)})")
     return Changes(refused, {key: text for key, text in changed.items() if key.startswith(_NOTED)})
+
+
+def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    """The changes that keep a new stage from taking over a run's weights."""
+    changed = _changed(saved.config, config, defaults)
+    return [text for key, text in changed.items() if key.startswith("model.") and key not in _OF_A_STAGE]
+
+
+def _changed(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> dict[str, str]:
+    # A key that an earlier release did not have was at its default.
+    before = dict(_flatten(defaults)) | dict(_flatten(saved))
+    return {
+        key: f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
+        for key, value in _flatten(now)
+        if before.get(key, value) != value
+        and not key.startswith(_FREE)
+        and not _moved(key, before[key], value)
+    }
 
 
 def _moved(key: str, before: Any, after: Any) -> bool:

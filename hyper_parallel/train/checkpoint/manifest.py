@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from hyper_parallel.train.checkpoint.tensors import Damaged, TensorReader
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import write_atomically
+from hyper_parallel.train.files import checksum, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -37,6 +37,8 @@ class RunFacts:
     exported_names: dict[str, str]
     """For each of the model's tensors, its name in an export."""
     export_dtype: str
+    vocab_size: int = 0
+    """The model's, which may have grown. 0 if unknown."""
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,6 @@ def list_checkpoints(root: Path) -> list[Path]:
     """The finished checkpoints in `root`, newest first."""
     found = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
-
-
-def checksum(file: Path) -> str:
-    crc = size = 0
-    with open(file, "rb") as stream:
-        while block := stream.read(2**22):
-            crc, size = zlib.crc32(block, crc), size + len(block)
-    return f"{size}:{crc:08x}"
 
 
 def _digest(body: dict[str, Any]) -> str:

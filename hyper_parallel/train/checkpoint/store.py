@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hyper_parallel.train.checkpoint.manifest import find_damage, list_checkpoints
 from hyper_parallel.train.checkpoint.tensors import TensorReader
-from hyper_parallel.train.config_section import Count, Section, Size
+from hyper_parallel.train.config_section import Count, FilePath, Section, Size
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.job import Job
 
@@ -23,6 +23,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep."""
     background: bool = True
     """Train on while a checkpoint is written. It keeps a copy of what this rank writes in host memory."""
+    init_from: FilePath | None = None
+    """A run, or one of its checkpoints, from whose weights and optimizer state this one starts, at step 0."""
 
 
 def newest_whole(
@@ -44,8 +46,8 @@ class Checkpoints:
     def __init__(self, root: Path, job: Job) -> None:
         self._root, self._job = root, job
 
-    def newest(self, say: Callable[[str], None]) -> Path | None:
-        names = self._job.on_main(lambda: [folder.name for folder in list_checkpoints(self._root)])
+    def newest(self, say: Callable[[str], None], among: list[Path] | None = None) -> Path | None:
+        names = self._job.on_main(lambda: [folder.name for folder in among or list_checkpoints(self._root)])
         return newest_whole([self._root / name for name in names], self._damage, say)
 
     def load(self, folder: Path, tensors: dict[str, Tensor]) -> None:

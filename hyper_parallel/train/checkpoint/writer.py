@@ -30,10 +30,9 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.platform import Platform
-from hyper_parallel.train.checkpoint.manifest import checksum
 from hyper_parallel.train.checkpoint.tensors import read_metadata
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import sync
+from hyper_parallel.train.files import checksum, sync
 
 
 class NotFinite(TrainError):

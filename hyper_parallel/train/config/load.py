@@ -163,11 +163,13 @@ def _keys_under(section: str) -> list[str]:
 
 def _default_output_dir(path: Path, config: Config) -> str:
     """One folder for each experiment: another layout or more steps resume it, other data or rates do not."""
+    lengths = {"steps", "epochs", "micro_batch_size"}
     experiment = config.model_dump(
         mode="json",
         include={"seed", "model", "data", "optimizer", "schedule", "train"},
-        exclude={"data": {"cache_dir"}, "optimizer": {"pipeline"}, "train": {"steps", "micro_batch_size"}},
+        exclude={"data": {"cache_dir"}, "optimizer": {"pipeline"}, "train": lengths},
         exclude_defaults=True,
     )
+    experiment["init_from"] = config.checkpoint.init_from
     text = json.dumps({key: value for key, value in experiment.items() if value}, sort_keys=True)
     return os.path.abspath(f"runs/{path.stem}-{hashlib.sha256(text.encode()).hexdigest()[:8]}")

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from pydantic import field_validator
+from typing import Any
+
+from pydantic import field_validator, model_validator
 
 from hyper_parallel.distributed.mesh import fill_mesh_sizes
 from hyper_parallel.train.checkpoint.store import CheckpointConfig
-from hyper_parallel.train.config_section import Conflict, Count, FilePath, NonNegative, Section, Size
+from hyper_parallel.train.config_section import (
+    Conflict,
+    Count,
+    FilePath,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+)
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.optimizer import OptimizerConfig
@@ -19,14 +29,29 @@ FORMAT_VERSION = 1
 
 
 class TrainConfig(Section):
-    steps: Size = 100
+    steps: Size | None = 100
     """Optimizer steps. Raise it to continue a finished run."""
+    epochs: Positive | None = None
+    """Passes over the data, in place of `steps`. The last batch may be short."""
     global_batch_size: Size = 16
     """Sequences in a step, over all ranks."""
     micro_batch_size: Size | None = None
     """Sequences in one forward pass on one rank. By default the rank's whole share of the batch."""
     max_grad_norm: NonNegative | None = 1.0
     """Clip the whole gradient to this norm. 0 or null turns that off."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_in_place_of_steps(cls, given: Any) -> Any:
+        return {"steps": None} | given if isinstance(given, dict) and given.get("epochs") else given
+
+    @model_validator(mode="after")
+    def _one_length(self) -> TrainConfig:
+        if self.steps and self.epochs:
+            raise Conflict("epochs", "give train.steps or train.epochs, not both. Set the other to null.")
+        if not self.steps and not self.epochs:
+            raise Conflict("steps", "train.steps must be a whole number, unless train.epochs is given.")
+        return self
 
     def fitted_to(self, data_ranks: int) -> TrainConfig:
         batch, micro = self.global_batch_size, self.micro_batch_size
@@ -50,7 +75,7 @@ class ValidationConfig(Section):
     every: Count = 100
     """Steps between measurements of the validation loss. The last step has one too; 0 gives none at all."""
     sequences: Size = 256
-    """The most held-out sequences to measure on, from the first on."""
+    """The most held-out sequences to measure on, of each source."""
 
 
 class Config(Section):
@@ -80,6 +105,16 @@ class Config(Section):
         if version > FORMAT_VERSION:
             raise ValueError(f"must be {FORMAT_VERSION} at most for this release of hyper-parallel")
         return version
+
+    @model_validator(mode="after")
+    def _check(self) -> Config:
+        if self.model.lora and self.parallel.tensor > 1:
+            raise Conflict("model.lora", "model.lora is not offered with parallel.tensor. Set that to 1.")
+        if self.optimizer.qk_clip and self.model.lora:
+            raise Conflict(
+                "model.lora", "optimizer.qk_clip scales weights that model.lora freezes. Remove one."
+            )
+        return self
 
     def fitted_to(self, world_size: int) -> Config:
         """This config with the mesh sizes and the micro-batch filled in for `world_size` ranks."""

@@ -1,56 +1,131 @@
-"""The training and validation sequences, and the order in which a run meets them."""
+"""The training and validation sequences of each source, and the order in which a run meets them."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import groupby
 
-from hyper_parallel.train.data.cache import open_cache
-from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.data.sequences import Sequences, Span, cut_sequences
+from hyper_parallel.train.data.cache import TokenCache, open_cache
+from hyper_parallel.train.data.config import DataConfig, Origin
+from hyper_parallel.train.data.packing import Packing
+from hyper_parallel.train.data.rules import Rules
+from hyper_parallel.train.data.sequences import Row, Sequences, index_sequences
 from hyper_parallel.train.data.sources import find_sources
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.errors import TrainError
 
 
 @dataclass(frozen=True)
-class Corpus:
-    training: Sequences
-    validation: Sequences
-    shuffle_seed: int | None
+class Source:
+    name: str
+    weight: float
+    sequences: Sequences
 
-    def spans_at(self, position: int, count: int) -> list[Span]:
+
+@dataclass(frozen=True)
+class Corpus:
+    training: list[Source]
+    validation: list[Source]
+    seq_len: int
+    shuffle_seed: int | None
+    isolates: bool
+    """Sequences hold several documents, which must not attend to each other."""
+    notes: list[str]
+
+    def __len__(self) -> int:
+        """The sequences of one pass."""
+        return sum(len(source.sequences) for source in self.training)
+
+    @property
+    def caches(self) -> list[TokenCache]:
+        return [source.sequences.cache for source in (*self.training, *self.validation)]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the training sequences."""
+        marks = [f"{s.sequences.cache.facts.fingerprint}:{len(s.sequences)}" for s in self.training]
+        return ",".join(marks + [f"{source.weight:g}" for source in self.training] * (len(marks) > 1))
+
+    def rows_at(self, position: int, count: int) -> list[Row]:
         """The `count` sequences that follow the first `position` of the run, pass after pass."""
-        size, seed = len(self.training), self.shuffle_seed
-        places = (divmod(at, size) for at in range(position, position + count))
-        return self.training.spans(
-            [at if seed is None else shuffled(at, size, f"{seed}/{epoch}") for epoch, at in places]
-        )
+        weights, rows = [Fraction(str(source.weight)) for source in self.training], []
+        places = (interleaved(at, weights) for at in range(position, position + count))
+        for number, run in groupby(places, lambda place: place[0]):
+            sequences = self.training[number].sequences
+            rows += sequences.rows(self._nth(taken, len(sequences), number) for _, taken in run)
+        return rows
+
+    def _nth(self, taken: int, size: int, source: int) -> int:
+        epoch, at = divmod(taken, size)
+        key = f"{self.shuffle_seed}/{epoch}" + f"/{source}" * bool(source)
+        return at if self.shuffle_seed is None else shuffled(at, size, key)
 
 
 def open_corpus(
-    config: DataConfig, tokenizer: Tokenizer, vocab_size: int, seed: int, say: Callable[[str], None]
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    seed: int,
+    say: Callable[[str], None],
+    rules: Rules = Rules(),  # noqa: B008
+    can_isolate: bool = True,
 ) -> Corpus:
-    def sequences(path: str | None, key: str) -> Sequences:
-        sources = find_sources(path, key)
-        if sources.skipped:
-            say(f"Skipping {len(sources.skipped)} file(s) of unknown format, such as {sources.skipped[0]}.")
-        cache = open_cache(sources, config, tokenizer, vocab_size, say)
-        found = cut_sequences(cache, config.seq_len, config.packing)
-        if not len(found):
-            raise TrainError(f"{key}: {path} is empty, or too short to have a token to predict.")
-        return found
+    """For a model that cannot isolate the documents of a sequence, those that need it are padded."""
+    notes: list[str] = []
+    origins, for_validation = config.origins(), config.validation_origin()
+    caches = {}
+    for origin in filter(None, (*origins, for_validation)):
+        sources = find_sources(origin, rules)
+        caches[origin] = open_cache(sources, config, tokenizer, vocab_size, rules, say)
+        notes += [*sources.notes, *caches[origin].facts.notes]
+    wants_isolation = config.isolate_documents is True or (
+        config.isolate_documents == "auto" and any(cache.facts.whole_documents for cache in caches.values())
+    )
+    packing = Packing(
+        config.seq_len,
+        joins_texts=config.packing and config.isolate_documents is not True,
+        shares_sequences=config.packing and rules.version > 1 and (can_isolate or not wants_isolation),
+        held_out_fraction=0.0 if for_validation else config.validation_fraction,
+    )
 
-    training = sequences(config.path, "data.path")
-    if config.validation_path is not None:
-        validation = sequences(config.validation_path, "data.validation_path")
-    else:
-        size = len(training)
-        held_out = max(1, int(size * config.validation_fraction)) if config.validation_fraction else 0
-        kept = max(1, size - held_out)
-        training, validation = training.part(0, kept), training.part(kept, size)
-    return Corpus(training, validation, seed if config.shuffle else None)
+    def index(origin: Origin) -> tuple[Source, Source]:
+        training, held_out, losses = index_sequences(caches[origin], packing)
+        if losses.cut:
+            notes.append(
+                f"Warning: {losses.cut:,} row(s) of {origin.name} are longer than data.seq_len="
+                f"{config.seq_len}, and are cut at their ends."
+            )
+        if losses.left_out:
+            notes.append(f"{losses.left_out:,} row(s) of {origin.name} are left with no token to learn.")
+        if not len(training):
+            fix = " Raise data.seq_len." if losses.cut else ""
+            raise TrainError(f"{origin.key}: {origin.name} is empty, or has no token to predict.{fix}")
+        source = Source(origin.name, origin.weight, training)
+        return source, replace(source, sequences=held_out)
+
+    training, held_out = zip(*map(index, origins), strict=True)
+    validation = [index(for_validation)[0]] if for_validation else [s for s in held_out if len(s.sequences)]
+    isolates = wants_isolation and packing.shares_sequences
+    return Corpus(
+        list(training), validation, config.seq_len, seed if config.shuffle else None, isolates, notes
+    )
+
+
+def interleaved(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
+    """Whose turn `position` is, and how many turns that source has had. It needs no state, so it resumes.
+
+    The first source takes its share of the positions, evenly spaced, and the others divide the rest likewise.
+    """
+    for number, weight in enumerate(weights):
+        share = weight / sum(weights[number:])
+        taken = int(position * share + Fraction(1, 2))
+        if int((position + 1) * share + Fraction(1, 2)) > taken:
+            break
+        position -= taken
+    return number, taken
 
 
 def shuffled(index: int, size: int, key: str) -> int:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from hyper_parallel.train.data.chat import Chat, read_chat
+from hyper_parallel.train.data import rows, version_1
 from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.data.sources import Sources, format_of
+from hyper_parallel.train.data.forms import Content, content_of
+from hyper_parallel.train.data.rules import Rules
+from hyper_parallel.train.data.sources import format_of
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.text import NotText, check_text, open_text
 
@@ -27,24 +27,38 @@ _BLANK_LINES = re.compile(r"\A\s*\n")
 class Piece:
     """A document, or a part of a long one."""
 
-    content: str | Chat | np.ndarray
+    content: Content
     place: str
     """The file and line, for messages."""
     first: bool = True
     last: bool = True
 
 
-def read_documents(sources: Sources, config: DataConfig) -> Iterator[Piece]:
-    if not sources.files:
+def read_documents(file: Path | None, config: DataConfig, rules: Rules) -> Iterator[Piece]:
+    """Without a file, of the built-in text."""
+    if file is None:
         yield from (Piece(text.strip() + "\n", "the built-in text") for text in built_in_text())
-    readers = {"text": _read_text, "jsonl": _read_jsonl, "npy": _read_npy, "bin": _read_bin}
-    for file in sources.files:
-        try:
-            yield from readers[format_of(file)](file, config)
-        except NotText as error:
-            raise TrainError(f"{error}, or name its encoding, as in data.encoding=cp1252.") from error
-        except OSError as error:
-            raise TrainError(f"Cannot read {file}: {error.strerror}.") from error
+        return
+    try:
+        if file.stat().st_size:
+            yield from _read(file, config, rules)
+    except NotText as error:
+        raise TrainError(f"{error}, or name its encoding, as in data.encoding=cp1252.") from error
+    except OSError as error:
+        raise TrainError(f"Cannot read {file}: {error.strerror or error}.") from error
+
+
+def _read(file: Path, config: DataConfig, rules: Rules) -> Iterator[Piece]:
+    kind = format_of(file, rules)
+    if read := {"text": _read_text, "npy": _read_npy, "bin": _read_bin}.get(kind):
+        return read(file, config)
+    if rules.version == 1:
+        found, interpret = rows.read_json_lines(file, config, None), version_1.content_of_row
+    else:
+        tables = {"parquet": rows.read_parquet, "arrow": rows.read_arrow, "csv": rows.read_csv}
+        found, interpret = tables.get(kind, rows.read_json)(file, config), content_of
+    pieces = (Piece(interpret(row, place, config), place) for place, row in found)
+    return (p for p in pieces if not isinstance(p.content, str | np.ndarray) or len(p.content))
 
 
 def built_in_text() -> list[str]:
@@ -55,78 +69,22 @@ def built_in_text() -> list[str]:
 
 def _read_text(file: Path, config: DataConfig) -> Iterator[Piece]:
     """A file is one document. Blank lines around it are dropped, and it ends with one newline."""
-    held, line, first = "", 1, True
+    held, line, first, is_uncut = "", 1, True, False
     with open_text(file, config.encoding) as stream:
         while block := stream.read(PIECE_SIZE):
             check_text(block, file, line)
             line += block.count("\n")
             held += block.replace("\ufeff", "")
+            if is_uncut and block.isspace():
+                # More white space gives no new place to cut, and looking again would take quadratic time.
+                continue
             held = _BLANK_LINES.sub("", held) if first else held
-            if len(held) >= PIECE_SIZE and (cut := next(filter(None, (c.match(held) for c in _CUTS)), None)):
+            is_uncut = len(held) >= PIECE_SIZE
+            if is_uncut and (cut := next(filter(None, (c.match(held) for c in _CUTS)), None)):
                 yield Piece(held[: cut.end()], str(file), first, last=False)
-                held, first = held[cut.end() :], False
+                held, first, is_uncut = held[cut.end() :], False, False
     if held.strip():
         yield Piece(held.rstrip() + "\n", str(file), first)
-
-
-def _read_jsonl(file: Path, config: DataConfig) -> Iterator[Piece]:
-    with open_text(file, config.encoding) as stream:
-        for number, line in enumerate(stream, 1):
-            check_text(line, file, number)
-            # Joining files leaves their byte-order marks inside.
-            if line := line.lstrip("\ufeff").strip():
-                place = f"{file}:{number}"
-                if len(content := _row_content(_parse_row(line, place), place, config)):
-                    yield Piece(content, place)
-
-
-def _parse_row(line: str, place: str) -> dict[str, Any]:
-    try:
-        row = json.loads(line, strict=False)
-        if "\\ud" in line.lower():
-            json.dumps(row, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise TrainError(f"{place}: a \\u escape is half of a character. Mend or remove the row.") from None
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too big"
-        fields = ", ".join(dict.fromkeys(re.findall(r'[{,]\s*"(\w+)"\s*:', line)))
-        raise TrainError(
-            f"{place}: the row is cut off or is not JSON ({cause}). Each line must be one whole JSON object."
-            + (f" Its fields so far are: {fields}." if fields else "")
-        ) from None
-    if not isinstance(row, dict):
-        raise TrainError(f'{place}: each line must be one JSON object, such as {{"text": "..."}}.')
-    return row
-
-
-def _row_content(row: dict[str, Any], place: str, config: DataConfig) -> str | Chat | np.ndarray:
-    """A field that the config names comes first. Then chat wins, so that prompts stay out of the loss."""
-    named = [
-        field for field in (config.text_field, config.messages_field) if field not in ("text", "messages")
-    ]
-    fields = named or ["messages", "text", "input_ids"]
-    field = next((field for field in fields if row.get(field) is not None), None)
-    if field is None:
-        has = ", ".join(f"{key} (null)" if value is None else key for key, value in row.items()) or "none"
-        raise TrainError(
-            f"{place}: the row has no `{named[0] if named else 'text'}` field. Its fields are: {has}. "
-            "Name the one to train on with data.text_field, or data.messages_field for a chat."
-        )
-    value = row[field]
-    if field == config.text_field:
-        if not isinstance(value, str):
-            raise TrainError(f"{place}: the field `{field}` must be text, but is {json.dumps(value)[:40]}.")
-        return value
-    if field == config.messages_field:
-        return read_chat(value, place)
-    if not isinstance(value, list) or not all(type(token) is int and abs(token) < 2**63 for token in value):
-        raise TrainError(f"{place}: `input_ids` must be a list of whole numbers.")
-    if row.get("labels", value) != value or not all(row.get("attention_mask") or ()):
-        raise TrainError(
-            f"{place}: `labels` and `attention_mask` are not read, and this row's would change the loss. "
-            "Give `input_ids` without padding, or chat messages."
-        )
-    return np.array(value, np.int64)
 
 
 def _read_npy(file: Path, config: DataConfig) -> Iterator[Piece]:
@@ -140,10 +98,10 @@ def _read_npy(file: Path, config: DataConfig) -> Iterator[Piece]:
     if tokens.ndim == 1:
         yield from _raw_pieces(file, tokens.dtype, tokens.offset, len(tokens))
         return
-    rows = max(1, PIECE_SIZE // max(1, tokens.shape[1]))
-    for start in range(0, len(tokens), rows):
+    count = max(1, PIECE_SIZE // max(1, tokens.shape[1]))
+    for start in range(0, len(tokens), count):
         # A fresh mapping for each block, so that the pages already read do not stay in memory.
-        block: Iterable[np.ndarray] = np.array(np.lib.format.open_memmap(file, "r")[start : start + rows])
+        block: Iterable[np.ndarray] = np.array(np.lib.format.open_memmap(file, "r")[start : start + count])
         yield from (Piece(row, f"{file}, row {number}") for number, row in enumerate(block, start))
 
 

@@ -8,30 +8,33 @@ from dataclasses import dataclass
 
 import torch
 
-from hyper_parallel.train.data.corpus import Corpus
-from hyper_parallel.train.data.sequences import Batch, Sequences, Span
+from hyper_parallel.train.data.corpus import Corpus, Source
+from hyper_parallel.train.data.sequences import Batch, Row
 from hyper_parallel.train.job import Job
 
 
 @dataclass(frozen=True)
 class GlobalBatch:
-    spans: Sequence[Span]
+    rows: Sequence[Row]
     """Of all ranks."""
     micro_batches: list[Batch]
     """This rank's. All ranks get equally many, padded if need be."""
 
     @property
     def valid_tokens(self) -> int:
-        return sum(span.valid_tokens for span in self.spans)
+        return sum(row.valid_tokens for row in self.rows)
 
     @property
     def tokens(self) -> int:
-        return sum(span.end - span.start - 1 for span in self.spans)
+        return sum(row.tokens for row in self.rows)
 
 
 class Loader:
-    def __init__(self, corpus: Corpus, job: Job, global_batch_size: int, micro_batch_size: int) -> None:
-        self._corpus, self._job = corpus, job
+    def __init__(
+        self, corpus: Corpus, job: Job, global_batch_size: int, micro_batch_size: int, end: int | None
+    ) -> None:
+        """The run takes `end` sequences in all, if that is given."""
+        self._corpus, self._job, self._end = corpus, job, end
         self._global_batch_size, self._micro_batch_size = global_batch_size, micro_batch_size
         self._reader = ThreadPoolExecutor(1, "loader")
         self._ahead: dict[int, Future[GlobalBatch]] = {}
@@ -43,21 +46,22 @@ class Loader:
         self._ahead = {following: self._reader.submit(self._read_training, following)}
         return batch
 
-    def validation(self, most_sequences: int) -> GlobalBatch:
-        held_out = self._corpus.validation
-        return self._read(held_out, held_out.spans(range(min(len(held_out), most_sequences))))
+    def validation(self, source: Source, most_sequences: int) -> GlobalBatch:
+        return self._read(source.sequences.sample(most_sequences))
 
     def upload(self, batch: Batch) -> Batch:
         """From pageable memory, the copy would first wait for all that is queued on the device."""
-        platform, tensors = self._job.platform, vars(batch)
-        packed = torch.stack(list(tensors.values()))
+        platform = self._job.platform
+        packed = torch.stack([batch.inputs, batch.targets, batch.positions, batch.order])
         packed = packed.pin_memory() if platform.capabilities.pinned_memory else packed
-        return Batch(*packed.to(platform.device, non_blocking=True))
+        inputs, targets, positions, order = packed.to(platform.device, non_blocking=True)
+        return Batch(inputs, targets, positions, order, batch.valid_tokens)
 
     def _read_training(self, position: int) -> GlobalBatch:
-        return self._read(self._corpus.training, self._corpus.spans_at(position, self._global_batch_size))
+        count = min(self._global_batch_size, self._end - position) if self._end else self._global_batch_size
+        return self._read(self._corpus.rows_at(position, count))
 
-    def _read(self, sequences: Sequences, spans: Sequence[Span]) -> GlobalBatch:
-        size, job = self._micro_batch_size, self._job
-        starts = (first + job.data_rank * size for first in range(0, len(spans), size * job.data_size))
-        return GlobalBatch(spans, [sequences.batch(spans[start : start + size], size) for start in starts])
+    def _read(self, rows: Sequence[Row]) -> GlobalBatch:
+        size, job, seq_len = self._micro_batch_size, self._job, self._corpus.seq_len
+        starts = (first + job.data_rank * size for first in range(0, len(rows), size * job.data_size))
+        return GlobalBatch(rows, [Batch.of(rows[start : start + size], size, seq_len) for start in starts])

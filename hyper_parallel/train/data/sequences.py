@@ -1,100 +1,137 @@
-"""Cutting the cached tokens into sequences, and stacking those into batches."""
+"""The index of a cache's sequences, and stacking sequences into batches."""
 
 from __future__ import annotations
 
+import json
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from hyper_parallel.train.data.cache import TokenCache, exclusively, partial_of, reading_cache
-from hyper_parallel.train.files import sync
+from hyper_parallel.train.data.cache import TokenCache
+from hyper_parallel.train.data.cache_folder import build_once, reading_cache
+from hyper_parallel.train.data.packing import Losses, Packing, Span, cut_spans, kept_for_training, pack
 
 IGNORED = -100
 """The target of a position that does not count in the loss."""
 
-_ENTRY = struct.Struct("<3q")
-_SEQUENCES_PER_READ = 1024
+_SPAN, _ROW = struct.Struct("<3q"), struct.Struct("<2q")
+_PARTS = ("training", "validation")
 
 
 @dataclass(frozen=True)
-class Span:
-    """A sequence in the cache. Its inputs are all but the last token, its targets all but the first."""
+class Row:
+    """One sequence: spans that lie side by side."""
 
-    start: int
-    end: int
-    valid_tokens: int
+    cache: TokenCache
+    spans: tuple[Span, ...]
+
+    @property
+    def valid_tokens(self) -> int:
+        return sum(span.valid_tokens for span in self.spans)
+
+    @property
+    def tokens(self) -> int:
+        return sum(span.length for span in self.spans)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Its tensors have the shape (sequences, length)."""
+
     inputs: torch.Tensor
     targets: torch.Tensor
+    positions: torch.Tensor
+    """They start at 0 in each span."""
+    order: torch.Tensor
+    """Places in the flattened batch: first those whose targets count."""
+    valid_tokens: int
+
+    @staticmethod
+    def of(rows: Sequence[Row], count: int, seq_len: int) -> Batch:
+        """`rows`, padded to `count` full sequences. Padding comes last, so causal attention hides it."""
+        inputs, targets = np.zeros((count, seq_len), np.int64), np.full((count, seq_len), IGNORED, np.int64)
+        positions = np.tile(np.arange(seq_len), (count, 1))
+        for number, row in enumerate(rows):
+            first = 0
+            for span in row.spans:
+                tokens, learnt = row.cache.read(span.start, span.end)
+                inputs[number, first : first + span.length] = tokens[:-1]
+                targets[number, first : first + span.length] = np.where(learnt[1:], tokens[1:], IGNORED)
+                positions[number, first:] = np.arange(seq_len - first)
+                first += span.length
+        order = np.argsort(targets == IGNORED, axis=None, kind="stable").reshape(count, seq_len)
+        valid, tensor = sum(row.valid_tokens for row in rows), torch.from_numpy
+        return Batch(tensor(inputs), tensor(targets), tensor(positions), tensor(order), valid)
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """A range of the sequences that an index file lists."""
+    """`index.spans` lists spans, and `index.rows` each sequence's first span and their count."""
 
     cache: TokenCache
     index: Path
-    seq_len: int
-    numbers: range
+    count: int
+    files: int
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return self.count
 
-    def part(self, start: int, end: int) -> Sequences:
-        return replace(self, numbers=self.numbers[start:end])
+    def rows(self, numbers: Iterable[int]) -> list[Row]:
+        rows, paths = [], [self.index.with_suffix(suffix) for suffix in (".rows", ".spans")]
+        with reading_cache(self.index), open(paths[0], "rb", 0) as firsts, open(paths[1], "rb", 0) as spans:
+            for number in numbers:
+                firsts.seek(number * _ROW.size)
+                first, count = _ROW.unpack(firsts.read(_ROW.size))
+                spans.seek(first * _SPAN.size)
+                rows.append(
+                    Row(self.cache, tuple(Span(*_SPAN.unpack(spans.read(_SPAN.size))) for _ in range(count)))
+                )
+        return rows
 
-    def spans(self, positions: Sequence[int]) -> list[Span]:
-        spans = []
-        with reading_cache(self.index), open(self.index, "rb", buffering=0) as file:
-            for position in positions:
-                file.seek(self.numbers[position] * _ENTRY.size)
-                spans.append(Span(*_ENTRY.unpack(file.read(_ENTRY.size))))
-        return spans
-
-    def batch(self, spans: Sequence[Span], rows: int) -> Batch:
-        """`spans`, padded to `rows` full sequences. Padding comes last, so causal attention hides it."""
-        inputs = np.zeros((rows, self.seq_len), np.int64)
-        targets = np.full((rows, self.seq_len), IGNORED, np.int64)
-        for row, span in enumerate(spans):
-            tokens, learnt = self.cache.read(span.start, span.end)
-            inputs[row, : len(tokens) - 1] = tokens[:-1]
-            targets[row, : len(tokens) - 1] = np.where(learnt[1:], tokens[1:], IGNORED)
-        return Batch(torch.from_numpy(inputs), torch.from_numpy(targets))
+    def sample(self, most: int) -> list[Row]:
+        """The first, or if they are from several files, some from all over."""
+        count = min(most, self.count)
+        stride = self.count / count if count and self.files > 1 else 1
+        return self.rows(int(number * stride) for number in range(count))
 
 
-def cut_sequences(cache: TokenCache, seq_len: int, packing: bool) -> Sequences:
-    """Every token that counts is the target of one sequence; sequences with no such token are left out."""
-    index = cache.folder / f"sequences-{seq_len}-{'packed' if packing else 'single'}"
-    with exclusively(cache.folder):
-        if not _is_whole(index):
-            partial = partial_of(index)
-            with open(partial, "wb") as file:
-                start = 0
-                for end in [cache.facts.tokens] if packing else cache.document_ends():
-                    file.writelines(_entries(cache, start, end, seq_len))
-                    start = end
-            sync(partial)
-            # Another host may have been faster, and be reading its file.
-            if not _is_whole(index):
-                partial.replace(index)
-            partial.unlink(missing_ok=True)
-    return Sequences(cache, index, seq_len, range(index.stat().st_size // _ENTRY.size))
+def index_sequences(cache: TokenCache, packing: Packing) -> tuple[Sequences, Sequences, Losses]:
+    """Those for training, and those held out."""
+    folder = cache.folder / ("index-" + "-".join(map(str, astuple(packing))).replace(".", "_"))
+
+    def build(partial: Path) -> None:
+        losses = Losses()
+        by_file = Counter(file for file, _ in cut_spans(cache, packing, losses))
+        kept = kept_for_training(by_file, packing.held_out_fraction)
+
+        def spans(for_training: bool) -> Iterator[Span]:
+            seen = Counter[int]()
+            for file, span in cut_spans(cache, packing, Losses()):
+                seen[file] += 1
+                if (seen[file] <= kept[file]) == for_training:
+                    yield span
+
+        counts = [_write(partial / name, pack(spans(name == "training"), packing)) for name in _PARTS]
+        (partial / "index.json").write_text(json.dumps([counts, len(by_file), astuple(losses)]))
+
+    build_once(folder, build)
+    counts, files, losses = json.loads((folder / "index.json").read_bytes())
+    training, held_out = (
+        Sequences(cache, folder / name, n, files) for name, n in zip(_PARTS, counts, strict=True)
+    )
+    return training, held_out, Losses(*losses)
 
 
-def _is_whole(index: Path) -> bool:
-    return index.exists() and index.stat().st_size > 0 and index.stat().st_size % _ENTRY.size == 0
-
-
-def _entries(cache: TokenCache, start: int, end: int, seq_len: int) -> Iterator[bytes]:
-    for block in range(start, end - 1, seq_len * _SEQUENCES_PER_READ):
-        targets = cache.learnt(block + 1, min(block + 1 + seq_len * _SEQUENCES_PER_READ, end))
-        for offset in range(0, len(targets), seq_len):
-            if valid := np.count_nonzero(targets[offset : offset + seq_len]):
-                yield _ENTRY.pack(block + offset, min(block + offset + seq_len + 1, end), valid)
+def _write(index: Path, sequences: Iterable[list[Span]]) -> int:
+    count = first = 0
+    with open(index.with_suffix(".rows"), "wb") as rows, open(index.with_suffix(".spans"), "wb") as spans:
+        for sequence in sequences:
+            rows.write(_ROW.pack(first, len(sequence)))
+            spans.writelines(_SPAN.pack(*span) for span in sequence)
+            count, first = count + 1, first + len(sequence)
+    return count

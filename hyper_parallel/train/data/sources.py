@@ -1,4 +1,4 @@
-"""Which files a path means, and the format of each."""
+"""Which files a path or a data set's name means, and the format of each."""
 
 from __future__ import annotations
 
@@ -8,70 +8,109 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hyper_parallel.train.data import published
+from hyper_parallel.train.data.config import Origin
+from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import ConfigError
 
-Format = Literal["text", "jsonl", "npy", "bin"]
+Format = Literal["text", "json", "npy", "bin", "parquet", "arrow", "csv"]
 
-_FORMATS: dict[str, Format] = {
+_FIRST_FORMATS: dict[str, Format] = {
     ".txt": "text",
     ".text": "text",
     ".md": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
     ".npy": "npy",
     ".bin": "bin",
 }
-_UNSUPPORTED = (".parquet", ".arrow", ".pt", ".pkl", ".npz", ".zip", ".zst", ".tar", ".pdf", ".docx", ".xlsx")
+_TABLES: dict[str, Format] = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".tsv": "csv"}
+_UNSUPPORTED = (".pt", ".pkl", ".npz", ".zip", ".zst", ".tar", ".pdf", ".docx", ".xlsx", ".xz", ".bz2")
 
 
 @dataclass(frozen=True)
 class Sources:
     files: tuple[Path, ...]
     """In the order of their names. None at all stands for the built-in text."""
-    skipped: tuple[Path, ...] = ()
-    """Files in a folder whose extension names no format."""
+    notes: tuple[str, ...] = ()
+    """On the files that are passed over."""
 
 
-def find_sources(path: str | None, key: str = "data.path") -> Sources:
-    if path is None:
+def find_sources(origin: Origin, rules: Rules) -> Sources:
+    path, key = origin.path, origin.key
+    if origin.hf or (path and rules.version > 1 and published.declares_its_files(Path(path))):
+        sources = Sources(tuple(published.declared_files(origin)))
+    elif path is None:
         return Sources(())
-    if os.path.isdir(path):
-        found = _files(os.path.join(glob.escape(path), "**", "*"))
-        sources = Sources(
-            tuple(file for file in found if _extension(file) in _FORMATS),
-            tuple(file for file in found if _extension(file) not in _FORMATS),
-        )
-        if not sources.files:
-            raise ConfigError(
-                f"{key}: the folder {path} has no file that ends in {', '.join(_FORMATS)}. "
-                f"To read others as text, give a glob, such as '{path}/*'."
-            )
-        return sources
-    if os.path.exists(path) and not os.path.isfile(path):
+    elif os.path.isdir(path):
+        sources = _of_folder(origin, path, rules)
+    elif origin.subset or origin.split:
+        raise ConfigError(f"{key}: {path} is no data set's folder, so it has no subsets or splits.")
+    elif os.path.exists(path) and not os.path.isfile(path):
         raise ConfigError(f"{key}: {path} is a pipe or a device, which cannot be resumed. Save it to a file.")
-    files = [Path(path)] if os.path.isfile(path) else _files(_escape_real_folders(Path(path)))
-    if not files:
+    else:
+        sources = Sources(tuple([Path(path)] if os.path.isfile(path) else _matching(Path(path), rules)))
+    if not sources.files:
         raise ConfigError(f"{key}: no file matches {path}. A relative path starts at the current folder.")
-    for file in files:
-        if _extension(file) in _UNSUPPORTED or (file.suffix == ".gz" and format_of(file) in ("npy", "bin")):
-            raise ConfigError(f"{key}: cannot read {file}. Convert it to text, JSONL, .npy or .bin.")
-    return Sources(tuple(files))
+    for file in sources.files:
+        is_packed = file.suffix == ".gz" and format_of(file, rules) not in ("text", "json", "csv")
+        if _extension(file) in _UNSUPPORTED or is_packed:
+            raise ConfigError(
+                f"{key}: cannot read {file}. Convert it to one of {', '.join(_formats(rules))}."
+            )
+        if not os.access(file, os.R_OK):
+            raise ConfigError(f"{key}: cannot read {file}: it is a broken link, or not yours to read.")
+    return sources
 
 
-def format_of(file: Path) -> Format:
-    return _FORMATS.get(_extension(file), "text")
+def format_of(file: Path, rules: Rules) -> Format:
+    return _formats(rules).get(_extension(file), "text")
+
+
+def _formats(rules: Rules) -> dict[str, Format]:
+    return _FIRST_FORMATS if rules.version == 1 else _FIRST_FORMATS | _TABLES
+
+
+def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
+    def refuse(error: OSError) -> None:
+        raise ConfigError(f"{origin.key}: cannot list {error.filename}: {error.strerror}.")
+
+    found, notes = [], []
+    for folder, inner, names in os.walk(path, onerror=refuse, followlinks=True):
+        inner[:] = [name for name in inner if not name.startswith(".")]
+        found += [
+            Path(folder, name) for name in names if rules.version > 1 or os.path.isfile(f"{folder}/{name}")
+        ]
+
+    def keep(kept: list[Path], others_are: str) -> list[Path]:
+        if passed := sorted(set(found) - set(kept)):
+            shown = ", ".join(os.path.relpath(file, path) for file in passed[:3]) + ", …" * (len(passed) > 3)
+            notes.append(f"Skipping {len(passed)} file(s) {others_are} in {path}: {shown}.")
+        return sorted(kept)
+
+    has_rows = any(format_of(file, rules) != "text" or _extension(file) in _UNSUPPORTED for file in found)
+    found = [file for file in found if not file.name.startswith(".") or _extension(file) in _formats(rules)]
+    found = keep([file for file in found if _extension(file) in _formats(rules)], "of unknown format")
+    found = keep([file for file in found if not file.name.startswith(".")], "with hidden names")
+    if rules.version > 1 and (has_rows or origin.split or origin.subset):
+        found = keep([file for file in found if not published.is_about_the_data(file)], "about the data")
+        found = keep(published.files_of_split(origin, found), "of other splits")
+    if not found:
+        raise ConfigError(
+            f"{origin.key}: the folder {path} has no data file that ends in {', '.join(_formats(rules))}. "
+            f"To read others as text, give a glob, such as '{path}/*'."
+        )
+    return Sources(tuple(found), tuple(notes))
 
 
 def _extension(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def _files(pattern: str) -> list[Path]:
-    return sorted(Path(name) for name in glob.glob(pattern, recursive=True) if os.path.isfile(name))
-
-
-def _escape_real_folders(pattern: Path) -> str:
+def _matching(pattern: Path, rules: Rules) -> list[Path]:
     """Brackets in the name of a folder that exists are part of the name."""
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
-    return os.path.join(glob.escape(str(folder)), pattern.relative_to(folder))
+    found = glob.glob(os.path.join(glob.escape(str(folder)), pattern.relative_to(folder)), recursive=True)
+    is_broken_link = lambda name: rules.version > 1 and not os.path.exists(name)  # noqa: E731
+    return sorted(Path(name) for name in found if os.path.isfile(name) or is_broken_link(name))

@@ -10,7 +10,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hyper_parallel.train.data.chat import Chat, assistant_spans
+from hyper_parallel.train.data import version_1
+from hyper_parallel.train.data.chat import THOUGHTS, Chat
+from hyper_parallel.train.data.chat_template import ChatTemplate, Encoded
+from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
 
 
@@ -20,14 +23,18 @@ class Tokenizer(Protocol):
     """Differs between tokenizers that give different tokens."""
     document_start: list[int]
     end_of_text: list[int]
+    known_stop_tokens: list[int]
+    """Those at which its own model's `generate` stops."""
+
+    def chat_stop_tokens(self) -> list[int]:
+        """Those, and the one with which its chat template ends an answer."""
 
     def document_end(self, text: str) -> list[int]:
         """The tokens that close a document which ends with `text`."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
-    def encode_chat(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and for each whether the assistant wrote it."""
+    def encode_chat(self, chat: Chat, rules: Rules) -> Encoded: ...
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
@@ -44,6 +51,10 @@ class ByteTokenizer:
     def __init__(self) -> None:
         self.document_start: list[int] = []
         self.end_of_text: list[int] = []
+        self.known_stop_tokens: list[int] = []
+
+    def chat_stop_tokens(self) -> list[int]:
+        return []
 
     def document_end(self, text: str) -> list[int]:
         return [] if text.endswith("\n") else [ord("\n")]
@@ -51,13 +62,18 @@ class ByteTokenizer:
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
 
-    def encode_chat(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
+    def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
+        if rules.version > 1 and (chat.options or any("tool_calls" in message for message in chat.messages)):
+            raise TrainError("tools need a chat template. Set model.tokenizer to one that has it.")
         texts, learnt = [], []
-        for message in chat:
+        for at, message in enumerate(chat.messages):
             texts += [f"{message['role']}: ", f"{message['content']}\n"]
-            learnt += [False, message["role"] == "assistant"]
+            learnt += [False, at in chat.learnt]
         parts = self.encode(texts)
-        return np.concatenate(parts), np.repeat(learnt, [len(part) for part in parts])
+        thoughts = [
+            str(text) for at in chat.learnt for key in THOUGHTS if (text := chat.messages[at].get(key))
+        ]
+        return Encoded(np.concatenate(parts), np.repeat(learnt, [len(part) for part in parts]), thoughts)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(token for token in tokens if token < 256).decode(errors="replace")
@@ -101,12 +117,13 @@ class MissingTokenizer(ByteTokenizer):
 class HfTokenizer:
     """A document starts as the tokenizer starts any text, and ends with its end-of-text token."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, stop_tokens: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self.end_of_text = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         first = tokenizer("a")["input_ids"][:1]
         self.document_start = first if first == [tokenizer.bos_token_id] else []
+        self.known_stop_tokens = list(dict.fromkeys([*self.end_of_text, *stop_tokens]))
+        self._template = ChatTemplate(tokenizer, self.document_start, self.known_stop_tokens)
         vocab = tokenizer.get_vocab()
         self.vocab_size = max(vocab.values()) + 1
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(vocab.items())
@@ -122,20 +139,13 @@ class HfTokenizer:
         )
         return [np.array(tokens, np.int64) for tokens in encoded]
 
-    def encode_chat(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
-        if not self._tokenizer.is_fast:
-            raise TrainError("chat data needs a tokenizer with a tokenizer.json. Set model.tokenizer to one.")
-        text = self._render(chat)
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        tokens, (starts, ends) = np.array(encoded["input_ids"]), np.array(encoded["offset_mapping"]).T
-        learnt = np.zeros(len(tokens), bool)
-        for start, end in assistant_spans(chat, self._render):
-            learnt |= (ends > start) & (starts < end)
-            # The model must also learn to stop: take in the special token that closes the turn.
-            closing = next((i for i in np.flatnonzero(starts >= end) if tokens[i] in self._special), None)
-            if closing is not None and not text[end : starts[closing]].strip():
-                learnt[: closing + 1] |= starts[: closing + 1] >= end
-        return tokens, learnt
+    def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
+        if rules.version == 1:
+            return version_1.encode_chat(self._template, chat, rules)
+        return self._template.encode(chat, rules.today)
+
+    def chat_stop_tokens(self) -> list[int]:
+        return self._template.stop_tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)
@@ -148,15 +158,3 @@ class HfTokenizer:
             if "(os error" in str(error):
                 raise OSError(str(error)) from error
             raise
-
-    def _render(self, chat: Chat) -> str:
-        from jinja2 import TemplateError
-
-        if self._tokenizer.chat_template is None:
-            start, end = self._tokenizer.decode(self.document_start), self._tokenizer.eos_token or ""
-            turns = (f"{m['role']}: {m['content']}{end if m['role'] == 'assistant' else ''}\n" for m in chat)
-            return start + "".join(turns)
-        try:
-            return self._tokenizer.apply_chat_template(chat, tokenize=False)
-        except TemplateError as error:
-            raise TrainError(f"the chat template refuses these messages: {error}") from error

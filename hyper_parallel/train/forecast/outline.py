@@ -17,10 +17,11 @@ from hyper_parallel.optim import MatrixView
 from hyper_parallel.optim.matrices import Matrices
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.models.abilities import find_head
 from hyper_parallel.train.models.build import open_model
-from hyper_parallel.train.models.weights import build_on_meta
+from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.optimizer import parameter_groups
-from hyper_parallel.train.parallel import blocks_for
+from hyper_parallel.train.parallel import DTYPES, blocks_for
 from hyper_parallel.train.qk_logits import QKLogits
 from hyper_parallel.train.tensor_parallel import plan_tensor_parallel
 from hyper_parallel.train.trainer import flops_per_token
@@ -81,21 +82,26 @@ class Outline:
     """The query weight and the number of heads of each layer under QK-clip."""
     buffer_bytes: int
     vocab_size: int
+    chunks_loss: bool
+    """As far as the config tells. A run tries it on the model."""
     flops_per_token: int
     block_flops_per_token: int
 
 
 def outline_model(config: Config) -> Outline:
-    """Builds the model on the meta device. It reads no weights and no data."""
+    """Builds the model on the meta device. It reads no data, and of frozen weights only their dtypes."""
     source, parallel, seq_len = open_model(config.model), config.parallel, config.data.seq_len
     notes = source.check_config(seq_len)
-    model = build_on_meta(source.construct)
+    model = build_model(
+        source, DTYPES.get(config.precision.param, torch.float32), not config.checkpoint.init_from
+    )
     blocks = blocks_for(source, model, parallel)
     in_blocks = {module for block in blocks for module in block.modules()}
     styles = plan_tensor_parallel(source, model, parallel.tensor)
     modules = {model.get_submodule(name): style for name, style in styles.items()}
     layers = [SplitLayer(module, style, module in in_blocks) for module, style in modules.items()]
     weights = _describe(model, layers, config)
+    head = find_head(model, source.vocab_size, blocks)
     threshold = config.optimizer.qk_clip
     clips = QKLogits(model, threshold, 0).clips().values() if threshold else ()
     return Outline(
@@ -108,6 +114,7 @@ def outline_model(config: Config) -> Outline:
         clipped_heads=tuple((weights[clip.query], clip.heads) for clip in clips),
         buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
         vocab_size=source.vocab_size,
+        chunks_loss=head is not None and head not in modules and not source.transforms_logits,
         flops_per_token=flops_per_token(model, source.attention_width, seq_len),
         block_flops_per_token=flops_per_token(nn.ModuleList(blocks), source.attention_width, seq_len),
     )

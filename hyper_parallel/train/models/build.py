@@ -21,11 +21,11 @@ from hyper_parallel.train.models.hf import HfModel
 from hyper_parallel.train.models.source import ModelSource
 
 
-def open_model(config: ModelConfig) -> ModelSource:
+def open_model(config: ModelConfig, version: int = 2) -> ModelSource:
     """`build_on_meta(open_model(config).construct)` is the model, with no weights read or drawn."""
     if config.hf:
-        return HfModel(config)
-    return OwnModel(config) if config.factory else BuiltInModel(config)
+        return HfModel(config, version)
+    return OwnModel(config, version) if config.factory else BuiltInModel(config, version)
 
 
 class BuiltInModel(ModelSource):
@@ -54,8 +54,8 @@ class BuiltInModel(ModelSource):
     def attention_width(self) -> int:
         return self.config.layers * self.config.dim
 
-    def describe(self, model: nn.Module, seq_len: int, folder: Path) -> None:
-        super().describe(model, seq_len, folder)
+    def describe(self, seq_len: int, folder: Path) -> None:
+        super().describe(seq_len, folder)
         config, start, end = self.config, self.tokenizer.document_start, self.tokenizer.end_of_text
         llama = {
             "architectures": ["LlamaForCausalLM"],
@@ -80,8 +80,8 @@ class BuiltInModel(ModelSource):
 
 
 class OwnModel(ModelSource):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: ModelConfig, version: int) -> None:
+        super().__init__(config, version)
         self._factory = _import_factory(self.name)
         try:
             inspect.signature(self._factory).bind(**config.args)

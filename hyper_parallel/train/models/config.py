@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from typing import Annotated
 
-from pydantic import field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hyper_parallel.train.config_section import (
+    BelowOne,
     Conflict,
     FolderOrName,
     Items,
@@ -14,9 +16,21 @@ from hyper_parallel.train.config_section import (
     Section,
     Size,
     Untyped,
+    switched,
 )
 
 _BUILT_IN_KEYS = ("dim", "layers", "heads", "kv_heads", "ffn_dim", "rope_theta", "norm_eps", "tie_embeddings")
+
+
+class LoraConfig(Section):
+    rank: Annotated[Size, Field(le=4096)] = 16
+    """The rank of each adapter."""
+    alpha: Positive | None = None
+    """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
+    dropout: BelowOne = 0.0
+    """Of an adapter's input."""
+    targets: Items[str] = ()
+    """Patterns of the linear layers to adapt, such as `q_proj`. By default all in the blocks."""
 
 
 class ModelConfig(Section):
@@ -36,17 +50,21 @@ class ModelConfig(Section):
     """A hub name, a folder, or `bytes`. By default that of `model.hf`, and for other models `bytes`."""
     blocks: Items[str] = ()
     """Class names of the modules to shard one by one. By default the layers in the outermost lists."""
-    vocab_size: Size | None = None
+    lora: Annotated[LoraConfig | None, BeforeValidator(switched)] = None
+    """`true`, or any of the keys below, trains adapters through peft, and freezes all else."""
+    freeze: Items[str] = ()
+    """Patterns of the parameters not to train, such as `embed_tokens` or `layers.[0-3]`."""
+    vocab_size: Annotated[Size, Field(le=2**24)] | None = None
     """The vocabulary of the built-in decoder or of your own model. By default the tokenizer's."""
-    dim: Size = 128
+    dim: Annotated[Size, Field(le=2**16)] = 128
     """Built-in decoder: the width."""
-    layers: Size = 4
+    layers: Annotated[Size, Field(le=2**10)] = 4
     """Built-in decoder: the number of blocks."""
     heads: Size = 4
     """Built-in decoder: query heads."""
     kv_heads: Size | None = None
     """Built-in decoder: key and value heads. By default as many as `heads`."""
-    ffn_dim: Size | None = None
+    ffn_dim: Annotated[Size, Field(le=2**20)] | None = None
     """Built-in decoder: the width of the feed-forward layer. By default 3 × `dim`."""
     rope_theta: Positive = 10000.0
     """Built-in decoder: the base of the rotary frequencies."""

@@ -24,14 +24,15 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.dim, kv_dim, bias=False)
         self.o_proj = nn.Linear(config.dim, config.dim, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
         # The number of heads is left open, since tensor parallelism gives each rank a share.
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
+        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         mixed = F.scaled_dot_product_attention(
-            _rotate(q, cos, sin), _rotate(k, cos, sin), v, is_causal=True, enable_gqa=q.size(1) != k.size(1)
+            q, k, v, mask, is_causal=mask is None, enable_gqa=q.size(1) != k.size(1)
         )
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -55,8 +56,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.dim, config.norm_eps)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -76,13 +77,18 @@ class Decoder(nn.Module):
             if weight.dim() == 2 and not weight.is_meta:
                 nn.init.normal_(weight, std=_INIT_STD)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embed_tokens(tokens)
+    def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        """A token attends as far back as its position, so documents whose positions restart are apart."""
+        x, mask = self.embed_tokens(tokens), None
+        positions = places = torch.arange(tokens.size(1), device=x.device)
+        if position_ids is not None:
+            positions, back = position_ids[:, None], places[:, None] - places
+            mask = (back >= 0) & (back <= positions[..., None])
         exponents = torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim
-        angles = torch.arange(tokens.size(1), device=x.device)[:, None] / self.rope_theta**exponents
+        angles = positions[..., None] / self.rope_theta**exponents
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
-            x = layer(x, cos, sin)
+            x = layer(x, cos, sin, mask)
         return self.lm_head(self.norm(x))
 
 

@@ -6,23 +6,28 @@ import copy
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyper_parallel.train.data.tokenizer import MissingTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
+from hyper_parallel.train.files import edit_json
 from hyper_parallel.train.job import Job
+from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
-from hyper_parallel.train.models.hf_weights import pretrained_weights
+from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
 from hyper_parallel.train.models.source import ModelSource
-from hyper_parallel.train.models.weights import Weights
+from hyper_parallel.train.models.weights import Weights, build_on_meta, grown
 
 
 class HfModel(ModelSource):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
+    searches_for_documents = True
+
+    def __init__(self, config: ModelConfig, version: int) -> None:
+        super().__init__(config, version)
         self._transformers = import_transformers()
         self._access = {"trust_remote_code": config.trust_remote_code}
         with loading("config", self.name):
@@ -34,6 +39,9 @@ class HfModel(ModelSource):
         # Configs are open-ended: each family names only the facts that it has.
         self._text = self._architecture.get_text_config()
         self._check_causal()
+        self._stored_vocab_size = self._text.vocab_size
+        scalings = ("final_logit_softcapping", "logit_scale", "logits_scaling")
+        self.transforms_logits = any(getattr(self._text, key, None) for key in scalings)
         if "quantization_config" in self._architecture.to_dict():
             raise ConfigError(f"{self.name} is quantised, and cannot be trained. Use the original model.")
 
@@ -83,27 +91,89 @@ class HfModel(ModelSource):
     def stored_dtype(self) -> str:
         return str(self._architecture.dtype or torch.float32).removeprefix("torch.")
 
-    def weights(self, model: nn.Module, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
+    def grow_vocabulary(self, size: int) -> None:
+        self._text.vocab_size = size
+
+    def grown_tables(self, model: Any) -> list[nn.Parameter]:
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        return [table.weight for table in tables if self.vocab_size > self._stored_vocab_size]
+
+    def towers(self, model: Any) -> list[nn.Parameter]:
+        if self.version == 1 or model.config.get_text_config() is model.config:
+            return []
+        kinds = {type(getattr(model.config, name, None)) for name in model.config.sub_configs} - {
+            type(self._text)
+        }
+        towers = [m for m in model.modules() if m is not model and type(getattr(m, "config", model)) in kinds]
+        return list(dict.fromkeys(parameter for tower in towers for parameter in tower.parameters()))
+
+    def stored_dtypes(self) -> dict[str, torch.dtype]:
         if not self.config.pretrained:
-            return super().weights(model, seed, job, say)
-        return pretrained_weights(self.config, model, say)
+            return {}
+        stored, model = self._stored, build_on_meta(self.construct)
+        naming = Naming.of(stored, model)
+        outlines = {name: stored[key].outline for key, name in naming.renamed.items()}
+        for name, merge in naming.merges.items():
+            outlines |= merge.run(name, lambda key: stored[key].outline, model)
+        return {name: outline.dtype for name, outline in outlines.items()}
 
-    def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
-        return model(input_ids=tokens, use_cache=False, return_dict=True).logits
+    def weights(self, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
+        if not self.config.pretrained:
+            yield from super().weights(seed, job, say)
+            return
+        model = build_on_meta(self.construct)
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        for name, weight in pretrained_weights(self._stored, model, self.name, say):
+            is_table = self.has_grown(weight.shape, shapes[name]) and len(weight) == self._stored_vocab_size
+            yield name, grown(weight, self.vocab_size) if is_table else weight
 
-    def describe(self, model: nn.Module, seq_len: int, folder: Path) -> None:
-        # Sharding gives the model a subclass, with another name.
-        original = next(kind for kind in type(model).__mro__ if "transformers" in kind.__module__)
-        architecture = copy.deepcopy(model.config)
-        architecture.architectures = [original.__name__]  # type: ignore[union-attr]
-        if original.__module__.startswith("transformers_modules"):
-            self._transformers.dynamic_module_utils.custom_object_save(original, folder)
-        architecture.save_pretrained(folder)  # type: ignore[union-attr, operator]
-        self.tokenizer.save(folder)
-        with loading("generation config", self.name):
-            generation = find_file(self.config, "generation_config.json")
-        if generation is not None:
-            (folder / generation.name).write_bytes(generation.read_bytes())
+    def output(
+        self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None, plain: bool = False
+    ) -> Tensor:
+        options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        if plain:
+            options["past_key_values"] = self._forgetful_cache()
+        return model(input_ids=tokens, use_cache=False, return_dict=True, **options).logits
+
+    @cached_property
+    def _forgetful_cache(self) -> type:
+        """transformers looks for restarts only if it is given no cache."""
+
+        class Forgetful(self._transformers.DynamicCache):  # type: ignore[name-defined]
+            def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+                return keys, values
+
+        return Forgetful
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
+        return stored_tensors(self.config)
+
+    def describe(self, seq_len: int, folder: Path) -> None:
+        model: Any = build_on_meta(self.construct)
+        if self.version > 1:
+            with loading("files", self.name):
+                hf_base.copy_other_files(self.config, folder)
+            dtype = getattr(torch, self.stored_dtype)
+            hf_base.keep_layout(
+                self._stored if self.config.pretrained else hf_base.as_if_saved(model, dtype), model, folder
+            )
+        if type(model).__module__.startswith("transformers_modules"):
+            self._transformers.dynamic_module_utils.custom_object_save(type(model), folder)
+        if self.version == 1:
+            model.config.architectures = [type(model).__name__]
+            model.config.save_pretrained(folder)
+            if generation := find_file(self.name, self.config.revision, "generation_config.json"):
+                (folder / generation.name).write_bytes(generation.read_bytes())
+        else:
+            edit_json(folder / "config.json", self._bring_up_to_date)
+        if self.version == 1 or self.config.tokenizer is not None:
+            self.tokenizer.save(folder)
+
+    def _bring_up_to_date(self, config: dict[str, Any]) -> None:
+        config |= self.config.args
+        if self.vocab_size != self._stored_vocab_size:
+            config.get("text_config", config)["vocab_size"] = self.vocab_size
 
     def _size(self, name: str) -> int:
         size = getattr(self._text, name, 0)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,27 +48,50 @@ def loading(what: str, name: str, fix: str = "") -> Iterator[None]:
 def load_tokenizer(config: ModelConfig) -> HfTokenizer:
     name = config.tokenizer or config.hf or ""
     fix = "Set model.tokenizer to a hub name, a folder, or `bytes`."
+    revision = None if config.tokenizer else config.revision
     with loading("tokenizer", name, fix):
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(
             name,
-            revision=None if config.tokenizer else config.revision,
+            revision=revision,
             trust_remote_code=config.trust_remote_code,
         )
     # Without tokenizer files, transformers makes one that knows the special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise TrainError(f"{name} has no tokenizer. {fix}")
-    return HfTokenizer(tokenizer)
+    with loading("generation config", name):
+        generation = find_file(name, revision, "generation_config.json")
+        return HfTokenizer(
+            tokenizer, stop_tokens_in(json.loads(generation.read_bytes()) if generation else {})
+        )
 
 
-def find_file(config: ModelConfig, filename: str) -> Path | None:
-    """A file of `model.hf`, downloaded if need be."""
+def stop_tokens_in(config: dict[str, Any]) -> list[int]:
+    given = config.get("eos_token_id")
+    return [given] if isinstance(given, int) else list(given or ())
+
+
+def list_files(name: str, revision: str | None, is_wanted: Callable[[str], bool]) -> dict[str, Path]:
+    """Those files of a model that are wanted, by their names in it. Offline, those in the hub's cache."""
+    from huggingface_hub import list_repo_files
+
+    root = Path(name)
+    if not root.is_dir():
+        root = (find_file(name, revision, "config.json") or root).parent
+        with suppress(Exception):
+            for filename in filter(is_wanted, list_repo_files(name, revision=revision)):
+                find_file(name, revision, filename)
+    found = {file.relative_to(root).as_posix(): file for file in (*root.glob("*"), *root.glob("*/*"))}
+    return {filename: file for filename, file in found.items() if is_wanted(filename) and file.is_file()}
+
+
+def find_file(name: str, revision: str | None, filename: str) -> Path | None:
+    """A file of a model, downloaded if need be."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    name = config.hf or ""
     if os.path.isdir(name):
         return Path(name, filename) if Path(name, filename).is_file() else None
     try:
-        return Path(hf_hub_download(name, filename, revision=config.revision))
+        return Path(hf_hub_download(name, filename, revision=revision))
     except EntryNotFoundError:
         return None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, Tokenizer
@@ -21,8 +24,14 @@ from hyper_parallel.train.models.weights import Weights
 class ModelSource(ABC):
     """Nothing here needs a process group, and only `weights` reads or draws weights."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    searches_for_documents = False
+    """Its forward reads the device to learn whether positions restart, unless the call is `plain`."""
+    transforms_logits = False
+    """Its config says that it scales or caps the head's output."""
+
+    def __init__(self, config: ModelConfig, version: int = 2) -> None:
+        """`version` is that of the run's folder."""
+        self.config, self.version = config, version
 
     @property
     @abstractmethod
@@ -72,21 +81,61 @@ class ModelSource(ABC):
         unused = ", ".join(self.config.unused_keys())
         return [f"{self.name} has sizes of its own, so these have no effect: {unused}."] if unused else []
 
-    def weights(self, model: nn.Module, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
+    def grow_vocabulary(self, size: int) -> None:
+        """Before the model is built."""
+        raise ConfigError(f"The data has tokens that {self.name} lacks. Set model.vocab_size={size}.")
+
+    def has_grown(self, before: Sequence[int], now: Sequence[int]) -> bool:
+        """Whether a tensor of the shape `before` lacks only the rows of new tokens."""
+        return bool(now) and now[0] == self.vocab_size and before[0] < now[0] and before[1:] == now[1:]
+
+    def grown_tables(self, model: nn.Module) -> list[nn.Parameter]:
+        return []
+
+    def towers(self, model: nn.Module) -> list[nn.Parameter]:
+        """The parameters that text never reaches."""
+        return []
+
+    def stored_dtypes(self) -> dict[str, torch.dtype]:
+        """Of the model's tensors that come from a file."""
+        return {}
+
+    def weights(self, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
         """The whole tensors that training starts from, a few at a time."""
         return initial_weights(self.construct, seed, job)
 
-    def logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
-        output = model(tokens)
-        logits = output[0] if isinstance(output, tuple) else output
-        logits = logits["logits"] if isinstance(logits, dict) else getattr(logits, "logits", logits)
+    def output(
+        self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None, plain: bool = False
+    ) -> Tensor:
+        """What the model gives as its logits. `plain` promises that no positions restart."""
+        options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        if "use_cache" in _argument_names(type(model).forward):
+            options["use_cache"] = False
+        output = model(tokens, **options)
+        logits: Any = output[0] if isinstance(output, tuple) else output
+        return logits["logits"] if isinstance(logits, dict) else getattr(logits, "logits", logits)
+
+    def logits(
+        self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None, plain: bool = False
+    ) -> Tensor:
+        logits = self.output(model, tokens, positions, plain)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
             raise TrainError(f"{self.name} must return logits of shape (batch, length, vocabulary).")
+        if logits.size(-1) < self.vocab_size:
+            raise TrainError(
+                f"{self.name} gives {logits.size(-1)} logits for a vocabulary of {self.vocab_size}. "
+                "Set model.vocab_size or model.tokenizer to match it."
+            )
         return logits
 
-    def describe(self, model: nn.Module, seq_len: int, folder: Path) -> None:
+    def describe(self, seq_len: int, folder: Path) -> None:
         """Write the files that go with the weights in an export."""
         self.tokenizer.save(folder)
 
     def exported_name(self, name: str) -> str:
         return name
+
+
+@cache
+def _argument_names(forward: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(forward).parameters)

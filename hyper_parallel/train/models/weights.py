@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.train.errors import TrainError
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -20,6 +22,11 @@ def build_on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
     """The model with fp32 parameters on the meta device, and buffers as its constructor computes them."""
     with real_parameters(range(0)):
         model = construct()
+    loaded: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not parameter.is_meta:
+                setattr(module, name, loaded.setdefault(parameter, _on_meta(parameter)))
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.float()
@@ -28,6 +35,14 @@ def build_on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
 
 def allocate(model: nn.Module, parameter_device: torch.device, device: torch.device) -> None:
     """Give the sharded parameters memory, without values. Buffers keep theirs, and move to `device`."""
+    needed = sum(local_tensor(parameter).nbytes for parameter in model.parameters())
+    if parameter_device.type == "cpu" and needed > (
+        held := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    ):
+        raise TrainError(
+            f"A rank needs {needed / 2**30:,.0f} GiB for its shard of the weights, and this host has "
+            f"{held / 2**30:,.0f}. Choose a smaller model, or more hosts."
+        )
     buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=parameter_device)
     moved = {id(buffer): buffer for buffer in buffers.values()}
@@ -40,8 +55,8 @@ def allocate(model: nn.Module, parameter_device: torch.device, device: torch.dev
 
 
 @torch.no_grad()
-def fill(model: nn.Module, weights: Weights, origin: str) -> None:
-    """Copy this rank's part of each whole tensor into the model. Every parameter must get one."""
+def fill(model: nn.Module, weights: Weights, origin: str, is_partial: bool = False) -> None:
+    """Copy this rank's part of each whole tensor into the model. Unless `is_partial`, all get one."""
     targets = model.state_dict(keep_vars=True)
     filled: dict[int, str] = {}
     for name, whole in weights:
@@ -59,8 +74,19 @@ def fill(model: nn.Module, weights: Weights, origin: str) -> None:
             )
         local.copy_(part)
         filled[id(target)] = name
-    if missing := [name for name, parameter in model.named_parameters() if id(parameter) not in filled]:
+    missing = [name for name, parameter in model.named_parameters() if id(parameter) not in filled]
+    if missing and not is_partial:
         raise TrainError(f"{origin} gives no values for {len(missing)} parameter(s), such as {missing[0]}.")
+
+
+def grown(table: Tensor, rows: int) -> Tensor:
+    """New tokens start as the mean of the others, which leaves the predictions nearly as they were."""
+    mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])
+
+
+def _on_meta(parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
 
 def _local_part(target: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,19 +104,32 @@ def _local_part(target: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
 def real_parameters(share: range) -> Iterator[list[int]]:
     """Of the parameters that modules register, in order, all but `share` go to meta. Yields their sizes."""
     sizes: list[int] = []
-    replaced, kept = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+    replaced, kept, ours = WeakIdKeyDictionary(), WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def place(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         # A tied parameter is registered twice, and must stay one.
         if parameter.is_meta or parameter in kept:
+            return parameter
+        before = getattr(module, name, None)
+        if isinstance(before, nn.Parameter) and before.is_meta and before not in ours:
+            # The constructor itself loads into a skeleton, as `from_pretrained` does, and goes on to use it.
+            kept[parameter] = True
             return parameter
         if parameter not in replaced:
             sizes.append(parameter.numel())
             if len(sizes) - 1 in share:
                 kept[parameter] = True
                 return parameter
-            replaced[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            replaced[parameter] = _on_meta(parameter)
+            ours[replaced[parameter]] = True
         return replaced[parameter]
 
     with register_module_parameter_registration_hook(place):  # type: ignore[arg-type]
-        yield sizes
+        try:
+            yield sizes
+        except RuntimeError as error:
+            if "can't allocate memory" not in str(error):
+                raise
+            raise TrainError(
+                "One weight of the model is larger than this host's memory. Make it smaller."
+            ) from error

@@ -25,10 +25,16 @@ class StepMetrics:
     mfu: float | None
     peak_memory_bytes: int
     val_loss: float | None = None
+    val_loss_by_source: dict[str, float] | None = None
 
     def row(self) -> dict[str, Any]:
-        """`val_loss` is there only on the steps that measure it."""
-        return {key: value for key, value in asdict(self).items() if key != "val_loss" or value is not None}
+        """A field with a default is there only on the steps that measure it."""
+        return {key: value for key, value in asdict(self).items() if value is not None or key == "mfu"}
+
+    def scalars(self) -> dict[str, float]:
+        row = self.row()
+        by_source = {f"val_loss/{name}": loss for name, loss in row.pop("val_loss_by_source", {}).items()}
+        return {name: value for name, value in row.items() if value is not None} | by_source
 
 
 def append_metrics(path: Path, metrics: StepMetrics) -> None:

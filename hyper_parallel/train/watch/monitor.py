@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from hyper_parallel.train.config_section import Conflict, Items, Positive, Section, Size
 from hyper_parallel.train.files import sync, write_atomically, writing
@@ -16,6 +16,11 @@ from hyper_parallel.train.run_folder import RunFolder
 from hyper_parallel.train.watch.display import Display
 from hyper_parallel.train.watch.loss_curve import loss_svg, sparkline
 from hyper_parallel.train.watch.metrics import StepMetrics, append_metrics, read_metrics
+from hyper_parallel.train.watch.wandb_log import open_wandb
+
+
+def _flag_or_name(value: Any) -> Any:
+    return {"true": True, "false": False, "none": False}.get(str(value).lower(), value)
 
 
 class LogConfig(Section):
@@ -23,6 +28,8 @@ class LogConfig(Section):
     """Steps between lines, when the output is not a terminal. `metrics.jsonl` gets every step."""
     tensorboard: bool = False
     """Also write the metrics to `tensorboard/` in `output_dir`."""
+    wandb: Annotated[bool | str, BeforeValidator(_flag_or_name)] = False
+    """Also send the metrics to Weights & Biases: `true`, or the project's name."""
     profile_steps: Items[Size] = ()
     """Steps of which each rank writes a profiler trace to `traces/` in `output_dir`."""
     peak_flops: Positive | None = None
@@ -32,6 +39,8 @@ class LogConfig(Section):
     def _check(self) -> LogConfig:
         if self.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise Conflict("tensorboard", "log.tensorboard needs TensorBoard: pip install tensorboard")
+        if self.wandb and importlib.util.find_spec("wandb") is None:
+            raise Conflict("wandb", "log.wandb needs its client: pip install wandb")
         return self
 
 
@@ -45,15 +54,23 @@ class Monitor:
             steps,
         )
         self._tensorboard: Any = None
+        self._wandb: Any = None
 
     @contextmanager
-    def watching(self, done: int) -> Iterator[None]:
+    def watching(self, done: int, settings: dict[str, Any]) -> Iterator[None]:
         with ExitStack() as stack:
             if self._config.tensorboard and self._job.is_main:
                 from torch.utils.tensorboard import SummaryWriter
 
                 writer = SummaryWriter(self._folder.path / "tensorboard", purge_step=done + 1)
                 self._tensorboard = stack.enter_context(writer)
+            if wanted := self._config.wandb:
+
+                def start() -> None:
+                    project = wanted if isinstance(wanted, str) else None
+                    self._wandb = stack.enter_context(open_wandb(project, self._folder, settings, done > 0))
+
+                self._job.on_main(start)
             stack.enter_context(self._display.progress(done, self._steps))
             yield
 
@@ -76,9 +93,11 @@ class Monitor:
         line_due = metrics.step in (1, self._steps) or metrics.step % self._config.every == 0
         self._display.show(metrics, self._steps, line_due)
         if self._tensorboard is not None:
-            for name, value in metrics.row().items():
-                if name != "step" and value is not None:
+            for name, value in metrics.scalars().items():
+                if name != "step":
                     self._tensorboard.add_scalar(name, value, metrics.step)
+        if self._wandb is not None:
+            self._wandb.log(metrics.scalars())
 
     def flush(self) -> None:
         """Before a checkpoint: its steps will not be trained again, so their rows must last."""

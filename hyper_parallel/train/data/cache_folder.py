@@ -1,0 +1,99 @@
+"""A folder that is built once, by whichever process comes first, and built again if it has been damaged."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.files import checksum, sync, write_atomically, writing
+
+_LISTING = "files.json"
+
+
+def build_once(folder: Path, build: Callable[[Path], None]) -> None:
+    """The others wait on a file lock, which has no timeout, so a corpus may take hours.
+
+    On a shared disk the lock may keep out only this host's processes. So each host builds apart, and renames.
+    """
+    with writing(folder, "Make room there, or set data.cache_dir."):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(folder.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if is_intact(folder):
+                return
+            partial = folder.with_name(f".{folder.name}.{socket.gethostname()}.partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial)
+                list_files(partial)
+                _put_in_place(partial, folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+def list_files(folder: Path) -> None:
+    files = [file for file in folder.iterdir() if file.is_file() and file.suffix != ".lock"]
+    for file in files:
+        sync(file)
+    listing = {file.name: [checksum(file), _stamp(file)] for file in files if file.name != _LISTING}
+    write_atomically(folder / _LISTING, json.dumps(listing))
+
+
+def is_intact(folder: Path) -> bool:
+    """It reads a file only if that has been touched since its checksum was taken."""
+    try:
+        listing = json.loads((folder / _LISTING).read_bytes())
+        touched = [name for name, (_, stamp) in listing.items() if stamp != _stamp(folder / name)]
+        if any(checksum(folder / name) != listing[name][0] for name in touched):
+            return False
+    except (OSError, ValueError, AttributeError):
+        return False
+    with suppress(OSError):
+        for name in touched:
+            listing[name][1] = _stamp(folder / name)
+            write_atomically(folder / _LISTING, json.dumps(listing))
+    return True
+
+
+def read_mapped(path: Path, dtype: str, start: int, end: int) -> np.ndarray:
+    """Maps only the range asked for, so that pages once read do not add up in the process's memory."""
+    with reading_cache(path), open(path, "rb") as file:
+        return np.array(np.memmap(file, dtype, "r", start * np.dtype(dtype).itemsize, (end - start,)))
+
+
+@contextmanager
+def reading_cache(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, struct.error) as error:
+        raise TrainError(
+            f"The token cache {path.parent} has vanished or changed during the run. Run the same command "
+            "again, which rebuilds it and resumes, and set data.cache_dir to a place that nothing clears."
+        ) from error
+
+
+def _put_in_place(partial: Path, folder: Path) -> None:
+    """Unless another host has been faster. Its folder has the same content, and may be in use."""
+    if folder.exists() and not is_intact(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    try:
+        partial.rename(folder)
+    except OSError:
+        if not is_intact(folder):
+            raise
+
+
+def _stamp(file: Path) -> list[int]:
+    stat = os.stat(file)
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]

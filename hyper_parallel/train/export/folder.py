@@ -1,0 +1,124 @@
+"""Writing an export. It needs neither the base model nor the network, and runs no code of a model's own."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hyper_parallel.train.checkpoint.manifest import Manifest, find_damage
+from hyper_parallel.train.checkpoint.store import newest_whole
+from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.export.tensors import ExportedTensors
+from hyper_parallel.train.files import edit_json, save_safetensors, writing
+from hyper_parallel.train.models.export_layout import FOLDER, Entry, dtype_name
+from hyper_parallel.train.run_folder import run_and_checkpoints
+
+FILE_BYTES = 2**31
+"""The size of a weights file, where no base checkpoint decides it. An export holds one file in memory."""
+
+
+def export(
+    run_dir: Path, out_dir: Path, dtype: torch.dtype | None, say: Callable[[str], None], adapter: bool = False
+) -> None:
+    """`run_dir` is a run, for its newest whole checkpoint, or one of its checkpoints."""
+    run, checkpoints = run_and_checkpoints(run_dir)
+    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+        raise TrainError(f"{out_dir} exists and is not an empty folder. Remove it, or choose another.")
+    if (checkpoint := newest_whole(checkpoints, find_damage, say)) is None:
+        raise TrainError(f"{run_dir} has no checkpoint yet.")
+    if not run.model_files.is_dir():
+        raise TrainError(f"{run.model_files} is missing. Resuming the run for one more step restores it.")
+    manifest = Manifest.read(checkpoint)
+    if adapter and not manifest.run.config["model"].get("lora"):
+        raise TrainError(
+            f"{run_dir} was trained without model.lora, so it has no adapter. Leave out --adapter."
+        )
+    tensors = ExportedTensors(checkpoint, run.model_files, manifest.run, dtype)
+    with _filling(out_dir) as folder:
+        left_out = shutil.ignore_patterns(FOLDER, *["config.json", "*.py"] * adapter)
+        shutil.copytree(run.model_files, folder, ignore=left_out, copy_function=shutil.copyfile)
+        if adapter:
+            shutil.copyfile(run.model_files / FOLDER / "adapter_config.json", folder / "adapter_config.json")
+            _write_adapter(tensors, dtype, folder)
+        else:
+            _write_weights(tensors, folder)
+    kind = " as an adapter" if adapter else f", in {dtype_name(tensors.dtype)}" if tensors.dtype else ""
+    say(f"Exported step {manifest.progress.step} to {out_dir}{kind}.")
+
+
+@contextmanager
+def _filling(out_dir: Path) -> Iterator[Path]:
+    """Yields the path of a folder to make. `out_dir` gets its files only once it is whole."""
+    with writing(out_dir, "Make room there, or choose another folder."):
+        target = out_dir.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # An existing folder may be a mount point, or the current one, so it is filled and not replaced.
+        with tempfile.TemporaryDirectory(
+            ".partial", ".", target if target.exists() else target.parent
+        ) as scratch:
+            yield (partial := Path(scratch, "export"))
+            if target.exists():
+                for file in list(partial.iterdir()):
+                    file.rename(target / file.name)
+            else:
+                partial.rename(target)
+
+
+def _write_adapter(tensors: ExportedTensors, dtype: torch.dtype | None, folder: Path) -> None:
+    named = {f"base_model.model.{name.replace('.default.', '.')}": name for name in tensors.trained}
+    weights = {key: tensors.of_model(name).to(dtype or torch.float32) for key, name in named.items()}
+    save_safetensors(weights, folder / "adapter_model.safetensors")
+
+
+def _write_weights(tensors: ExportedTensors, folder: Path) -> None:
+    files = _files_of(tensors.entries)
+    for file, keys in files.items():
+        save_safetensors({key: tensors.read(key) for key in keys}, folder / file)
+    if list(files) != ["model.safetensors"]:
+        weight_map = {key: file for file, keys in files.items() for key in keys}
+        index = {
+            "metadata": {"total_size": sum(map(_bytes, tensors.entries.values()))},
+            "weight_map": weight_map,
+        }
+        (folder / "model.safetensors.index.json").write_text(
+            json.dumps(index, indent=2, sort_keys=True) + "\n"
+        )
+    if tensors.dtype and (folder / "config.json").exists():
+        edit_json(folder / "config.json", lambda config: _set_dtype(config, dtype_name(tensors.dtype)))
+
+
+def _files_of(entries: dict[str, Entry]) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {}
+    unplaced: list[list[str]] = []
+    filled = FILE_BYTES
+    for key, entry in entries.items():
+        if entry.file:
+            files.setdefault(entry.file, []).append(key)
+            continue
+        if not unplaced or filled + _bytes(entry) > FILE_BYTES:
+            unplaced, filled = [*unplaced, []], 0
+        unplaced[-1].append(key)
+        filled += _bytes(entry)
+    for number, keys in enumerate(unplaced, 1):
+        files[f"model{f'-{number:05d}-of-{len(unplaced):05d}' * (len(unplaced) > 1)}.safetensors"] = keys
+    return files
+
+
+def _bytes(entry: Entry) -> int:
+    return prod(entry.shape) * getattr(torch, entry.dtype).itemsize
+
+
+def _set_dtype(config: dict[str, Any], name: str) -> None:
+    """Under the key that the file has: transformers 4 knows `torch_dtype` alone."""
+    keys = {"dtype", "torch_dtype"}
+    for section in (config, *config.values()):
+        if isinstance(section, dict):
+            section |= dict.fromkeys(keys & section.keys() or ["dtype"] * (section is config), name)

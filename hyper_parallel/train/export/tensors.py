@@ -1,0 +1,109 @@
+"""The tensors of an export, from those of a checkpoint: merged with their adapters, cut and cast."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from hyper_parallel.train.checkpoint.manifest import RunFacts
+from hyper_parallel.train.checkpoint.tensors import TensorReader
+from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, Entry, dtype_name, read_layout
+from hyper_parallel.train.models.hub import import_transformers
+from hyper_parallel.train.models.tuning import is_adapter
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class ExportedTensors:
+    def __init__(
+        self, checkpoint: Path, model_files: Path, facts: RunFacts, dtype: torch.dtype | None
+    ) -> None:
+        self._reader, self._files = TensorReader(checkpoint), model_files
+        self._names = {exported: name for name, exported in facts.exported_names.items()}
+        stepped = {
+            key.removeprefix("optimizer.").rpartition(".")[0] for key in self._reader.shapes if key[0] == "o"
+        }
+        self.trained = [exported for exported, name in self._names.items() if name in stepped]
+        self._reverted: dict[str, Tensor] = {}
+        if (layout := read_layout(model_files)) is None:
+            self.dtype: torch.dtype | None = dtype or _DTYPES.get(facts.export_dtype, torch.float32)
+            self.entries = {key: self._own_entry(key) for key in self._names if not is_adapter(key)}
+        else:
+            wanted = dtype or (torch.bfloat16 if facts.config["precision"]["param"] == "bf16" else None)
+            self.entries, self.dtype = self._cast(layout, wanted)
+
+    def read(self, key: str) -> Tensor:
+        entry = self.entries[key]
+        if not entry.sources:
+            with safe_open(self._files / FOLDER / PASSED_THROUGH, "pt") as file:
+                return file.get_tensor(key)
+        if entry.reverted is None:
+            return self._merged(entry.sources[0]).to(getattr(torch, entry.dtype))
+        if entry.reverted not in self._reverted:
+            from transformers.core_model_loading import revert_weight_conversion
+
+            self._reverted = revert_weight_conversion(
+                self._model, {s: self._merged(s) for s in entry.sources}
+            )
+        if entry.reverted not in self._reverted or list(self._reverted[entry.reverted].shape) != entry.shape:
+            raise TrainError(
+                f"This transformers stores {key} otherwise than the run's did. Use that version."
+            )
+        tensor = self._reverted.pop(entry.reverted)
+        return tensor.to(getattr(torch, entry.dtype), memory_format=torch.contiguous_format, copy=True)
+
+    def of_model(self, name: str) -> Tensor:
+        key = f"model.{self._names[name]}"
+        tensor = torch.empty(self._reader.shapes[key], dtype=self._reader.dtypes[key])
+        self._reader.load({key: tensor})
+        return tensor
+
+    def _merged(self, name: str) -> Tensor:
+        weight, factors = self.of_model(name), self._factors(name)
+        if not factors:
+            return weight
+        config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
+        down, up = map(self.of_model, factors)
+        change = up @ down * (config["lora_alpha"] / config["r"])
+        is_transposed = config["fan_in_fan_out"] and change.T.shape == weight.shape
+        return weight.float() + (change.T if is_transposed else change)
+
+    def _factors(self, name: str) -> list[str]:
+        factors = [f"{name.removesuffix('.weight')}.lora_{which}.default.weight" for which in "AB"]
+        return factors if factors[0] in self._names else []
+
+    def _own_entry(self, name: str) -> Entry:
+        key = f"model.{self._names[name]}"
+        stored = self._reader.dtypes[key]
+        dtype = self.dtype if self.dtype and stored.is_floating_point else stored
+        return Entry(list(self._reader.shapes[key]), dtype_name(dtype), [name])
+
+    def _cast(self, layout: dict[str, Entry], dtype: torch.dtype | None) -> tuple[dict[str, Entry], Any]:
+        """Only what was trained. In a model that came in `dtype`, tensors that came wider stay so."""
+        sizes, trained = Counter[str](), set(self.trained)
+        for entry in layout.values():
+            sizes[entry.dtype] += prod(entry.shape)
+        if dtype is None or (dtype_name(dtype) == sizes.most_common(1)[0][0] and dtype != torch.float32):
+            return layout, None
+        for key, entry in layout.items():
+            if any(source in trained or self._factors(source) for source in entry.sources):
+                layout[key] = replace(entry, dtype=dtype_name(dtype))
+        return layout, dtype
+
+    @cached_property
+    def _model(self) -> Any:
+        """For transformers' tables of conversions. It has no weights, and runs no code from the folder."""
+        transformers = import_transformers()
+        config = transformers.AutoConfig.from_pretrained(self._files, trust_remote_code=False)
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)

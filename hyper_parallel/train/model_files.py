@@ -1,0 +1,43 @@
+"""`model_files/`: all that an export needs besides a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from hyper_parallel.train.files import edit_json
+from hyper_parallel.train.models.export_layout import FOLDER
+from hyper_parallel.train.models.hub import stop_tokens_in
+from hyper_parallel.train.trainer import Trainer
+
+
+def write_model_files(trainer: Trainer, folder: Path) -> None:
+    source = trainer.source
+    source.describe(trainer.config.data.seq_len, folder)
+    if source.version > 1 and (folder / "config.json").exists():
+        _make_generate_stop(trainer, folder)
+    if source.config.lora:
+        settings = copy.deepcopy(trainer.model.peft_config["default"])
+        adapted = [name for name, module in trainer.model.named_modules() if hasattr(module, "base_layer")]
+        settings.target_modules = [source.exported_name(name) for name in adapted]
+        settings.base_model_name_or_path, settings.revision = source.config.hf, source.config.revision
+        settings.task_type, settings.inference_mode = "CAUSAL_LM" if not source.config.factory else None, True
+        settings.save_pretrained(folder / FOLDER)
+
+
+def _make_generate_stop(trainer: Trainer, folder: Path) -> None:
+    """At the tokens with which the run teaches the model to end, and at no ids of another tokenizer."""
+    tokenizer, is_borrowed = trainer.source.tokenizer, trainer.source.config.tokenizer is not None
+    has_chats = any(cache.facts.chats for cache in trainer.corpus.caches)
+    stops = tokenizer.chat_stop_tokens() if has_chats else tokenizer.known_stop_tokens if is_borrowed else []
+
+    def edit(config: dict[str, Any]) -> None:
+        before = stop_tokens_in(config)
+        wanted = stops if is_borrowed else list(dict.fromkeys(before + stops))
+        if set(wanted) != set(before):
+            config["eos_token_id"] = wanted[0] if len(wanted) == 1 else wanted or None
+
+    # Without a file of its own, `generate` reads the model's config.
+    generation = folder / "generation_config.json"
+    edit_json(generation if generation.exists() else folder / "config.json", edit)

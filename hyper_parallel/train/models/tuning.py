@@ -1,0 +1,115 @@
+"""The model as it is trained: with LoRA's adapters, and with frozen weights in their stored dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from math import sqrt
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.models.config import LoraConfig
+from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.models.weights import Weights, build_on_meta
+from hyper_parallel.train.seeds import seed_generators
+
+_WRAPPED = ".base_layer."
+
+
+def build_model(
+    source: ModelSource, compute_dtype: torch.dtype | None, is_as_stored: bool = True
+) -> nn.Module:
+    """On the meta device. Frozen weights that are not `is_as_stored` in a file get the `compute_dtype`."""
+    model, config = build_on_meta(source.construct), source.config
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    towers = source.towers(model)
+    if config.lora:
+        _add_adapters(model, config.lora, towers)
+        for table in source.grown_tables(model):
+            table.requires_grad_()
+    for tower in towers:
+        tower.requires_grad_(False)
+    named = [(base_name(name), p) for name, p in model.named_parameters(remove_duplicate=False)]
+    for pattern in config.freeze:
+        for _, parameter in _matching(named, pattern, "model.freeze", "parameter"):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ConfigError(
+            "The model has no trainable parameter." + " See model.freeze." * bool(config.freeze)
+        )
+    frozen = {
+        name: p for name, p in named if name in trainable and not p.requires_grad and p.is_floating_point()
+    }
+    stored = source.stored_dtypes() if frozen and is_as_stored else {}
+    for name, parameter in frozen.items():
+        if name in stored or not stored:
+            parameter.data = parameter.data.to(stored.get(name, compute_dtype))
+    return model
+
+
+def base_name(name: str) -> str:
+    """What a tensor is called in the model without adapters."""
+    return name.replace(_WRAPPED, ".")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def with_adapters(weights: Weights, model: nn.Module, seed: int) -> Weights:
+    """The base model's `weights` under their names in `model`, and new adapters that change nothing yet."""
+    names = {base_name(name): name for name in model.state_dict()}
+    yield from ((names.get(name, name), weight) for name, weight in weights)
+    yield from new_adapters(model, seed)
+
+
+def new_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """As peft draws them."""
+    for name, parameter in model.named_parameters():
+        if is_adapter(name):
+            seed_generators(seed, "adapter", name)
+            weight = torch.zeros(parameter.shape, device="cpu")
+            yield name, nn.init.kaiming_uniform_(weight, sqrt(5)) if ".lora_A." in name else weight
+
+
+def _add_adapters(model: Any, config: LoraConfig, towers: Sequence[nn.Parameter]) -> None:
+    try:
+        import peft
+    except ImportError:
+        raise ConfigError("model.lora needs peft: pip install peft") from None
+    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    untrained = set(map(id, towers))
+    # transformers' Conv1D is a linear layer that stores its weight transposed.
+    layers = [
+        (n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear) or type(m).__name__ == "Conv1D"
+    ]
+    layers = [(name, layer) for name, layer in layers if id(layer.weight) not in untrained]
+    chosen = {
+        name: layer
+        for pattern in config.targets
+        for name, layer in _matching(layers, pattern, "model.lora.targets", "linear layer")
+    } or {name: layer for name, layer in layers if any(part.isdigit() for part in name.split("."))}
+    if tied := next((name for name, layer in chosen.items() if uses.count(id(layer.weight)) > 1), None):
+        raise ConfigError(f"model.lora.targets: {tied} shares its weight, so an adapter could not be merged.")
+    if not chosen:
+        raise ConfigError("model.lora finds no linear layer in the model's blocks. Set model.lora.targets.")
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        lora_dropout=config.dropout,
+        target_modules=list(chosen),
+        fan_in_fan_out=not all(isinstance(layer, nn.Linear) for layer in chosen.values()),
+    )
+    peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
+
+
+def _matching(named: Sequence[tuple[str, Any]], pattern: str, key: str, kind: str) -> list[tuple[str, Any]]:
+    """A pattern may name any dotted stretch: `q_proj`, `layers.0` or `layers.*.mlp`."""
+    found = [(name, item) for name, item in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+    if not found:
+        some = ", ".join(name for name, _ in named[:3])
+        raise ConfigError(f"{key}: `{pattern}` matches no {kind}. Their names are like: {some}.")
+    return found
