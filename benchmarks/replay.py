@@ -144,7 +144,7 @@ def _shard_at_full_size(replicate: int, shard: int) -> float:
         source = open_model(config.model)
         model = build_on_meta(source.construct)
         policy = config.precision.policy(job.platform.capabilities)
-        parallelize(source, model, job.mesh, config.parallel, policy)
+        parallelize(source, model, job, config.parallel, policy)
         build_optimizer(model, config.optimizer)
         return time.perf_counter() - start
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import hyper_parallel
 import hyper_parallel_sim
-from hyper_parallel import hsdp, optim, platform
+from hyper_parallel import hsdp, optim, parallel, platform
 from hyper_parallel.platform import contract
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
@@ -25,6 +25,7 @@ def render():
         ("Sharded modules", hyper_parallel, {"FSDPModule"}),
         ("`hyper_parallel.hsdp`", hsdp, set(hsdp.__all__) - set(hyper_parallel.__all__)),
         ("`hyper_parallel.optim`", optim, optim.__all__),
+        ("`hyper_parallel.parallel`", parallel, parallel.__all__),
         ("`hyper_parallel.platform`", platform, set(platform.__all__) - set(hyper_parallel.__all__)),
         ("`hyper_parallel.platform.contract`", contract, contract.__all__),
         ("`hyper_parallel_sim`", hyper_parallel_sim, ["StreamRace"]),

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import glob
 import multiprocessing
 import os
 import pickle
@@ -15,6 +16,7 @@ import torch
 from tests.legs import leg_platform
 
 COLLECTIVE_TIMEOUT = 120
+_MOST_THREADS = 500
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo", "pytest"])
@@ -33,7 +35,7 @@ def run_ranks(world_size, function, *args, timeout=240, fresh=False, may_die=())
     except BaseException:
         pool.close()
         raise
-    if fresh:
+    if fresh or pool.is_worn():
         pool.close()
     else:
         _pools[world_size] = pool
@@ -92,6 +94,10 @@ class _Pool:
         if failures:
             raise AssertionError("\n".join(failures[:2] + failures[2:][-1:]))
         return results
+
+    def is_worn(self):
+        """The threads of gloo groups that tests have left wake all the time, and slow every process down."""
+        return len(glob.glob(f"/proc/{self.processes[0].pid}/task/*")) * len(self.processes) > _MOST_THREADS
 
     def close(self):
         for process in self.processes:

@@ -94,15 +94,16 @@ def _muon(muon: MuonWork, world_size: int) -> Table:
 
 
 def _ranking(ranking: Ranking, report: Report) -> Iterator[str | Table]:
+    extra = [axis for axis in ("expert", "context") if any(vars(mesh)[axis] > 1 for mesh in ranking.meshes)]
+    axes = ["replicate", "shard", *extra]
+
     def row(mesh: Candidate) -> list[str]:
         time, over = mesh.step_seconds_estimate, mesh.peak_bytes_estimate - ranking.usable_bytes
-        notes = [f"{_bytes(over)} too much"] * (over > 0) + ["this config"] * (
-            mesh.shard == report.mesh["shard"]
-        )
+        is_own = all(vars(mesh)[axis] == report.mesh.get(axis, 1) for axis in axes)
+        notes = [f"{_bytes(over)} too much"] * (over > 0) + ["this config"] * is_own
         seconds = [f"{part:.3f}" for part in (time.total, time.compute, time.waiting, time.muon)]
         return [
-            str(mesh.replicate),
-            str(mesh.shard),
+            *(str(vars(mesh)[axis]) for axis in axes),
             _bytes(mesh.peak_bytes_estimate),
             *seconds,
             "; ".join(notes),
@@ -114,9 +115,9 @@ def _ranking(ranking: Ranking, report: Report) -> Iterator[str | Table]:
         f"{device.tflops:g} TFLOP/s, {device.link_gb_per_s:g} GB/s within a node of "
         f"{device.devices_per_node}, {device.network_gb_per_s:g} GB/s beyond. All are estimates."
     )
-    headers = "replicate", "shard", "peak", "step (s)", "compute", "waiting", "Muon", ""
-    yield _table(">>>>>>><", headers, map(row, ranking.meshes))
-    mesh = f"parallel.replicate={best.replicate} parallel.shard={best.shard}"
+    headers = *axes, "peak", "step (s)", "compute", "waiting", "Muon", ""
+    yield _table(">" * (len(headers) - 1) + "<", headers, map(row, ranking.meshes))
+    mesh = " ".join(f"parallel.{axis}={vars(best)[axis]}" for axis in axes)
     if ranking.advice:
         yield from _advice(ranking.advice, mesh)
     else:
@@ -135,7 +136,7 @@ def _advice(advice: Advice, mesh: str) -> Iterator[str | Table]:
         rows = [(change.override, _bytes(change.peak_bytes_estimate)) for change in advice.changes]
         yield _table("<>", ("change", "peak so far"), rows)
     if not advice.changes_suffice:
-        yield "Lower data.seq_len, raise parallel.tensor, or take a device with more memory."
+        yield "Lower data.seq_len, raise parallel.tensor or parallel.context, or take a larger device."
     if ranks := advice.world_size_that_fits:
         yield f"With none of these changes, the same micro-batch fits on {ranks} ranks in one replica."
 

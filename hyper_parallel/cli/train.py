@@ -12,6 +12,9 @@ from hyper_parallel.cli.launch import add_nproc_argument, launch, should_launch,
 from hyper_parallel.train.data.sources import find_sources
 from hyper_parallel.train.init_from import check_earlier_stage
 from hyper_parallel.train.loop import train
+from hyper_parallel.train.models.build import open_model
+from hyper_parallel.train.models.weights import build_on_meta
+from hyper_parallel.train.parallel import check_axes
 from hyper_parallel.train.run_folder import RunFolder
 
 
@@ -31,6 +34,9 @@ def run(args: argparse.Namespace) -> int:
     if os.environ.get("RANK", "0") == "0":
         folder.check_free()
     if should_launch(args):
+        if config.parallel.expert * config.parallel.context > 1:
+            source = open_model(config.model)
+            check_axes(source, build_on_meta(source.construct), config.parallel)
         return launch(args)
     stop_signal = train(config, platform)
     return 128 + stop_signal if stop_signal else 0

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.distributed.agreement import Agreement, RankFailed
+from hyper_parallel.distributed.mesh import group_timeout, make_mesh
 from hyper_parallel.platform import Platform
 from hyper_parallel.train.errors import ConfigError, TrainError
 
@@ -19,11 +20,20 @@ _Result = TypeVar("_Result")
 class Job:
     """All ranks of a (replicate, shard, tensor) mesh. Every rank calls each method, in the same order."""
 
-    def __init__(self, platform: Platform, mesh: DeviceMesh) -> None:
+    def __init__(self, platform: Platform, mesh: DeviceMesh, expert: int = 1, context: int = 1) -> None:
+        """`expert` and `context` neighbours along the shard axis divide the experts, and the sequences."""
         self.platform, self.mesh = platform, mesh
         self.rank, self.size = dist.get_rank(), mesh.size()
         replicate, shard, self.tensor_rank = mesh.get_coordinate() or (0, 0, 0)
-        self.data_rank, self.data_size = replicate * mesh.size(1) + shard, mesh.size(0) * mesh.size(1)
+        self.hsdp_rank, self.hsdp_size = replicate * mesh.size(1) + shard, mesh.size(0) * mesh.size(1)
+        self.data_rank, self.context_rank = divmod(self.hsdp_rank, context)
+        self.data_size, self.context_size = self.hsdp_size // context, context
+        self.expert_mesh = self.context_mesh = None
+        if expert > 1:
+            axes = {"replicate": mesh.size(0), "expert_shard": mesh.size(1) // expert, "expert": expert}
+            self.expert_mesh = self._regrouped(axes)
+        if context > 1:
+            self.context_mesh = self._regrouped({"data": self.data_size, "context": context})["context"]
         self.agreement = Agreement(mesh.get_all_groups(), "train")
 
     @property
@@ -50,7 +60,7 @@ class Job:
         return self.agreement.meet("the trainer", [result] if self.is_main else [], lambda a, b: a or b)[0]
 
     def sum_over_data(self, value: torch.Tensor) -> torch.Tensor:
-        """The sum of an fp32 tensor over the ranks that see different data."""
+        """The sum of an fp32 tensor over the ranks that see different tokens."""
         total = value.detach().clone()
         for axis in ("shard", "replicate"):
             if (group := self.mesh.get_group(axis)).size() > 1:
@@ -76,3 +86,7 @@ class Job:
             return on_host.tolist()
 
         return read
+
+    def _regrouped(self, axes: dict[str, int]) -> DeviceMesh:
+        timeout = group_timeout(self.mesh.get_group("shard"))
+        return make_mesh(self.platform.process_group_backend, self.mesh.device_type, axes, timeout)

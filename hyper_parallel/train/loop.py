@@ -45,8 +45,8 @@ def train(config: Config, platform: Platform) -> int | None:
     corpus = read_data()
     fit_vocabulary(source, corpus, config, display.say)
     mesh = platform.init_mesh(parallel.replicate, parallel.shard, parallel.tensor, timeout=parallel.timeout)
-    job = Job(platform, mesh)
-    _check_same_config(config, job)
+    _check_same_config(config, Job(platform, mesh))
+    job = Job(platform, mesh, parallel.expert, parallel.context)
     with Lifeline(timedelta(seconds=parallel.timeout)), platform.checking(), ExitStack() as lock:
         trainer = Trainer(config, source, corpus, job)
         if corpus.isolates and not trainer.abilities.isolates:

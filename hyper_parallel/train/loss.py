@@ -25,9 +25,8 @@ def whole_loss(logits: Tensor, batch: Batch) -> Tensor:
 def chunked_loss(head: nn.Linear, batch: Batch, hidden: Tensor) -> Tensor:
     """Tokens that do not count get no logits at all."""
     hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
-    if batch.valid_tokens < len(targets):
-        kept = batch.order.flatten()[: batch.valid_tokens]
-        hidden, targets = hidden.index_select(0, kept), targets.index_select(0, kept)
+    if len(batch.kept) < len(targets):
+        hidden, targets = hidden.index_select(0, batch.kept), targets.index_select(0, batch.kept)
     rows = max(-(-batch.targets.numel() // CHUNKS), _FEWEST_LOGITS // head.out_features)
     return _HeadAndLoss.apply(hidden, head.weight, head.bias, targets, rows, torch.is_grad_enabled())
 

@@ -1,4 +1,4 @@
-"""Laying a model out over the mesh: tensor parallelism, recomputation, compilation, then HSDP."""
+"""Laying a model out over the mesh: tensor or expert parallelism, recomputation, compilation, then HSDP."""
 
 from __future__ import annotations
 
@@ -7,15 +7,19 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from pydantic import model_validator
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from hyper_parallel.parallel import parallelize_experts
+from hyper_parallel.parallel.expert import check_experts
 from hyper_parallel.platform import Capabilities, Platform
-from hyper_parallel.train.config_section import Count, Positive, Section, Size
+from hyper_parallel.train.config_section import Conflict, Count, Positive, Section, Size
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.tensor_parallel import plan_tensor_parallel
 
@@ -31,6 +35,10 @@ class ParallelConfig(Section):
     """Ranks that share one copy of the weights and optimizer state. By default the ranks that are left."""
     tensor: Size = 1
     """Ranks that split each layer's matrix products, and see the same batch."""
+    expert: Size = 1
+    """Of the ranks that shard, how many divide each layer's experts, and send each other tokens."""
+    context: Size = 1
+    """Of the ranks that shard, how many hold a stretch each of the same sequences."""
     reshard_after_forward: bool = True
     """Free a block's gathered weights after its forward pass. If false, more memory and fewer gathers."""
     bucket_bytes: Count | None = None
@@ -43,6 +51,14 @@ class ParallelConfig(Section):
     """Keep sharded weights, gradients and optimizer state in host memory."""
     timeout: Positive = 600.0
     """Seconds that a rank waits for the others before it gives up."""
+
+    @model_validator(mode="after")
+    def _check(self) -> ParallelConfig:
+        if self.tensor > 1 and self.expert * self.context > 1:
+            raise Conflict(
+                "tensor", "parallel.tensor is not offered with parallel.expert or parallel.context."
+            )
+        return self
 
     def check_fits(self, platform: Platform) -> None:
         if self.compile and not platform.capabilities.compile:
@@ -89,15 +105,35 @@ def blocks_for(source: ModelSource, model: nn.Module, config: ParallelConfig) ->
     return blocks
 
 
+def check_axes(source: ModelSource, model: nn.Module, config: ParallelConfig) -> None:
+    """Whether the model's experts and sequences can be split as asked. It needs no process group."""
+    try:
+        if config.expert > 1:
+            check_experts(model, config.expert)
+    except ValueError as error:
+        raise ConfigError(f"parallel.expert: {error}") from error
+    try:
+        if config.context > 1:
+            source.check_context(model, config.context)
+    except ValueError as error:
+        raise ConfigError(f"parallel.context: {error}") from error
+
+
+def expert_shard_dim(experts: int, config: ParallelConfig) -> int:
+    """By whole experts, if they divide among all the ranks that shard."""
+    return 0 if experts % (config.shard or 1) == 0 else 1
+
+
 def parallelize(
     source: ModelSource,
     model: nn.Module,
-    mesh: DeviceMesh,
+    job: Job,
     config: ParallelConfig,
     policy: MixedPrecisionPolicy,
 ) -> None:
-    """Shard `model`, which is on the meta device, over a (replicate, shard, tensor) mesh."""
-    blocks = blocks_for(source, model, config)
+    """Shard `model`, which is on the meta device, over the job's meshes."""
+    check_axes(source, model, config)
+    blocks, mesh = blocks_for(source, model, config), job.mesh
     for name, style in plan_tensor_parallel(source, model, config.tensor).items():
         parallelize_module(model.get_submodule(name), mesh["tensor"], style)
     options: dict[str, Any] = {"mesh": mesh["replicate", "shard"], "mp_policy": policy}
@@ -105,6 +141,14 @@ def parallelize(
         options["offload_policy"] = CPUOffloadPolicy()
     if config.bucket_bytes is not None:
         options["bucket_bytes"] = config.bucket_bytes
+    if (divided := job.expert_mesh) is not None:
+        for experts in parallelize_experts(model, divided["expert"]):
+            dim = expert_shard_dim(experts.num_experts, config)  # type: ignore[arg-type]
+            place: dict[str, Any] = {
+                "mesh": divided["replicate", "expert_shard"],
+                "shard_placement_fn": lambda _, dim=dim: Shard(dim),
+            }
+            fully_shard(experts, reshard_after_forward=config.reshard_after_forward, **options | place)
     for block in blocks:
         # Wrapping `forward` keeps the parameters' names, and leaves the sharding hooks outside.
         if config.activation_checkpointing:

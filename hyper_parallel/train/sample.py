@@ -44,7 +44,7 @@ def generate_sample(
         # Compiling anew for these lengths would take longer than the sample.
         with torch.compiler.set_stance("force_eager"):
             logits = predict(torch.tensor([tokens[-corpus.seq_len :]]))
-        logits = logits[0, -1, : tokenizer.vocab_size].float().cpu()
+        logits = logits[: tokenizer.vocab_size].float().cpu()
         gumbel = -torch.empty_like(logits).exponential_(generator=generator).log()
         tokens.append(int((logits + config.temperature * gumbel).argmax()))
     stops = tokenizer.chat_stop_tokens() if data.cache.facts.chats else tokenizer.end_of_text

@@ -26,7 +26,10 @@ def summary(trainer: Trainer) -> str:
         f"Model   {trainer.source.name}, {size}, {dtype}, {config.optimizer.name}, {loss} loss",
         *map(of_data, corpus.training),
         f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
-        f"shard {parallel.shard}, tensor {parallel.tensor}",
+        f"shard {parallel.shard}, tensor {parallel.tensor}"
+        + "".join(
+            f", {axis} {size}" for axis, size in parallel if axis in ("expert", "context") and size > 1
+        ),
         f"Output  {config.output_dir}",
         preview(corpus, trainer.source.tokenizer),
     ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_
+from hyper_parallel.parallel import ContextParallel
+from hyper_parallel.parallel.exchange import all_to_all
 from hyper_parallel.train.checkpoint.manifest import Progress
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
@@ -19,10 +23,11 @@ from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.loss import chunked_loss, in_place_of, whole_loss
-from hyper_parallel.train.models.abilities import Abilities, find_head, try_abilities
+from hyper_parallel.train.models.abilities import Abilities, find_head, split_context, try_abilities
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.models.weights import allocate
+from hyper_parallel.train.moe import active_shares, build_balancing
 from hyper_parallel.train.optimizer import build_optimizer
 from hyper_parallel.train.parallel import blocks_for, parallelize
 from hyper_parallel.train.qk_logits import QKLogits
@@ -39,16 +44,21 @@ class Trainer:
         self.policy = config.precision.policy(job.platform.capabilities)
         seed_generators(config.seed)
         self.model: Any = build_model(source, self.policy.param_dtype, not config.checkpoint.init_from)
-        self._flops_per_token = flops_per_token(self.model, source.attention_width, seq_len)
+        self._flops_per_token = flops_per_token(self.model, source, seq_len)
         self._qk_logits = QKLogits(self.model, threshold, job.tensor_rank) if threshold else None
+        context_group = job.context_mesh.get_group() if job.context_mesh else None
+        self._balancing = build_balancing(config.moe, source, self.model, context_group)
         head = find_head(self.model, source.vocab_size, blocks_for(source, self.model, config.parallel))
-        parallelize(source, self.model, job.mesh, config.parallel, self.policy)
+        parallelize(source, self.model, job, config.parallel, self.policy)
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
             head = None  # Tensor parallelism has split it.
         self.abilities = Abilities()
         if source.version > 1:
             self.abilities = try_abilities(source, self.model, head, job, seq_len, corpus.isolates)
+        if job.context_mesh:
+            split_context(source, self.model, ContextParallel(job.context_mesh), job)
+            self.abilities = replace(self.abilities, skips_search_for_documents=False)
         clips = self._qk_logits.clips() if self._qk_logits else None
         self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -84,12 +94,15 @@ class Trainer:
         The host waits once, for the end of the backward pass, and with the update queued behind that.
         """
         started, config, job, step = time.perf_counter(), self.config, self.job, self.progress.step + 1
-        seed_generators(config.seed, "step", step, job.data_rank)
+        seed_generators(config.seed, "step", step, job.hsdp_rank)
         batch = self._loader.training(self.progress.sequences)
         self.model.train()
-        loss = job.sum_over_data(self._accumulate_gradients(batch))
+        sums = job.sum_over_data(self._accumulate_gradients(batch))
         norm = clip_grad_norm_(self._parameters.values(), config.train.max_grad_norm or math.inf)
-        read = job.read_later(torch.stack([loss, norm.to(loss)]))
+        figures = [sums[0], norm.to(sums)]
+        if self._balancing:
+            figures += [sums[1], self._balancing.finish_step(sums[2:])]
+        read = job.read_later(torch.stack(figures))
 
         factor = config.schedule.factor(step, self.steps)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
@@ -97,7 +110,7 @@ class Trainer:
         extras: dict[str, Any] = {"qk_logits": self._qk_logits.take()} if self._qk_logits else {}
         self.optimizer.step(**extras)
         self.optimizer.zero_grad()
-        mean_loss, grad_norm = read()
+        mean_loss, grad_norm, *of_routers = read()
         check_finite(step, {"loss": mean_loss, "gradient norm": grad_norm})
 
         before = self.progress
@@ -113,6 +126,8 @@ class Trainer:
             tokens=self.progress.tokens,
             mfu=speed * self._flops_per_token / (peak_flops * job.size) if peak_flops else None,
             peak_memory_bytes=job.platform.peak_memory_bytes(),
+            router_loss=of_routers[0] if of_routers else None,
+            expert_imbalance=of_routers[1] if of_routers else None,
         )
 
     @torch.no_grad()
@@ -132,11 +147,15 @@ class Trainer:
 
     @torch.no_grad()
     def predict(self, tokens: Tensor) -> Tensor:
-        """Logits, without dropout or gradients. Every rank must take part."""
-        self.model.eval()
-        logits = self.source.logits(self.model, tokens.to(self._device))
+        """The logits of the token after one sequence, without dropout. Every rank must take part."""
+        ranks, last = self.job.context_size, tokens.size(1) - 1
+        padded = nn.functional.pad(tokens, (0, -tokens.size(1) % ranks)).to(self._device)
+        logits = self.source.logits(self.model.eval(), padded, parts=ranks)[0]
         self.model.reshard()
-        return logits
+        holder, place = divmod(last, len(logits))
+        if self.job.context_mesh is None:
+            return logits[place]
+        return all_to_all(logits[place].expand(ranks, -1), self.job.context_mesh.get_group())[holder]
 
     def model_state(self) -> dict[str, Tensor]:
         """The parameters and lasting buffers. A tied weight is there once, under its first name."""
@@ -153,30 +172,42 @@ class Trainer:
         return state
 
     def _accumulate_gradients(self, whole: GlobalBatch) -> Tensor:
-        """This rank's share of the mean loss over all valid tokens of the global batch."""
-        total, valid_tokens = torch.zeros((), device=self._device), whole.valid_tokens
+        """This rank's share of the batch's mean loss, then of the routers' loss and the experts' loads."""
+        balancing, valid_tokens = self._balancing, whole.valid_tokens
+        total, of_routers = torch.zeros(2, 1, device=self._device)
         for number, batch in enumerate(map(self._loader.upload, whole.micro_batches), 1):
             self.model.set_requires_all_reduce(number == len(whole.micro_batches))
-            loss = self._loss_sum(batch) / valid_tokens
-            # HSDP averages over the data ranks, and these shares are to be summed.
-            (loss * self.job.data_size).backward()
-            total += loss.detach()
-        return total
+            with balancing.routers.recording(batch.is_real) if balancing else nullcontext():
+                loss = self._loss_sum(batch) / valid_tokens
+            total.add_(loss.detach())
+            if balancing:
+                router_loss = balancing.routers.loss() / len(whole.rows)
+                of_routers.add_(router_loss.detach())
+                loss = loss + balancing.weight * router_loss if balancing.weight else loss
+            # HSDP averages over its ranks, and these shares are to be summed.
+            (loss * self.job.hsdp_size).backward()
+        return (
+            torch.cat([total, of_routers, balancing.routers.take_loads().flatten()]) if balancing else total
+        )
 
     def _loss_sum(self, batch: Batch) -> Tensor:
         head, positions = self.abilities.head, batch.positions if self.corpus.isolates else None
         plain = positions is None and self.abilities.skips_search_for_documents
         if head is None:
-            return whole_loss(self.source.logits(self.model, batch.inputs, positions, plain), batch)
+            return whole_loss(
+                self.source.logits(self.model, batch.inputs, positions, plain, self.job.context_size), batch
+            )
         with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden).view(1, 1, 1)):
             return self.source.output(self.model, batch.inputs, positions, plain).sum()
 
 
-def flops_per_token(model: nn.Module, attention_width: int, seq_len: int) -> int:
-    """6 for each weight that multiplies, or 4 if it is frozen, and 12 for each attention dim and position."""
+def flops_per_token(model: nn.Module, source: ModelSource, seq_len: int) -> int:
+    """6 for each weight that a token meets, or 4 if it is frozen; 12 for each attention dim and position."""
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     weights = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1]
-    return sum((6 if p.requires_grad else 4) * p.numel() for p in weights) + 12 * attention_width * seq_len
+    shares = active_shares(model, source.experts_per_token)
+    products = sum((6 if p.requires_grad else 4) * p.numel() * shares.get(p, 1) for p in weights)
+    return round(products) + 12 * source.attention_width * seq_len
 
 
 def check_finite(step: int, values: dict[str, float]) -> None:

@@ -28,6 +28,7 @@ def measure_step(trainer):
     measured, model, mesh = Measured(), trainer.model, trainer.job.mesh
     # By ranks, since DTensor's cache may hand back an equal mesh that an earlier test made.
     axes = {_ranks(mesh.get_group(axis)): axis for axis in mesh.mesh_dim_names if mesh[axis].size() > 1}
+    axes = {_ranks(group): "shard" for group in _other_groups(trainer.job)} | axes
     sharded, unsharded, gathered = set(model.parameters()), set(), [0]
 
     def note_weights(*_):
@@ -136,6 +137,11 @@ class _TorchsCollectives(TorchDispatchMode):
             is_sum = func is torch.ops._c10d_functional.all_reduce.default
             self.note("activations", 2 * sent // self.ranks if is_sum else sent)
         return func(*args, **(kwargs or {}))
+
+
+def _other_groups(job):
+    meshes = filter(None, (job.expert_mesh, job.context_mesh))
+    return [group for mesh in meshes for group in mesh.get_all_groups()]
 
 
 def _total(buffers):

@@ -83,3 +83,34 @@ def test_one_rank_of_1024_replays_as_planned(tmp_path, replicate, shard, rank):
         found, collectives = pool.apply_async(_replay, (replicate, shard, rank, str(tmp_path))).get(240)
     assert found == {}
     assert collectives["shard"] and bool(collectives["replicate"]) == (replicate > 1)
+
+
+def _totals(file, overrides):
+    platform = leg_platform()
+    config = load_config(file, [*overrides, f"platform={platform.name}"], dist.get_world_size())
+    parallel, report = config.parallel, make_report(config, dist.get_world_size(), rank=dist.get_rank())
+    job = Job(platform, cached_mesh(parallel.replicate, parallel.shard, 1), parallel.expert, parallel.context)
+    measured = measure_step(start_trainer(config, job))
+    found = differences(report, measured)
+    exact = {
+        key: pair
+        for key, pair in found.items()
+        if key.startswith(("memory", "meetings")) and "gath" not in key
+    }
+    planned = [sum(vars(traffic)[key] for traffic in report.traffic) for key in ("collectives", "bytes_sent")]
+    return exact, planned, [measured.collectives.total(), measured.bytes_sent.total()]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [(2, "parallel.context=2"), (2, "parallel.expert=2"), (4, "parallel.expert=2 parallel.context=2")],
+)
+def test_so_it_is_with_experts_and_sequences_divided(tmp_path, ranks, overrides):
+    from tests.train.tiny_hf import save_tiny_model
+
+    workspace, model = Workspace(tmp_path), f"model.hf={save_tiny_model(tmp_path / 'model', 'qwen3_moe')}"
+    results = run_ranks(ranks, _totals, workspace.file, workspace.overrides(model, *overrides.split()))
+    for exact, (count, sent), (real_count, real_sent) in results:
+        # The plan takes routing to be even, and leaves out the sum of the routers' counts over a sequence.
+        assert exact == {} and count == real_count - ("context" in overrides)
+        assert sent == pytest.approx(real_sent, rel=0.15)

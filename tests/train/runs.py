@@ -4,9 +4,13 @@ import contextlib
 import io
 import json
 from pathlib import Path
+from unittest import mock
 
 import torch.distributed as dist
 
+from hyper_parallel.distributed.mesh import make_mesh
+from hyper_parallel.platform import interface
+from hyper_parallel.train import job
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.data.documents import built_in_text
 from hyper_parallel.train.errors import TrainError
@@ -68,8 +72,24 @@ class Workspace:
         return {file: file.read_bytes() for file in files}
 
 
+_meshes = {}
+
+
+@contextlib.contextmanager
+def _reusing_meshes():
+    """Each gloo group has a thread that never rests, so new ones for each run would slow the pool down."""
+
+    def made_once(backend, device_type, axes, timeout):
+        if (key := (*axes.items(), timeout)) not in _meshes:
+            _meshes[key] = make_mesh(backend, device_type, axes, timeout)
+        return _meshes[key]
+
+    with mock.patch.object(interface, "make_mesh", made_once), mock.patch.object(job, "make_mesh", made_once):
+        yield
+
+
 def _train(file, overrides, within):
-    with contextlib.redirect_stdout(io.StringIO()) as output, within():
+    with contextlib.redirect_stdout(io.StringIO()) as output, within(), _reusing_meshes():
         try:
             train(load_config(file, overrides, dist.get_world_size()), leg_platform())
         except TrainError as error:

@@ -98,7 +98,7 @@ def test_the_chunked_loss_against_fp64(monkeypatch, valid, dtype):
     )
     order, targets = torch.randperm(24), torch.randint(50, (24,))
     targets[order[valid:]] = IGNORED
-    found = losses.chunked_loss(head, Batch(None, targets.view(2, 12), None, order, valid), hidden)
+    found = losses.chunked_loss(head, Batch(None, None, targets.view(2, 12), None, order[:valid]), hidden)
     ours = torch.autograd.grad(3 * found, inputs := (hidden, head.weight, head.bias))
     wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
     exact = F.cross_entropy(F.linear(*wide).flatten(0, 1), targets, reduction="sum")

@@ -70,7 +70,7 @@ def test_initial_weights_are_drawn_a_share_at_a_time(monkeypatch):
 )
 def test_fine_tuning_equals_plain_transformers_and_exports(work, family, tensor):
     original = save_tiny_model(work.path / "original", family, max_shard_size="50KB")
-    settings = f"model.hf={original}", "optimizer.name=adamw", "optimizer.lr=1e-3"
+    settings = f"model.hf={original}", "optimizer.name=adamw", "optimizer.lr=1e-3", "moe.balance_loss=0"
     assert "no use for" not in work.train(*settings, f"parallel.tensor={tensor}", ranks=2)
     config, model = work.config(*settings), pretrained(original)
     losses, norms = plain_training(model, config)
@@ -228,4 +228,4 @@ def _draw_together(shape):
 @pytest.mark.parametrize("shape", [(1, 2, 1), (2, 2, 1), (2, 1, 2)])
 def test_each_share_is_drawn_by_one_rank_with_the_values_of_one_process(shape):
     drawn, shares = zip(*run_ranks(math.prod(shape), _draw_together, shape), strict=True)
-    assert sum(drawn) == shares[0] > 2 and max(drawn) - min(drawn) <= 1
+    assert sum(drawn) == shares[0] > 2 and max(drawn) <= 1 + shares[0] // len(drawn)

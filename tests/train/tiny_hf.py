@@ -17,7 +17,7 @@ _LLAMA_LIKE = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head
 _ARCHITECTURES = {
     "llama": _LLAMA_LIKE | {"tie_word_embeddings": True},
     "qwen3": _LLAMA_LIKE,
-    "mixtral": _LLAMA_LIKE | {"num_local_experts": 3},
+    "mixtral": _LLAMA_LIKE | {"num_local_experts": 4},
     "qwen3_moe": _LLAMA_LIKE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "deepseek_v3": _SIZES
     | {
@@ -63,7 +63,7 @@ def tiny_tokenizer(chat_template=None, special=("<|start|>", "<|end|>")):
     )
 
 
-def save_tiny_model(folder, family, dtype=torch.float32, template=None, **saving):
+def tiny_model(family, dtype=torch.float32):
     tokens, kind = (
         {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0},
         transformers.AutoModelForCausalLM,
@@ -75,6 +75,10 @@ def save_tiny_model(folder, family, dtype=torch.float32, template=None, **saving
     else:
         config = transformers.AutoConfig.for_model(family, **tokens, **_ARCHITECTURES[family])
     torch.manual_seed(5)
-    kind.from_config(config, dtype=dtype).save_pretrained(folder, **saving)
+    return kind.from_config(config, dtype=dtype)
+
+
+def save_tiny_model(folder, family, dtype=torch.float32, template=None, **saving):
+    tiny_model(family, dtype).save_pretrained(folder, **saving)
     tiny_tokenizer(template).save_pretrained(folder)
     return folder

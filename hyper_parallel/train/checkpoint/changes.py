@@ -14,7 +14,7 @@ _FREE = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.", "trai
 _FIXED: tuple[str, ...] = ("seed", "model.", "optimizer.name", "checkpoint.init_from")
 _FIXED += ("data.seq_len", "data.packing", "data.shuffle", "data.isolate_documents")
 _OF_A_STAGE = ("model.lora", "model.freeze", "model.tokenizer", "model.args", "model.rope_theta")
-_NOTED = ("optimizer.", "schedule.", "train.", "precision.")
+_NOTED = ("optimizer.", "schedule.", "train.", "precision.", "moe.")
 _WHOLE = ("model.args", "model.lora", "optimizer.views", "optimizer.dion2")
 _PATHS = ("model.hf", "model.tokenizer", "model.factory", "checkpoint.init_from")
 

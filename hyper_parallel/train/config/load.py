@@ -166,7 +166,7 @@ def _default_output_dir(path: Path, config: Config) -> str:
     lengths = {"steps", "epochs", "micro_batch_size"}
     experiment = config.model_dump(
         mode="json",
-        include={"seed", "model", "data", "optimizer", "schedule", "train"},
+        include={"seed", "model", "data", "optimizer", "schedule", "train", "moe"},
         exclude={"data": {"cache_dir"}, "optimizer": {"pipeline"}, "train": lengths},
         exclude_defaults=True,
     )

@@ -19,6 +19,7 @@ from hyper_parallel.train.config_section import (
 )
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.models.config import ModelConfig
+from hyper_parallel.train.moe import MoeConfig
 from hyper_parallel.train.optimizer import OptimizerConfig
 from hyper_parallel.train.parallel import ParallelConfig, PrecisionConfig
 from hyper_parallel.train.sample import SampleConfig
@@ -50,7 +51,7 @@ class TrainConfig(Section):
         if self.steps and self.epochs:
             raise Conflict("epochs", "give train.steps or train.epochs, not both. Set the other to null.")
         if not self.steps and not self.epochs:
-            raise Conflict("steps", "train.steps must be a whole number, unless train.epochs is given.")
+            raise Conflict("steps", "train.steps must be a whole number without train.epochs, but is empty.")
         return self
 
     def fitted_to(self, data_ranks: int) -> TrainConfig:
@@ -92,6 +93,7 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     precision: PrecisionConfig = PrecisionConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
+    moe: MoeConfig = MoeConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
@@ -110,6 +112,14 @@ class Config(Section):
     def _check(self) -> Config:
         if self.model.lora and self.parallel.tensor > 1:
             raise Conflict("model.lora", "model.lora is not offered with parallel.tensor. Set that to 1.")
+        context, seq_len = self.parallel.context, self.data.seq_len
+        if seq_len % context:
+            fits = " or ".join(str(n * context) for n in (seq_len // context, seq_len // context + 1) if n)
+            raise Conflict(
+                "parallel.context", f"{context} ranks do not divide a sequence. Set data.seq_len={fits}."
+            )
+        if self.optimizer.qk_clip and context > 1:
+            raise Conflict("parallel.context", "optimizer.qk_clip is not offered with parallel.context.")
         if self.optimizer.qk_clip and self.model.lora:
             raise Conflict(
                 "model.lora", "optimizer.qk_clip scales weights that model.lora freezes. Remove one."
@@ -125,7 +135,15 @@ class Config(Section):
             )
         except ValueError as error:
             raise Conflict(f"parallel.{'shard' if given.shard else 'replicate'}", str(error)) from error
+        for axis, size in (("expert", given.expert), ("context", given.context)):
+            if shard % size:
+                fits = ", ".join(str(n) for n in range(1, shard + 1) if shard % n == 0)
+                raise Conflict(
+                    f"parallel.{axis}",
+                    f"parallel.{axis}={size} must divide the {shard} rank(s) that shard. "
+                    f"These would: {fits}.",
+                )
         parallel = given.model_copy(update={"replicate": replicate, "shard": shard})
         return self.model_copy(
-            update={"parallel": parallel, "train": self.train.fitted_to(replicate * shard)}
+            update={"parallel": parallel, "train": self.train.fitted_to(replicate * shard // given.context)}
         )

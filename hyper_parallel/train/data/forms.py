@@ -45,7 +45,7 @@ def content_of(given: Row, place: str, config: DataConfig) -> Content:
         if key not in obeyed and row.get(key) not in (None, "", [], {}, *([1, "1"] * (key == "weight"))):
             raise TrainError(
                 f"{place}: `{key}` would change what is learnt, and is not obeyed in a row of this form. "
-                "Remove it, or see the forms of rows in docs/training.md."
+                "Remove it, or see the forms of rows in docs/data.md."
             )
     return content
 

@@ -51,11 +51,11 @@ class Loader:
 
     def upload(self, batch: Batch) -> Batch:
         """From pageable memory, the copy would first wait for all that is queued on the device."""
-        platform = self._job.platform
-        packed = torch.stack([batch.inputs, batch.targets, batch.positions, batch.order])
+        platform, tensors = self._job.platform, vars(batch).values()
+        packed = torch.cat([tensor.flatten() for tensor in tensors])
         packed = packed.pin_memory() if platform.capabilities.pinned_memory else packed
-        inputs, targets, positions, order = packed.to(platform.device, non_blocking=True)
-        return Batch(inputs, targets, positions, order, batch.valid_tokens)
+        parts = packed.to(platform.device, non_blocking=True).split([tensor.numel() for tensor in tensors])
+        return Batch(*map(torch.Tensor.view_as, parts, tensors))
 
     def _read_training(self, position: int) -> GlobalBatch:
         count = min(self._global_batch_size, self._end - position) if self._end else self._global_batch_size
@@ -64,4 +64,6 @@ class Loader:
     def _read(self, rows: Sequence[Row]) -> GlobalBatch:
         size, job, seq_len = self._micro_batch_size, self._job, self._corpus.seq_len
         starts = (first + job.data_rank * size for first in range(0, len(rows), size * job.data_size))
-        return GlobalBatch(rows, [Batch.of(rows[start : start + size], size, seq_len) for start in starts])
+        length = seq_len // job.context_size
+        stretch = slice(job.context_rank * length, (job.context_rank + 1) * length)
+        return GlobalBatch(rows, [Batch.of(rows[at : at + size], size, seq_len, stretch) for at in starts])

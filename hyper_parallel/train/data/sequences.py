@@ -41,18 +41,19 @@ class Row:
 
 @dataclass(frozen=True)
 class Batch:
-    """Its tensors have the shape (sequences, length)."""
+    """`inputs` and `positions` are (sequences, length). The others are of this rank's stretch of that."""
 
     inputs: torch.Tensor
-    targets: torch.Tensor
     positions: torch.Tensor
     """They start at 0 in each span."""
-    order: torch.Tensor
-    """Places in the flattened batch: first those whose targets count."""
-    valid_tokens: int
+    targets: torch.Tensor
+    is_real: torch.Tensor
+    """0 for padding."""
+    kept: torch.Tensor
+    """The places in the flattened `targets` that count."""
 
     @staticmethod
-    def of(rows: Sequence[Row], count: int, seq_len: int) -> Batch:
+    def of(rows: Sequence[Row], count: int, seq_len: int, stretch: slice = slice(None)) -> Batch:
         """`rows`, padded to `count` full sequences. Padding comes last, so causal attention hides it."""
         inputs, targets = np.zeros((count, seq_len), np.int64), np.full((count, seq_len), IGNORED, np.int64)
         positions = np.tile(np.arange(seq_len), (count, 1))
@@ -64,9 +65,10 @@ class Batch:
                 targets[number, first : first + span.length] = np.where(learnt[1:], tokens[1:], IGNORED)
                 positions[number, first:] = np.arange(seq_len - first)
                 first += span.length
-        order = np.argsort(targets == IGNORED, axis=None, kind="stable").reshape(count, seq_len)
-        valid, tensor = sum(row.valid_tokens for row in rows), torch.from_numpy
-        return Batch(tensor(inputs), tensor(targets), tensor(positions), tensor(order), valid)
+        lengths = np.array([row.tokens for row in rows] + [0] * (count - len(rows)))
+        targets, is_real = targets[:, stretch], (np.arange(seq_len) < lengths[:, None])[:, stretch]
+        arrays = inputs, positions, targets, is_real, np.flatnonzero(targets != IGNORED)
+        return Batch(*(torch.from_numpy(np.ascontiguousarray(array, np.int64)) for array in arrays))
 
 
 @dataclass(frozen=True)

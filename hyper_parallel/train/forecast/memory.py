@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 from math import prod
 
@@ -36,6 +36,17 @@ class Memory:
 
 
 def forecast_memory(plans: Plans) -> Memory:
+    parts = [_memory_of(part) for part in plans.parts]
+    total = Memory(*map(sum, zip(*map(astuple, parts), strict=True)))
+    lasting = (
+        total.parameters + total.gradients + total.optimizer_state - total.offloaded + total.model_buffers
+    )
+    passes = total.gathered_units + total.communication_buffers_estimate + total.activations_estimate
+    scratch = max(part.muon_scratch for part in parts)
+    return replace(total, muon_scratch=scratch, peak_estimate=lasting + max(passes, scratch))
+
+
+def _memory_of(plans: Plans) -> Memory:
     parallel, units = plans.config.parallel, (plans.root, *plans.blocks)
     weights = Counter(plans.outline.weights).items()
     parameters = sum(count * plans.local_numel(w) * w.dtype.itemsize for w, count in weights)
@@ -55,7 +66,6 @@ def forecast_memory(plans: Plans) -> Memory:
     activations, scratch = _activations(plans), plans.muon.scratch_bytes if plans.muon else 0
     sharded = parameters + gradients + state
     offloaded = sharded if parallel.offload else 0
-    lasting = sharded - offloaded + plans.outline.buffer_bytes
     return Memory(
         parameters=parameters,
         gradients=gradients,
@@ -66,7 +76,7 @@ def forecast_memory(plans: Plans) -> Memory:
         communication_buffers_estimate=buffers,
         activations_estimate=activations,
         offloaded=offloaded,
-        peak_estimate=lasting + max(gathered + buffers + activations, scratch),
+        peak_estimate=0,
     )
 
 
@@ -87,19 +97,24 @@ def _activations(plans: Plans) -> int:
     """
 
     def kept(weights: Sequence[Weight]) -> int:
-        return sum(sum(w.block(plans.mesh["tensor"])[-2:]) for w in weights if len(w.shape) > 1)
+        matrices = [weight for weight in weights if len(weight.shape) > 1]
+        return sum(sum(w.block(plans.mesh["tensor"])[-2:]) * (top_k if w.is_expert else 1) for w in matrices)
 
     def width(weights: Sequence[Weight]) -> int:
         return next((min(w.shape[-2:]) for w in weights if len(w.shape) > 1), 0)
 
     outline = plans.outline
+    top_k = max((layer.top_k for layer in outline.expert_layers), default=1)
+    is_of_experts = all(weight.is_expert for weight in outline.weights)
     blocks = Counter(outline.blocks).items()
     if plans.config.parallel.activation_checkpointing:
-        numbers = sum(count * width(block) for block, count in blocks) + max(kept(b) for b, _ in blocks)
+        numbers = sum(count * width(block) for block, count in blocks if not is_of_experts) + max(
+            kept(b) for b, _ in blocks
+        )
     else:
         numbers = sum(count * kept(block) for block, count in blocks)
     # An embedding keeps only token ids, and the head's output is counted as logits.
     numbers += 2 * width(outline.root) + kept([w for w in outline.root if outline.vocab_size not in w.shape])
     per_logit = _BYTES_PER_CHUNKED_LOGIT if outline.chunks_loss else _BYTES_PER_LOGIT
-    per_token = numbers * plans.compute_dtype.itemsize + outline.vocab_size * per_logit
+    per_token = numbers * plans.compute_dtype.itemsize + outline.vocab_size * per_logit * (not is_of_experts)
     return plans.micro_batch_tokens * per_token

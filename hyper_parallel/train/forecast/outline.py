@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -15,13 +16,15 @@ from hyper_parallel.layout import Layout
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.optim import MatrixView
 from hyper_parallel.optim.matrices import Matrices
+from hyper_parallel.parallel.expert import find_experts
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.abilities import find_head
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.tuning import build_model
+from hyper_parallel.train.moe import build_balancing
 from hyper_parallel.train.optimizer import parameter_groups
-from hyper_parallel.train.parallel import DTYPES, blocks_for
+from hyper_parallel.train.parallel import DTYPES, blocks_for, check_axes
 from hyper_parallel.train.qk_logits import QKLogits
 from hyper_parallel.train.tensor_parallel import plan_tensor_parallel
 from hyper_parallel.train.trainer import flops_per_token
@@ -39,12 +42,19 @@ class Weight:
     """Its optimizer group. None if it is frozen."""
     view: MatrixView | None
     """None unless Muon steps it."""
+    is_expert: bool = False
+    """It is a stack of experts. If those are divided, `cut` is its placement on the expert axis."""
+
+    def shard_dim(self, mesh: Mapping[str, int]) -> int:
+        return int(
+            self.is_expert and self.cut is not None and self.shape[0] % (mesh["shard"] * mesh["tensor"]) > 0
+        )
 
     def placed_on(self, mesh: Mapping[str, int]) -> dict[str, Placement]:
         """By the name of each axis of its own mesh, as `fully_shard` places it."""
         placements: dict[str, Placement] = {"replicate": Replicate()}
-        placements["shard"] = Shard(0) if self.shape else Replicate()
-        if self.cut == Shard(0):
+        placements["shard"] = Shard(self.shard_dim(mesh)) if self.shape else Replicate()
+        if self.cut == placements["shard"] == Shard(0):
             placements["shard"] = StridedShard(0, split_factor=mesh["tensor"])
         return placements if self.cut is None else placements | {"tensor": self.cut}
 
@@ -70,6 +80,13 @@ class SplitLayer:
 
 
 @dataclass(frozen=True)
+class ExpertLayer:
+    experts: int
+    top_k: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Outline:
     name: str
     notes: tuple[str, ...]
@@ -86,6 +103,35 @@ class Outline:
     """As far as the config tells. A run tries it on the model."""
     flops_per_token: int
     block_flops_per_token: int
+    expert_layers: tuple[ExpertLayer, ...]
+    balanced_loads: int
+    """Layers times experts, if the run watches their balance."""
+    attention_heads: tuple[int, ...]
+    attention_width: int
+    context_sizes: tuple[int, ...]
+    """The values of `parallel.context` that the model allows."""
+
+    def divide_experts(self) -> tuple[Outline, Outline]:
+        """The model without its experts, and those alone, with the expert axis in the tensor axis's place."""
+
+        def dense(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+            return tuple(weight for weight in weights if not weight.is_expert)
+
+        def divided(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
+            return tuple(replace(weight, cut=Shard(0)) for weight in weights if weight.is_expert)
+
+        stacks = tuple(filter(None, map(divided, (self.root, *self.blocks))))
+        return (
+            replace(
+                self,
+                weights=dense(self.weights),
+                root=dense(self.root),
+                blocks=tuple(map(dense, self.blocks)),
+            ),
+            replace(
+                self, weights=divided(self.weights), root=(), blocks=stacks, clipped_heads=(), buffer_bytes=0
+            ),
+        )
 
 
 def outline_model(config: Config) -> Outline:
@@ -95,6 +141,7 @@ def outline_model(config: Config) -> Outline:
     model = build_model(
         source, DTYPES.get(config.precision.param, torch.float32), not config.checkpoint.init_from
     )
+    check_axes(source, model, parallel)
     blocks = blocks_for(source, model, parallel)
     in_blocks = {module for block in blocks for module in block.modules()}
     styles = plan_tensor_parallel(source, model, parallel.tensor)
@@ -104,6 +151,14 @@ def outline_model(config: Config) -> Outline:
     head = find_head(model, source.vocab_size, blocks)
     threshold = config.optimizer.qk_clip
     clips = QKLogits(model, threshold, 0).clips().values() if threshold else ()
+    stacks = list(find_experts(model).values())
+
+    def splits_into(size: int) -> bool:
+        with suppress(ConfigError):
+            check_axes(source, model, parallel.model_copy(update={"context": size, "expert": 1}))
+            return size == 1 or not (seq_len % size or threshold or parallel.tensor > 1)
+        return False
+
     return Outline(
         name=source.name,
         notes=tuple(notes),
@@ -115,8 +170,18 @@ def outline_model(config: Config) -> Outline:
         buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
         vocab_size=source.vocab_size,
         chunks_loss=head is not None and head not in modules and not source.transforms_logits,
-        flops_per_token=flops_per_token(model, source.attention_width, seq_len),
-        block_flops_per_token=flops_per_token(nn.ModuleList(blocks), source.attention_width, seq_len),
+        flops_per_token=flops_per_token(model, source, seq_len),
+        block_flops_per_token=flops_per_token(nn.ModuleList(blocks), source, seq_len),
+        expert_layers=tuple(
+            ExpertLayer(stack.num_experts, source.experts_per_token or 1, _width(model)) for stack in stacks
+        ),
+        balanced_loads=sum(stack.num_experts for stack in stacks)
+        * bool(build_balancing(config.moe, source, model, None)),
+        attention_heads=source.head_counts,
+        attention_width=source.attention_width,
+        context_sizes=tuple(
+            size for size in range(1, 1 + max(source.head_counts, default=1)) if splits_into(size)
+        ),
     )
 
 
@@ -138,7 +203,13 @@ def _describe(model: nn.Module, layers: Sequence[SplitLayer], config: Config) ->
         raise ConfigError("The model has no trainable parameter.")
     for param in model.parameters():
         weights.setdefault(param, Weight(tuple(param.shape), param.dtype, cuts.get(param), None, None))
+    for stack in find_experts(model).values():
+        weights |= {param: replace(weights[param], is_expert=True) for param in stack.parameters()}
     return weights
+
+
+def _width(model: nn.Module) -> int:
+    return next(module.embedding_dim for module in model.modules() if isinstance(module, nn.Embedding))
 
 
 def _cut(style: ParallelStyle, name: str) -> Placement:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
@@ -34,14 +34,25 @@ class Plans:
     root: UnitSummary
     blocks: tuple[UnitSummary, ...]
     muon: PlanSummary | None
+    experts: Plans | None = None
+    """Under expert parallelism: those of the experts, on their own mesh. All else here is without them."""
+
+    @property
+    def parts(self) -> list[Plans]:
+        return [self, self.experts] if self.experts else [self]
 
     @property
     def micro_batch_tokens(self) -> int:
-        return (self.config.train.micro_batch_size or 1) * self.config.data.seq_len
+        return (
+            (self.config.train.micro_batch_size or 1)
+            * self.config.data.seq_len
+            // self.config.parallel.context
+        )
 
     @property
     def micro_batches(self) -> int:
-        train, data_ranks = self.config.train, self.mesh["replicate"] * self.mesh["shard"]
+        train, parallel = self.config.train, self.config.parallel
+        data_ranks = (parallel.replicate or 1) * (parallel.shard or 1) // parallel.context
         return train.global_batch_size // (data_ranks * (train.micro_batch_size or 1))
 
     def local_numel(self, weight: Weight) -> int:
@@ -50,13 +61,26 @@ class Plans:
 
 def make_plans(config: Config, outline: Outline, platform: Platform, rank: int = 0) -> Plans:
     """`config` is fitted to the job. Rank 0 has the largest shards, and Muon's largest matrix."""
-    parallel, optimizer, capabilities = config.parallel, config.optimizer, platform.capabilities
+    parallel = config.parallel
     mesh = {"replicate": parallel.replicate or 1, "shard": parallel.shard or 1, "tensor": parallel.tensor}
+    if parallel.expert == 1:
+        return _plans_on(mesh, config, outline, platform, rank)
+    dense, experts = outline.divide_experts()
+    divided = mesh | {"shard": mesh["shard"] // parallel.expert, "tensor": parallel.expert}
+    of_experts = _plans_on(divided, config, experts, platform, rank)
+    return replace(_plans_on(mesh, config, dense, platform, rank), experts=of_experts)
+
+
+def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: Platform, rank: int) -> Plans:
+    parallel, optimizer, capabilities = config.parallel, config.optimizer, platform.capabilities
     policy, sizes = config.precision.policy(capabilities), tuple(mesh.values())
 
     def spec(weight: Weight) -> ParamSpec:
         shards = mesh["shard"] if weight.shape else 1
-        pack = build_rs_plan(weight.block(parallel.tensor), shards, strided=weight.cut == Shard(0))
+        dim = weight.shard_dim(mesh)
+        pack = build_rs_plan(
+            weight.block(mesh["tensor"]), shards, dim, strided=weight.cut == Shard(0) and not dim
+        )
         return ParamSpec.under(policy, pack, weight.dtype)
 
     @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import Any
 
 from hyper_parallel.platform import Platform
@@ -27,6 +28,8 @@ class Candidate:
     fits: bool
     peak_bytes_estimate: int
     step_seconds_estimate: StepTime
+    expert: int = 1
+    context: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,24 @@ class Advice:
 
 
 def rank_meshes(config: Config, outline: Outline, platform: Platform, device: Device) -> list[Candidate]:
-    """Every (replicate, shard) for the job's data ranks: those that fit by time, then the rest by memory."""
-    data_ranks, candidates = _data_ranks(config), []
-    for shard in (n for n in range(1, data_ranks + 1) if data_ranks % n == 0):
-        plans = make_plans(_on_mesh(config, data_ranks // shard, shard), outline, platform)
-        peak = forecast_memory(plans).peak_estimate
-        time = estimate_time(plans, forecast_flows(plans), device)
-        candidates.append(Candidate(data_ranks // shard, shard, peak <= device.usable_bytes, peak, time))
+    """Every (replicate, shard, expert) of the job: those that fit by time, then the rest by memory.
+
+    Splitting sequences only ever costs time, so more than the config's `context` is tried if none fits.
+    """
+    data_ranks = _data_ranks(config)
+    candidates: list[Candidate] = []
+    experts = gcd(*(layer.experts for layer in outline.expert_layers)) if config.parallel.tensor == 1 else 0
+    for context in (size for size in outline.context_sizes if size >= config.parallel.context):
+        if any(candidate.fits for candidate in candidates):
+            break
+        for shard in (size for size in _divisors(data_ranks) if size % context == 0):
+            for expert in _divisors(gcd(shard, experts or 1)):
+                plans = make_plans(
+                    _on_mesh(config, data_ranks // shard, shard, expert, context), outline, platform
+                )
+                peak = forecast_memory(plans).peak_estimate
+                time, fits = estimate_time(plans, forecast_flows(plans), device), peak <= device.usable_bytes
+                candidates.append(Candidate(data_ranks // shard, shard, fits, peak, time, expert, context))
     return sorted(
         candidates, key=lambda c: (0, c.step_seconds_estimate.total) if c.fits else (1, c.peak_bytes_estimate)
     )
@@ -65,7 +79,11 @@ def advise(config: Config, outline: Outline, platform: Platform, device: Device,
     def peak_of(tried: Config) -> int:
         return forecast_memory(make_plans(tried, outline, platform)).peak_estimate
 
-    changed, peak, changes = _on_mesh(config, least.replicate, least.shard), least.peak_bytes_estimate, []
+    changed, peak, changes = (
+        _on_mesh(config, least.replicate, least.shard, least.expert, least.context),
+        least.peak_bytes_estimate,
+        [],
+    )
     for key, value in _savings(outline):
         tried = _with(changed, key, value)
         # A change that saves under 1% of the device is not worth its cost, unless that is all it takes.
@@ -76,7 +94,12 @@ def advise(config: Config, outline: Outline, platform: Platform, device: Device,
             break
     larger = (_data_ranks(config) << doublings for doublings in range(1, _MOST_DOUBLINGS + 1))
     enough = next(
-        (n for n in larger if n <= _MOST_SHARDS and peak_of(_on_mesh(config, 1, n)) <= device.usable_bytes),
+        (
+            n
+            for n in larger
+            if n <= _MOST_SHARDS
+            and peak_of(_on_mesh(config, 1, n, least.expert, least.context)) <= device.usable_bytes
+        ),
         None,
     )
     return Advice(
@@ -89,7 +112,9 @@ def advise(config: Config, outline: Outline, platform: Platform, device: Device,
 
 def with_enough_sequences(config: Config, world_size: int) -> Config:
     """`config` fitted to the job. A batch too small to give each rank a micro-batch grows until it does."""
-    least = world_size // config.parallel.tensor * (config.train.micro_batch_size or 1)
+    least = (
+        world_size // config.parallel.tensor // config.parallel.context * (config.train.micro_batch_size or 1)
+    )
     if config.train.global_batch_size < least:
         config = _with(config, "train.global_batch_size", least)
     return config.fitted_to(world_size)
@@ -105,12 +130,17 @@ def _savings(outline: Outline) -> Iterator[tuple[str, Any]]:
     yield "parallel.offload", True
 
 
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
 def _data_ranks(config: Config) -> int:
     return (config.parallel.replicate or 1) * (config.parallel.shard or 1)
 
 
-def _on_mesh(config: Config, replicate: int, shard: int) -> Config:
-    return _with(_with(config, "parallel.replicate", replicate), "parallel.shard", shard)
+def _on_mesh(config: Config, replicate: int, shard: int, expert: int, context: int) -> Config:
+    sizes = {"replicate": replicate, "shard": shard, "expert": expert, "context": context}
+    return config.model_copy(update={"parallel": config.parallel.model_copy(update=sizes)})
 
 
 def _with(config: Config, key: str, value: Any) -> Config:

@@ -106,7 +106,7 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         platform=name,
         compute_dtype=str(plans.compute_dtype).removeprefix("torch."),
         world_size=world_size,
-        mesh=plans.mesh,
+        mesh=plans.mesh | {axis: n for axis, n in config.parallel if axis in ("expert", "context") and n > 1},
         seq_len=config.data.seq_len,
         global_batch_size=batch,
         micro_batch_size=config.train.micro_batch_size or 1,
@@ -114,19 +114,23 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         memory_bytes=forecast_memory(plans),
         traffic=by_axis_and_purpose(forecast_flows(plans), plans.mesh),
         host_meetings=forecast_meetings(plans),
-        muon=_muon_work(plans.muon) if plans.muon else None,
+        muon=_muon_work([part.muon for part in plans.parts if part.muon]),
         ranking=ranking,
         warnings=tuple(warnings),
     )
 
 
-def _muon_work(plan: PlanSummary) -> MuonWork:
+def _muon_work(plans: list[PlanSummary]) -> MuonWork | None:
+    """Of the model's meshes together."""
+    if not plans:
+        return None
+    by_rank = [sum(each) for each in zip(*(plan.flops_by_rank for plan in plans), strict=True)]
     return MuonWork(
-        owners=tuple(Owner(rank, flops) for rank, flops in enumerate(plan.flops_by_rank) if flops),
-        imbalance=plan.imbalance,
-        idle_ranks=plan.idle_ranks,
-        buckets=plan.buckets,
-        serial=plan.serial,
-        serial_for_budget=plan.serial_for_budget,
-        memory_budget_bytes=plan.budget_bytes,
+        owners=tuple(Owner(rank, flops) for rank, flops in enumerate(by_rank) if flops),
+        imbalance=max(by_rank) * len(by_rank) / sum(by_rank),
+        idle_ranks=by_rank.count(0),
+        buckets=sum(plan.buckets for plan in plans),
+        serial=all(plan.serial for plan in plans),
+        serial_for_budget=any(plan.serial_for_budget for plan in plans),
+        memory_budget_bytes=max(plan.budget_bytes for plan in plans),
     )

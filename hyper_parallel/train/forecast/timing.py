@@ -44,9 +44,11 @@ def estimate_time(plans: Plans, flows: list[Flow], device: Device) -> StepTime:
         + max(0.0, behind + busy["last backward"])
     )
     muon = 0.0
-    if plans.muon:
-        work = max(plans.muon.flops_by_rank) / flops_per_s
-        muon = work + busy["optimizer"] if plans.muon.serial else max(work, busy["optimizer"])
+    if steps := [part.muon for part in plans.parts if part.muon]:
+        work = sum(max(step.flops_by_rank) for step in steps) / flops_per_s
+        muon = (
+            work + busy["optimizer"] if all(step.serial for step in steps) else max(work, busy["optimizer"])
+        )
     return StepTime(forward + backward, waiting, muon, forward + backward + waiting + muon)
 
 
@@ -56,21 +58,20 @@ def assumptions(device: Device) -> tuple[str, ...]:
         f"Computation reaches {device.compute_efficiency:.0%} of the given FLOP/s, in any dtype, and "
         f"collectives {device.link_efficiency:.0%} of the given link rates.",
         "Ranks fill the nodes in order, with the tensor axis innermost. The network is never congested.",
-        "A collective that leaves a node uses the ports of all its members there. Muon's use one.",
+        "A collective that leaves a node uses the ports of all its members there. An all-to-all uses one.",
         f"A hop takes {_LINK_HOP_SECONDS * 1e6:g} us within a node and {_NETWORK_HOP_SECONDS * 1e6:g} us "
         "between nodes. Gathers and reduce-scatters go round a ring, and other collectives through a tree.",
-        "Blocks' collectives overlap with computation. The root's and tensor parallelism's do not.",
+        "Blocks' collectives overlap with computation. The root's and those of activations do not.",
         "Not counted: the host's time, elementwise updates, offloading's copies, data and checkpoints.",
     )
 
 
 def _seconds(flow: Flow, plans: Plans, device: Device) -> float:
-    sizes = list(plans.mesh.values())
-    at = list(plans.mesh).index(flow.axis)
-    ranks, stride, per_node = sizes[at], prod(sizes[at + 1 :]), device.devices_per_node
+    sizes, ranks, stride, per_node = plans.mesh.values(), flow.ranks, flow.stride, device.devices_per_node
     if flow.kind == "muon" and flow.axis == "replicate":
         # A broadcast's bytes are booked to its source, but each link carries a rank's update only once.
-        numel = sum(plans.local_numel(weight) for weight in plans.outline.weights if weight.view)
+        parts = [part for part in plans.parts if part.muon]
+        numel = sum(p.local_numel(w) for p in parts for w in p.outline.weights if w.view) // len(parts)
         if dion2 := plans.config.optimizer.dion2:
             numel = int(numel * dion2.fraction)
         flow = replace(flow, bytes_sent=numel * plans.muon_dtype.itemsize * (ranks - 1) // ranks)
@@ -78,7 +79,7 @@ def _seconds(flow: Flow, plans: Plans, device: Device) -> float:
         nodes, gb_per_s, slowest_hop = 0.0, device.link_gb_per_s, _LINK_HOP_SECONDS
     else:
         neighbours = gcd(ranks, per_node // stride) if per_node % stride == 0 else 1
-        ports = 1 if flow.kind == "muon" else neighbours
+        ports = 1 if flow.kind in ("muon", "all_to_all") else neighbours
         nodes, slowest_hop = ranks / neighbours, _NETWORK_HOP_SECONDS
         gb_per_s = ports * device.network_gb_per_s
         if neighbours > 1:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import lcm, prod
 from typing import Literal
 
 from torch import nn
@@ -14,7 +15,7 @@ from hyper_parallel.train.forecast.outline import SplitLayer, Weight
 from hyper_parallel.train.forecast.plans import Plans
 
 Purpose = Literal["weights", "gradients", "muon", "scalars", "activations"]
-Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "muon"]
+Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "muon"]
 Phase = Literal["forward", "backward", "last backward", "exposed", "optimizer"]
 """The computation that a collective runs beside. Nothing hides an exposed one."""
 
@@ -33,6 +34,9 @@ class Flow:
     phase: Phase
     collectives: int
     bytes_sent: int
+    ranks: int
+    stride: int
+    """The distance between neighbours along the axis."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,13 @@ class Meetings:
 
 def forecast_meetings(plans: Plans) -> Meetings:
     mesh = plans.mesh
-    stepped = {weight for weight in plans.outline.weights if weight.group is not None}
-    meshes = {tuple(axis for axis in weight.placed_on(mesh) if mesh[axis] > 1) for weight in stepped} - {()}
+    meshes = {
+        (number, axes)
+        for number, part in enumerate(plans.parts)
+        for weight in set(part.outline.weights)
+        if weight.group is not None
+        and (axes := tuple(a for a in weight.placed_on(part.mesh) if part.mesh[a] > 1))
+    }
     return Meetings(
         # One to open each forward and each backward, and one to close it.
         hsdp=4 * plans.micro_batches * (mesh["replicate"] * mesh["shard"] > 1),
@@ -70,16 +79,51 @@ def forecast_meetings(plans: Plans) -> Meetings:
 
 
 def forecast_flows(plans: Plans) -> list[Flow]:
-    flows = [*_hsdp(plans), *_scalars(plans), *_activations(plans)]
+    flows = [*_of_mesh(plans), *_activations(plans), *_tokens(plans), *_heads(plans)]
+    for flow in _of_mesh(plans.experts) if plans.experts else ():
+        flows.append(
+            replace(flow, axis={"shard": "expert_shard", "tensor": "expert"}.get(flow.axis, flow.axis))
+        )
+    return [flow for flow in flows if flow.collectives and flow.ranks > 1]
+
+
+def _of_mesh(plans: Plans) -> Iterator[Flow]:
+    yield from (*_hsdp(plans), *_scalars(plans))
     for axis, sent in plans.muon.traffic.items() if plans.muon else ():
-        flows.append(Flow(axis, "muon", "muon", "optimizer", sent.collectives, sent.bytes_sent))
-    return [flow for flow in flows if flow.collectives and plans.mesh[flow.axis] > 1]
+        count, size = sent.collectives, sent.bytes_sent
+        yield Flow(axis, "muon", "muon", "optimizer", count, size, plans.mesh[axis], _stride(plans, axis))
+
+
+def _tokens(plans: Plans) -> Iterator[Flow]:
+    """To their experts and back, after their counts, if routing is even."""
+    ranks, forwards = plans.config.parallel.expert, 1 + plans.config.parallel.activation_checkpointing
+    for layer in plans.outline.expert_layers:
+        rows = plans.micro_batch_tokens * layer.top_k * layer.width * plans.compute_dtype.itemsize
+        sizes = [4 * layer.experts, rows, rows] * forwards + [rows, rows]
+        yield _all_to_alls(plans, "expert", ranks, sizes)
+
+
+def _heads(plans: Plans) -> Iterator[Flow]:
+    """Queries, keys and values for their heads, and the result for its stretch."""
+    outline, ranks = plans.outline, plans.config.parallel.context
+    if ranks > 1:
+        heads, key_heads = outline.attention_heads[0], lcm(outline.attention_heads[-1], ranks)
+        layers, passes = len(outline.blocks), 2 + plans.config.parallel.activation_checkpointing
+        queries = plans.micro_batch_tokens * outline.attention_width // layers * plans.compute_dtype.itemsize
+        yield _all_to_alls(
+            plans, "context", ranks, [queries, queries * key_heads // heads] * 2 * layers * passes
+        )
+
+
+def _all_to_alls(plans: Plans, axis: str, ranks: int, sizes: list[int]) -> Flow:
+    count, sent = plans.micro_batches * len(sizes), plans.micro_batches * sum(sizes) * (ranks - 1) // ranks
+    return Flow(axis, "activations", "all_to_all", "exposed", count, sent, ranks, 1)
 
 
 def by_axis_and_purpose(flows: list[Flow], axes: Iterable[str]) -> tuple[Traffic, ...]:
-    """Activations are an estimate: torch decides when to send them, and not a planner of ours."""
+    """Activations are an estimate: the routers or torch decide what is sent, and not a planner of ours."""
     totals = []
-    for axis in axes:
+    for axis in dict.fromkeys([*axes, *(flow.axis for flow in flows)]):
         for purpose in dict.fromkeys(flow.purpose for flow in flows if flow.axis == axis):
             alike = [flow for flow in flows if (flow.axis, flow.purpose) == (axis, purpose)]
             count, sent = sum(f.collectives for f in alike), sum(f.bytes_sent for f in alike)
@@ -91,9 +135,13 @@ def _flow(
     plans: Plans, axis: str, purpose: Purpose, kind: Kind, phase: Phase, sizes: Iterable[int], times: int = 1
 ) -> Flow:
     """`sizes` are the bytes of this rank's part in each collective. Sent bytes are those of a ring."""
-    ranks = plans.mesh[axis]
+    ranks, stride = plans.mesh[axis], _stride(plans, axis)
     sent = [2 * size * (ranks - 1) // ranks if kind == "all_reduce" else size * (ranks - 1) for size in sizes]
-    return Flow(axis, purpose, kind, phase, times * len(sent), times * sum(sent))
+    return Flow(axis, purpose, kind, phase, times * len(sent), times * sum(sent), ranks, stride)
+
+
+def _stride(plans: Plans, axis: str) -> int:
+    return prod(list(plans.mesh.values())[list(plans.mesh).index(axis) + 1 :])
 
 
 def _hsdp(plans: Plans) -> Iterator[Flow]:
@@ -124,7 +172,8 @@ def _scalars(plans: Plans) -> Iterator[Flow]:
         return tuple((axis, place.is_replicate()) for axis, place in placements if plans.mesh[axis] > 1)
 
     outline = plans.outline
-    reductions = [(["replicate", "shard"], _FP32)]
+    loss = _FP32 * (2 + outline.balanced_loads if outline.balanced_loads else 1)
+    reductions = [(["replicate", "shard"], loss)] * any(not weight.is_expert for weight in outline.weights)
     reductions += [(list(dict(axes)), _NORM_BYTES) for axes in set(map(spread, set(outline.weights)))]
     if plans.config.optimizer.clip_norm:
         alike = Counter((spread(w), w.group) for w in outline.weights if w.group is not None)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyper_parallel._torch_compat import local_tensor
+from hyper_parallel.parallel import ContextParallel
+from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.job import Job
 from hyper_parallel.train.loss import in_place_of
 from hyper_parallel.train.models.source import ModelSource
 
 _LENGTH = 16
-# Of the difference between the logits of unrelated texts. Rounding gives far less, and a leak far more.
-_TOLERANCE = 0.1
+# Shares of the difference between the logits of unrelated texts. At the same places, equal texts come out
+# equal. At others they are rounded differently, which in bf16 may send a token to other experts.
+_LEAK, _ROUNDING = 0.1, 0.4
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ def try_abilities(
     def isolates() -> bool:
         ahead, behind = logits(second, first, positions=positions).chunk(2, 1)
         followers = [logits(lead, second, positions=positions)[:, half:] for lead in (first, other)]
-        return all((each - ahead).norm() < _TOLERANCE * (behind - ahead).norm() for each in followers)
+        leak, shift = (followers[0] - followers[1]).norm(), (followers[0] - ahead).norm()
+        return bool(torch.maximum(leak / _LEAK, shift / _ROUNDING) < (behind - ahead).norm())
 
     def holds(claim: Callable[[], bool]) -> bool:
         try:
@@ -67,13 +72,31 @@ def try_abilities(
         model.reshard()  # type: ignore[operator]
         return job.agreement.meet("a trial of the model", is_true, min)
 
-    _randomise(model.eval(), job.data_rank)
+    randomise(model.eval(), job.hsdp_rank)
     return Abilities(
         head if head is not None and holds(returns_the_heads_output) else None,
         isolation and holds(isolates),
         source.searches_for_documents
         and holds(lambda: torch.equal(logits(tokens), logits(tokens, plain=True))),
     )
+
+
+@torch.no_grad()
+def split_context(source: ModelSource, model: Any, context: ContextParallel, job: Job) -> None:
+    """Split its sequences, and refuse a model whose logits change with that."""
+    randomise(model, job.hsdp_rank)
+    generator, ranks = torch.Generator().manual_seed(0), job.context_size
+    tokens = torch.randint(source.vocab_size, (4, 2 * ranks), generator=generator).to(job.platform.device)
+    with torch.compiler.set_stance("force_eager"):
+        whole = context.stretch(source.logits(model.eval(), tokens)).float()
+        source.split_context(model, context)
+        try:
+            split = source.logits(model, tokens, parts=ranks)
+        except ValueError as error:
+            raise ConfigError(f"parallel.context: {error}") from error
+    model.reshard()
+    if job.agreement.meet("a trial of the model", bool((split - whole).norm() > _ROUNDING * whole.norm())):
+        raise ConfigError(f"parallel.context: {source.name} mixes positions outside attention. Set it to 1.")
 
 
 def find_head(model: nn.Module, vocab_size: int, blocks: list[nn.Module]) -> nn.Linear | None:
@@ -87,7 +110,7 @@ def find_head(model: nn.Module, vocab_size: int, blocks: list[nn.Module]) -> nn.
 
 
 @torch.no_grad()
-def _randomise(model: nn.Module, seed: int) -> None:
+def randomise(model: nn.Module, seed: int) -> None:
     """At a scale at which every layer matters. A model's own weights may start at zero, and hide a leak."""
     torch.manual_seed(seed)
     for parameter in model.parameters():

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from hyper_parallel.parallel.context import ContextParallel, check_heads
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.decoder import Decoder, ffn_dim
@@ -53,6 +54,14 @@ class BuiltInModel(ModelSource):
     @property
     def attention_width(self) -> int:
         return self.config.layers * self.config.dim
+
+    def check_context(self, model: nn.Module, ranks: int) -> None:
+        check_heads(self.config.heads, ranks)
+
+    def split_context(self, model: Any, context: ContextParallel) -> None:
+        model.stretch = context.stretch
+        for block in model.layers:
+            block.self_attn.attend = context.attention
 
     def describe(self, seq_len: int, folder: Path) -> None:
         super().describe(seq_len, folder)

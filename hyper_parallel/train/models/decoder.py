@@ -5,6 +5,8 @@ Its names and arithmetic are Llama's, so that an export loads as a `LlamaForCaus
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_dim = config.dim // config.heads
+        self.attend: Callable[..., Tensor] = F.scaled_dot_product_attention
         kv_dim = (config.kv_heads or config.heads) * self.head_dim
         self.q_proj = nn.Linear(config.dim, config.dim, bias=False)
         self.k_proj = nn.Linear(config.dim, kv_dim, bias=False)
@@ -31,8 +34,8 @@ class Attention(nn.Module):
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, enable_gqa=q.size(1) != k.size(1)
+        mixed = self.attend(
+            q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.size(1) != k.size(1)
         )
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -67,6 +70,8 @@ class Decoder(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.head_dim, self.rope_theta = config.dim // config.heads, config.rope_theta
+        self.stretch: Callable[[Tensor, int], Tensor] | None = None
+        """Under context parallelism, it gives this rank's part of a dim."""
         self.embed_tokens = nn.Embedding(vocab_size, config.dim)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.dim, config.norm_eps)
@@ -79,11 +84,14 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
         """A token attends as far back as its position, so documents whose positions restart are apart."""
-        x, mask = self.embed_tokens(tokens), None
-        positions = places = torch.arange(tokens.size(1), device=x.device)
+        positions = places = torch.arange(tokens.size(1), device=tokens.device)
+        mask = None
         if position_ids is not None:
             positions, back = position_ids[:, None], places[:, None] - places
             mask = (back >= 0) & (back <= positions[..., None])
+        if self.stretch is not None:
+            tokens, positions = self.stretch(tokens, -1), self.stretch(positions, -1)
+        x = self.embed_tokens(tokens)
         exponents = torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim
         angles = positions[..., None] / self.rope_theta**exponents
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)

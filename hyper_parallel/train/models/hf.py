@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel.parallel.context import check_context
 from hyper_parallel.train.data.tokenizer import MissingTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files import edit_json
@@ -40,6 +41,9 @@ class HfModel(ModelSource):
         self._text = self._architecture.get_text_config()
         self._check_causal()
         self._stored_vocab_size = self._text.vocab_size
+        self.experts_per_token = self._size("num_experts_per_tok")
+        coefficients = (getattr(self._text, key, None) for key in ("router_aux_loss_coef", "aux_loss_alpha"))
+        self.router_coefficient = next(filter(None, coefficients), 0.0)
         scalings = ("final_logit_softcapping", "logit_scale", "logits_scaling")
         self.transforms_logits = any(getattr(self._text, key, None) for key in scalings)
         if "quantization_config" in self._architecture.to_dict():
@@ -106,6 +110,9 @@ class HfModel(ModelSource):
         }
         towers = [m for m in model.modules() if m is not model and type(getattr(m, "config", model)) in kinds]
         return list(dict.fromkeys(parameter for tower in towers for parameter in tower.parameters()))
+
+    def check_context(self, model: nn.Module, ranks: int) -> None:
+        check_context(model, ranks)
 
     def stored_dtypes(self) -> dict[str, torch.dtype]:
         if not self.config.pretrained:

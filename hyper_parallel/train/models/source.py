@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.job import Job
@@ -28,6 +29,10 @@ class ModelSource(ABC):
     """Its forward reads the device to learn whether positions restart, unless the call is `plain`."""
     transforms_logits = False
     """Its config says that it scales or caps the head's output."""
+
+    experts_per_token = 0
+    router_coefficient = 0.0
+    """The weight of the routers' loss in its own config."""
 
     def __init__(self, config: ModelConfig, version: int = 2) -> None:
         """`version` is that of the run's folder."""
@@ -96,6 +101,14 @@ class ModelSource(ABC):
         """The parameters that text never reaches."""
         return []
 
+    def check_context(self, model: nn.Module, ranks: int) -> None:
+        """Raise `ValueError` if `ranks` cannot hold a stretch each of its sequences."""
+        raise ValueError(f"It serves the built-in decoder and models of transformers, and not {self.name}.")
+
+    def split_context(self, model: nn.Module, context: ContextParallel) -> None:
+        """Make the model take whole sequences, and give the logits of this rank's stretch."""
+        context.apply(model)
+
     def stored_dtypes(self) -> dict[str, torch.dtype]:
         """Of the model's tensors that come from a file."""
         return {}
@@ -116,10 +129,16 @@ class ModelSource(ABC):
         return logits["logits"] if isinstance(logits, dict) else getattr(logits, "logits", logits)
 
     def logits(
-        self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None, plain: bool = False
+        self,
+        model: nn.Module,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        plain: bool = False,
+        parts: int = 1,
     ) -> Tensor:
+        """Of one of the sequences' `parts`."""
         logits = self.output(model, tokens, positions, plain)
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != tokens.shape:
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != (len(tokens), tokens.size(1) // parts):
             raise TrainError(f"{self.name} must return logits of shape (batch, length, vocabulary).")
         if logits.size(-1) < self.vocab_size:
             raise TrainError(

@@ -64,6 +64,7 @@ def _line(metrics: StepMetrics, steps: int) -> str:
         f"step {metrics.step:>{len(str(steps))}}/{steps}",
         f"loss {metrics.loss:.4f}",
         f"grad norm {metrics.grad_norm:.3f}",
+        None if metrics.expert_imbalance is None else f"imbalance {metrics.expert_imbalance:.2f}",
         f"lr {metrics.lr:.2e}",
         f"{metrics.tokens_per_s:,.0f} tokens/s",
         None if metrics.mfu is None else f"MFU {metrics.mfu:.1%}",

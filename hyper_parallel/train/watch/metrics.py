@@ -24,6 +24,8 @@ class StepMetrics:
     """Since the run began."""
     mfu: float | None
     peak_memory_bytes: int
+    router_loss: float | None = None
+    expert_imbalance: float | None = None
     val_loss: float | None = None
     val_loss_by_source: dict[str, float] | None = None
 

@@ -1,0 +1,143 @@
+"""Keeping the experts equally busy, as in DeepSeek-V3 (arXiv:2412.19437, section 2.1.2).
+
+For each layer and sequence the loss is Σᵢ fᵢ Pᵢ: fᵢ is expert i's share of the choices times the number of
+experts, and Pᵢ its mean probability. Taken by sequence, it depends on neither the mesh nor the micro-batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hyper_parallel._torch_compat import disable_compiler
+from hyper_parallel.parallel.expert import find_experts
+from hyper_parallel.platform.lookup import platform_for
+
+
+class RouterBalance:
+    """Watches each router of `model`. The ranks of `context_group` hold stretches of the same sequences."""
+
+    def __init__(self, model: nn.Module, context_group: dist.ProcessGroup | None = None) -> None:
+        found = find_experts(model).items()
+        self._layers = [_Layer(name, model.get_submodule(name.rpartition(".")[0]), e) for name, e in found]
+        if not self._layers or len({layer.experts for layer in self._layers}) > 1:
+            raise ValueError("Balancing needs layers of stacked experts, equally many in each.")
+        self._group = context_group
+        self._loads: Tensor | None = None
+
+    @property
+    def layers(self) -> int:
+        return len(self._layers)
+
+    @property
+    def has_biases(self) -> bool:
+        """Whether every router has a buffer that it adds to its scores when it chooses."""
+        return all(layer.bias is not None for layer in self._layers)
+
+    @contextmanager
+    def recording(self, is_real: Tensor) -> Iterator[None]:
+        """Around a forward, and not its backward, whose recomputation must not count again.
+
+        `is_real` is (sequences, length), and false for padding.
+        """
+        for layer in self._layers:
+            layer.is_real, layer.is_recording, layer.recorded = is_real, True, None
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.is_recording = False
+
+    def loss(self) -> Tensor:
+        """Of the recorded forward: the mean over layers, summed over sequences. Uniform routing gives 1 each.
+
+        With a context group, it is this rank's share of that sum.
+        """
+        recorded = [layer.take() for layer in self._layers]
+        counts, probabilities = (torch.stack(each) for each in zip(*recorded, strict=True))
+        self._loads = counts.sum(1) if self._loads is None else self._loads + counts.sum(1)
+        if self._group is not None:
+            platform_for(counts.device).collectives.all_reduce(counts.view(-1), self._group).wait()
+        choices = counts.sum(2, keepdim=True).clamp_(min=1)
+        tokens = choices / torch.stack([layer.top_k for layer in self._layers]).view(-1, 1, 1)
+        return (counts.size(2) * counts / choices * probabilities / tokens).sum() / len(counts)
+
+    def take_loads(self) -> Tensor:
+        """(layers, experts): the tokens that this rank has sent to each since the last call."""
+        loads, self._loads = self._loads, None
+        if loads is None:
+            raise RuntimeError("No forward has been recorded. Use recording(), and then loss().")
+        return loads
+
+    @torch.no_grad()
+    def move_biases(self, loads: Tensor, rate: float) -> None:
+        """Each by `rate`, against the sign of its expert's excess. Sum `loads` over all ranks first."""
+        if not self.has_biases:
+            raise ValueError("The model's routers have no bias to move.")
+        for layer, step in zip(
+            self._layers, rate * (loads.mean(1, keepdim=True) - loads).sign(), strict=True
+        ):
+            layer.bias.add_(step.view_as(layer.bias))
+
+
+class _Layer:
+    """The router is the experts' sibling that has a row of weights for each."""
+
+    def __init__(self, name: str, block: nn.Module, experts: Any) -> None:
+        self.name, self.experts = name, experts.num_experts
+        routers = [
+            child
+            for child in block.children()
+            if child is not experts
+            and any(p.dim() == 2 and len(p) == self.experts for p in child.parameters())
+        ]
+        routers = [router for router in routers if not list(router.children())] or routers
+        if len(routers) != 1:
+            raise ValueError(f"Balancing cannot tell which module beside {name} is its router.")
+        self._block, self._router = block, routers[0]
+        self.is_real: Tensor | None = None
+        self.is_recording = False
+        self.recorded: tuple[Tensor, Tensor] | None = None
+        self._logits: Tensor | None = None
+        self._router.register_forward_hook(self._after_router)
+        experts.register_forward_pre_hook(self._before_experts, with_kwargs=True)
+
+    @property
+    def bias(self) -> Any:
+        buffers = (*self._router.named_buffers(), *self._block.named_buffers(recurse=False))
+        return next((b for name, b in buffers if "bias" in name and b.numel() == self.experts), None)
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        """(sequences, experts): how often each was chosen, and the sum of its probabilities."""
+        recorded, self.recorded = self.recorded, None
+        if recorded is None:
+            raise RuntimeError(f"{self.name} has not run within recording().")
+        return recorded
+
+    @disable_compiler
+    def _after_router(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._logits = output[0] if isinstance(output, tuple) else output
+
+    @disable_compiler
+    def _before_experts(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        logits, self._logits = self._logits, None
+        # A recomputation must save the tensors that the forward saved, so it computes the same.
+        if self.is_real is None or not module.training:
+            return
+        if logits is None or logits.numel() != self.is_real.numel() * self.experts:
+            raise RuntimeError(f"The router of {self.name} does not return each token's logits first.")
+        chosen, real = (*args, *kwargs.values())[1], self.is_real.float()[..., None]
+        logits = logits.float().view(*self.is_real.shape, -1)
+        # Routers with a bias score each expert on its own.
+        scores = logits.softmax(2) if self.bias is None else nn.functional.normalize(logits.sigmoid(), 1, 2)
+        chosen = chosen.long().view(*self.is_real.shape, -1)
+        counts = real.new_zeros(len(real), self.experts)
+        counts.scatter_add_(1, chosen.flatten(1), real.expand_as(chosen).flatten(1))
+        probabilities = (scores * real).sum(1)
+        if self.is_recording:
+            self.top_k, self.recorded = counts.new_full((), chosen.size(2)), (counts, probabilities)

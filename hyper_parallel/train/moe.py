@@ -1,0 +1,64 @@
+"""The `moe` section, and a step's part in balancing the experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.parallel import RouterBalance
+from hyper_parallel.parallel.expert import find_experts
+from hyper_parallel.train.config_section import NonNegative, Section
+from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.models.source import ModelSource
+
+
+class MoeConfig(Section):
+    balance_loss: NonNegative | None = None
+    """The weight of the routers' loss. By default the model's own coefficient times its top-k."""
+    bias_rate: NonNegative = 0.0
+    """After a step, each routing bias moves this much against its expert's excess load."""
+
+
+class Balancing:
+    def __init__(self, routers: RouterBalance, weight: float, bias_rate: float) -> None:
+        self.routers, self.weight, self._bias_rate = routers, weight, bias_rate
+
+    def finish_step(self, loads: Tensor) -> Tensor:
+        """With the global batch's `loads`. Returns the busiest expert's over the mean, in the worst layer."""
+        loads = loads.view(self.routers.layers, -1)
+        if self._bias_rate:
+            self.routers.move_biases(loads, self._bias_rate)
+        return (loads.amax(1) / loads.mean(1)).amax()
+
+
+def build_balancing(
+    config: MoeConfig, source: ModelSource, model: nn.Module, context_group: Any
+) -> Balancing | None:
+    """None for a model without experts, and for a run of format version 1 that asks for none."""
+    is_asked = config.balance_loss or config.bias_rate
+    weight = config.balance_loss
+    if weight is None:
+        weight = source.router_coefficient * source.experts_per_token * (source.version > 1)
+    if not (is_asked or weight or (source.version > 1 and find_experts(model))):
+        return None
+    try:
+        routers = RouterBalance(model, context_group)
+    except ValueError as error:
+        if not (is_asked or weight):
+            return None
+        raise ConfigError(
+            f"moe: {error} To train without it, set moe.balance_loss=0 and moe.bias_rate=0."
+        ) from error
+    if config.bias_rate and not routers.has_biases:
+        raise ConfigError(f"moe.bias_rate: the routers of {source.name} have no bias. Use moe.balance_loss.")
+    return Balancing(routers, weight, config.bias_rate)
+
+
+def active_shares(model: nn.Module, experts_per_token: int) -> dict[torch.Tensor, float]:
+    """For each stack of experts' weights, the share that one token uses."""
+    stacks = find_experts(model).values() if experts_per_token else ()
+    return {
+        weight: experts_per_token / stack.num_experts for stack in stacks for weight in stack.parameters()
+    }

@@ -1,0 +1,172 @@
+"""Expert and context parallelism in a plain loop, beside one process."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from hyper_parallel import fully_shard
+from hyper_parallel.optim import Muon, muon_param_groups
+from hyper_parallel.parallel import ContextParallel, RouterBalance, parallelize_experts
+from hyper_parallel.parallel.context import check_context
+from tests.legs import leg_platform
+from tests.ranks import cached_mesh, run_ranks
+from tests.test_docs import ROOT
+from tests.train.tiny_hf import tiny_model
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.num_experts, self.weight = 4, nn.Parameter(torch.randn(4, 6, 6))
+
+    def forward(self, hidden, chosen, weights):
+        return torch.einsum("tk,tkij,tj->ti", weights, self.weight[chosen], hidden)
+
+
+class Routed(nn.Module):
+    """The test chooses the experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.before, self.gate, self.experts = nn.Linear(6, 6), nn.Linear(6, 2), Experts()
+
+    def forward(self, x, chosen):
+        return self.experts(self.before(x), chosen, self.gate(x).softmax(1)).square().mean()
+
+
+def _route(ranks, choices):
+    device, world = leg_platform().device, dist.get_world_size()
+    mesh = init_device_mesh(device.type, (world // ranks, ranks), mesh_dim_names=("rest", "expert"))
+    torch.manual_seed(0)
+    whole = Routed().to(device)
+    model, inputs = copy.deepcopy(whole), torch.randn(world, 5, 6).to(device)
+    chosen = torch.tensor(choices)[torch.randint(len(choices), (world, 5, 2))].to(device)
+    for experts in parallelize_experts(model, mesh["expert"]):
+        fully_shard(experts, mesh=mesh["rest"])
+    fully_shard(model, mesh=cached_mesh())
+    whole(inputs.flatten(0, 1), chosen.flatten(0, 1)).backward()
+    model(inputs[dist.get_rank()], chosen[dist.get_rank()]).backward()
+    for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), expected.grad)
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize(("world", "ranks"), [(2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize("choices", [[0, 1, 2, 3], [3]], ids=["all", "a rank gets no token"])
+def test_divided_experts_give_one_processs_gradients(world, ranks, choices):
+    run_ranks(world, _route, ranks, choices)
+
+
+def _attend(heads, key_heads, is_masked):
+    device, context = leg_platform().device, ContextParallel(cached_mesh()["shard"])
+    torch.manual_seed(0)
+    whole = [
+        torch.randn(2, count, 8, size).to(device)
+        for count, size in ((heads, 6), (key_heads, 6), (key_heads, 3))
+    ]
+    mask = (torch.rand(2, 1, 8, 8) < 0.5).logical_or(torch.eye(8, dtype=torch.bool)).to(device)
+    options = {"attn_mask": mask} if is_masked else {"is_causal": True}
+    parts = [context.stretch(tensor, 2).clone().requires_grad_() for tensor in whole]
+    expected = F.scaled_dot_product_attention(
+        *(t.requires_grad_() for t in whole), enable_gqa=True, **options
+    )
+    found = context.attention(*parts, **options)
+    for result in (expected, found):
+        result.square().sum().backward()
+    for ours, theirs in zip(
+        (found, *(p.grad for p in parts)), (expected, *(t.grad for t in whole)), strict=True
+    ):
+        torch.testing.assert_close(ours, context.stretch(theirs, 2))
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize(("ranks", "heads", "key_heads"), [(2, 4, 4), (4, 8, 2), (2, 6, 3), (4, 4, 1)])
+def test_attention_over_stretches(ranks, heads, key_heads):
+    for is_masked in (False, True):
+        run_ranks(ranks, _attend, heads, key_heads, is_masked)
+
+
+def _the_manuals_example():
+    whole = tiny_model("qwen3_moe")
+    model, tokens = (
+        copy.deepcopy(whole),
+        torch.randint(320, (2, 17), generator=torch.Generator().manual_seed(0)),
+    )
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallelism.md").read_text(), re.DOTALL)
+    names = {"model": model, "inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+    exec(code, names)
+
+    routers = RouterBalance(whole)
+    with routers.recording(torch.ones(2, 16)):
+        loss = F.cross_entropy(whole(tokens[:, :-1]).logits.mT, tokens[:, 1:])
+    (loss + 0.01 * routers.loss() / 2).backward()
+    for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.full_tensor(), expected.grad)
+
+    stacks = [
+        group for group in muon_param_groups(model) if all("experts" in n for n in group["param_names"])
+    ]
+    with torch.profiler.profile() as profile, pytest.MonkeyPatch.context() as patch:
+        for name in ("all_to_all", "all_gather", "broadcast", "all_reduce"):
+            patch.setattr(
+                leg_platform().collectives, f"start_{name}", lambda *_: pytest.fail("Muon has sent.")
+            )
+        Muon(stacks).step()
+    assert any(event.name == "muon.orthogonalize" for event in profile.events())
+
+
+def test_the_manuals_example_gives_one_processs_gradients_and_muon_sends_no_expert():
+    run_ranks(2, _the_manuals_example, fresh=True)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_the_balance_loss_against_its_formula(family):
+    model, seen = tiny_model(family), []
+    for name, module in model.named_modules():
+        if name.endswith(".gate"):
+            nn.init.normal_(module.weight)
+            module.register_forward_hook(lambda _, __, output: seen.append(output))
+    routers, lengths = RouterBalance(model), [9, 4, 0]
+    with routers.recording(torch.arange(9) < torch.tensor(lengths)[:, None]):
+        model(torch.randint(320, (3, 9)))
+    expected, loads = 0, []
+    for logits, _, chosen in seen:
+        scores = logits.double().sigmoid() if family == "deepseek_v3" else logits.double().exp()
+        experts, shares = scores.size(1), (scores / scores.sum(1, keepdim=True)).view(3, 9, -1)
+        counts = [
+            chosen.view(3, 9, -1)[at, :n].flatten().bincount(minlength=experts)
+            for at, n in enumerate(lengths)
+        ]
+        expected += sum(
+            (experts * counts[at] / (2 * n) * shares[at, :n].mean(0)).sum()
+            for at, n in enumerate(lengths)
+            if n
+        )
+        loads.append(sum(counts))
+    assert routers.loss().item() == pytest.approx(expected.item() / len(seen), rel=1e-5)
+    assert routers.take_loads().tolist() == torch.stack(loads).tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "words"),
+    [
+        ("mamba", {}, "mixes positions outside attention"),
+        ("qwen3_next", {}, "outside attention, in linear_attention"),
+        ("gpt_neo", {}, "an attention of its own"),
+        ("gemma2", {}, "caps its attention"),
+        ("llama", {"num_attention_heads": 6, "hidden_size": 48}, "These would: 1, 2, 3, 6"),
+    ],
+)
+def test_a_model_whose_sequences_cannot_be_split_is_refused(family, settings, words):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(family, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(ValueError, match=words):
+        check_context(model, 4)
