@@ -4,6 +4,7 @@ VENV ?= .venv
 PLATFORM ?= cpu
 ARGS ?=
 TRITON_VERSION := 3.7.1
+TORCHTITAN_VERSION := 0.3.0
 
 ifeq ($(VENV),)
 RUN := $(PYTHON)
@@ -18,7 +19,7 @@ endif
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu test-torch-npu test-triton lint-workflows
+.PHONY: demo test lint bench gpu test-torch-npu test-triton test-clients lint-workflows
 .NOTPARALLEL:
 
 # Train a small model on 2 ranks. On a host with one GPU they share it.
@@ -53,6 +54,10 @@ test-torch-npu: .venv-torch-npu/.ready
 test-triton: .venv-triton/.ready
 	.venv-triton/bin/python -m pytest tests/optim/test_triton*.py $(ARGS)
 
+# Other people's libraries, as released. They stay out of .venv, which shows that we need none of them.
+test-clients: .venv-clients/.ready
+	.venv-clients/bin/python -m pytest tests/clients $(ARGS)
+
 lint-workflows:
 	@command -v actionlint >/dev/null || test -x .venv-actionlint/bin/actionlint || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-actionlint" --channel conda-forge actionlint
@@ -75,6 +80,8 @@ $(VENV)/.bench: pyproject.toml constraints.txt | $(VENV)/bin/python
 
 .venv-torch-npu/.ready: PACKAGE = $(subst torch,torch-npu,$(shell grep '^torch==' constraints.txt))
 .venv-triton/.ready: PACKAGE = triton==$(TRITON_VERSION)
+.venv-clients/.ready: PACKAGE = torchtitan==$(TORCHTITAN_VERSION)
+.venv-clients/.ready: tests/clients/requirements.txt
 
 # It sees the main environment's packages, so torch is not downloaded again.
 .venv-%/.ready: $(DEV) Makefile
@@ -82,4 +89,5 @@ $(VENV)/.bench: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(RUN) -c 'import sysconfig; print(f"import site; site.addsitedir({sysconfig.get_paths()['\''purelib'\'']!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	$(@D)/bin/python -m pip install --quiet --no-deps '$(PACKAGE)'
+	$(foreach file,$(filter %.txt,$^),$(@D)/bin/python -m pip install --quiet --no-warn-conflicts -c constraints.txt -r $(file))
 	touch $@

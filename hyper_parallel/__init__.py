@@ -3,6 +3,7 @@
 from hyper_parallel import _torch_import  # noqa: F401
 from hyper_parallel.hsdp import (
     CPUOffloadPolicy,
+    DataParallelMeshDims,
     FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
@@ -17,6 +18,7 @@ from hyper_parallel.platform import get_platform
 __version__ = "0.1.0"
 __all__ = [
     "CPUOffloadPolicy",
+    "DataParallelMeshDims",
     "FSDPModule",
     "MixedPrecisionPolicy",
     "OffloadPolicy",

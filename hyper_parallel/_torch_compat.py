@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
+from torch.distributed._composable_state import _insert_module_state
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard import _fsdp_common
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
@@ -42,6 +47,7 @@ fused_adamw_ = torch._fused_adamw_
 disable_compiler: Callable[..., Any] = torch._disable_dynamo
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
 """Counts a tensor's in-place changes."""
+keeping_version = torch.autograd._unsafe_preserve_version_counter
 concatenate_meshes = DeviceMesh._concatenate
 next_node_number = torch._C._autograd._get_sequence_nr
 backward_id = torch._C._current_graph_task_id
@@ -61,6 +67,24 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Those that a wrapper subclass is made of. Any other tensor is its own."""
+    if not is_wrapper_subclass(tensor):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [plain for part in parts if isinstance(part, torch.Tensor) for plain in plain_tensors(part)]
+
+
+def flattened(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+    """These axes as one, under FSDP2's name for it. The first call for several makes a process group."""
+    return mesh[names[0]] if len(names) == 1 else mesh[names]._flatten("_".join(names))
+
+
+def is_placement_result(value: object) -> bool:
+    """Whether it is FSDP2's pair of a `placement` and a `mesh_info`, which older releases lack."""
+    return isinstance(value, getattr(_fsdp_common, "ShardPlacementResult", ()))
+
+
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
     """The timeout that `group` was made with, or torch's default where its backend does not tell."""
     for device in group._device_types:
@@ -72,9 +96,11 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """Identifies the storage of a dense tensor or DTensor, without making a Python object of it. Else 0."""
+    """Identifies a dense storage, or a wrapper's first, without making a Python object of it. Else 0."""
     if type(tensor) not in _PLAIN and type(tensor := local_tensor(tensor)) not in _PLAIN:
-        return 0
+        tensor = next(iter(plain_tensors(tensor)), tensor)
+        if type(tensor) not in _PLAIN:
+            return 0
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
@@ -140,3 +166,85 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
 def many_recompiles() -> AbstractContextManager[Any]:
     """Past its limit of 8 shapes, `torch.compile` would quietly stop compiling."""
     return torch._dynamo.config.patch(recompile_limit=256)
+
+
+# What other libraries look for in a unit of FSDP2.
+
+
+class TorchFSDPModule(fsdp.FSDPModule):
+    """Makes a unit an instance of torch's class, and keeps that class's private methods off our state."""
+
+    # After the sharded class, ours, this one and torch's.
+    _orig_cls_mro_index = 4
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
+
+
+class _Served:
+    """Stands in for a private object of FSDP2, and has only the attributes that it is made with."""
+
+    def __init__(self, **served: Any) -> None:
+        vars(self).update(served)
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("__") and name not in vars(self):
+            _refuse_private(name)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_private(name)
+
+
+class _ServedState(_Served, FSDPState):
+    pass
+
+
+def _refuse_private(name: str) -> NoReturn:
+    # Not an AttributeError, which `getattr` with a default would swallow.
+    raise NotImplementedError(
+        f"{name} is private to torch's FSDP2, but this module was sharded by hyper_parallel. Use the "
+        "module's public methods, and take fully_shard and register_fsdp_forward_method from hyper_parallel."
+    )
+
+
+def register_as_fsdp(modules: Sequence[nn.Module], post_backward: Callable[[], None]) -> None:
+    """Enter one unit's `modules` in torch's composable registry, with the state that pipelining uses.
+
+    That state shows the unit and all within it as one parameter group, so that one pass reduces them.
+    """
+    has_just_run = False
+
+    def run_group() -> None:
+        nonlocal has_just_run
+        post_backward()
+        has_just_run = True
+
+    def run_root() -> None:
+        nonlocal has_just_run
+        if not has_just_run:
+            post_backward()
+        has_just_run = False
+
+    group = _Served(post_backward=run_group)
+    state = _ServedState(
+        _fsdp_param_groups=[group], _fsdp_param_group=group, _root_post_backward_final_callback=run_root
+    )
+    vars(state)["_state_ctx"] = _Served(all_states=[state])
+    item = RegistryItem()
+    for module in modules:
+        vars(module).setdefault(STATE_KEY, {})[fsdp.fully_shard.__wrapped__] = state  # type: ignore[attr-defined]
+        vars(module).setdefault(REGISTRY_KEY, {})["fully_shard"] = item
+        _insert_module_state(module, state)
+
+
+def mark_as_fsdp_managed(module: nn.Module, flag: object) -> None:
+    """transformers keeps ranks in step while `flag` is true. The compiler wants the second name with it."""
+    vars(module).update(_is_fsdp_managed_module=flag, _fsdp_use_orig_params=True)
+
+
+def data_parallel_api(module: nn.Module) -> str | None:
+    """Which of torch's composable functions reduces this module's gradients, if any."""
+    return next(
+        (name for name in ("fully_shard", "replicate") if name in vars(module).get(REGISTRY_KEY, ())), None
+    )

@@ -7,6 +7,9 @@ import pytest
 from hyper_parallel.platform import PlatformUnavailable
 from tests.legs import VARIABLE, leg_platform, platform_of_leg
 
+# They need other people's libraries, and run only when named, as `make test-clients` does.
+collect_ignore = ["clients"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--platform", help=f"cpu, sim, cuda or ascend (default: ${VARIABLE}, else cpu)")

@@ -30,6 +30,7 @@ jobs:
           - test PLATFORM=ascend
           - test-torch-npu
           - test-triton
+          - test-clients
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

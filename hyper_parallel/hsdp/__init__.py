@@ -8,11 +8,17 @@ from hyper_parallel.hsdp.comm.pack_plan import (
     unpack_from_all_gather,
 )
 from hyper_parallel.hsdp.module import FSDPModule
-from hyper_parallel.hsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.hsdp.policies import (
+    CPUOffloadPolicy,
+    DataParallelMeshDims,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+)
 from hyper_parallel.hsdp.state import HSDPState, UnshardHandle
 
 __all__ = [
     "CPUOffloadPolicy",
+    "DataParallelMeshDims",
     "FSDPModule",
     "HSDPState",
     "MixedPrecisionPolicy",

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Shard
 
+from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.lifetime import owned_by
-from hyper_parallel.hsdp.hooks.backward import grad_arrived
+from hyper_parallel.hsdp.hooks.backward import finish_backward, grad_arrived
 from hyper_parallel.hsdp.hooks.forward import run_forward
 from hyper_parallel.hsdp.hooks.optimizer import watch_optimizers
+from hyper_parallel.hsdp.hooks.outermost import NeedsOtherRanks
 from hyper_parallel.hsdp.module import FSDPModule, sharded_class, state_of
-from hyper_parallel.hsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.hsdp.placement import data_mesh
+from hyper_parallel.hsdp.policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.hsdp.registry import Registry
-from hyper_parallel.hsdp.shard_params import data_mesh
+from hyper_parallel.hsdp.shard_params import PlacementFn
 from hyper_parallel.hsdp.state import HSDPState
+from hyper_parallel.hsdp.structure import own_modules
 from hyper_parallel.platform import Platform, get_platform
 from hyper_parallel.platform.lookup import platform_for
 
@@ -29,11 +32,11 @@ def fully_shard(
     *,
     mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int | None = None,
-    shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None = None,
+    shard_placement_fn: PlacementFn | None = None,
     mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
     offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
     ignored_params: Collection[nn.Parameter] | None = None,
-    dp_mesh_dims: None = None,
+    dp_mesh_dims: DataParallelMeshDims | None = None,
     replicate_params: Collection[nn.Parameter] | None = None,
     bucket_bytes: int | None = None,
 ) -> Any:
@@ -46,22 +49,22 @@ def fully_shard(
         mesh: (shard,) or (replicate, shard). By default all ranks shard.
         reshard_after_forward: Free the weights until backward. None: all units but the root do. A number:
             keep them spread over that many neighbouring ranks.
-        shard_placement_fn: Gives a parameter's `Shard(dim)`, or None for dim 0.
+        shard_placement_fn: Gives a parameter's `Shard(dim)`, or None for dim 0. In FSDP2's
+            `ShardPlacementResult`, it may give a mesh too.
         mp_policy: The dtypes to compute and reduce in.
         offload_policy: `CPUOffloadPolicy()` keeps the shards in host memory.
         ignored_params: Left as they are, and their gradients are not reduced.
-        dp_mesh_dims: Not offered.
+        dp_mesh_dims: The data-parallel axes of `mesh`, on all of which the parameters are then DTensors.
         replicate_params: Whole on every rank, with gradients averaged. Scalars always are.
         bucket_bytes: Reduce gradients in buckets of at most this size, each as soon as it is full.
             None: one bucket. 0: one per parameter.
     """
-    if dp_mesh_dims is not None:
-        raise NotImplementedError("dp_mesh_dims is not offered. Pass the data-parallel axes as `mesh`.")
-    mesh = data_mesh(_default_mesh() if mesh is None else mesh)
+    mesh = _default_mesh() if mesh is None else mesh
+    data = data_mesh(mesh, dp_mesh_dims)
     registry = Registry.of(platform_for(mesh.device_type))
-    with registry.scope_of(mesh).agreement.all_or_none("fully_shard", ValueError):
+    with registry.scope_of(data.mesh).agreement.all_or_none("fully_shard", ValueError):
         modules = _outermost([module] if isinstance(module, nn.Module) else module)
-        reshard = _checked_reshard(reshard_after_forward, mesh.size(mesh.ndim - 1))
+        reshard = _checked_reshard(reshard_after_forward, data.shard_count)
     state = HSDPState(
         modules,
         mesh=mesh,
@@ -69,6 +72,7 @@ def fully_shard(
         mp_policy=mp_policy,
         offload_policy=offload_policy,
         ignored_params=ignored_params,
+        dp_mesh_dims=dp_mesh_dims,
         replicate_params=replicate_params,
         bucket_bytes=bucket_bytes,
     )
@@ -79,6 +83,7 @@ def fully_shard(
         member.__class__ = sharded_class(type(member))  # type: ignore[arg-type]
         member.register_state_dict_pre_hook(_register_shards)
         member.register_load_state_dict_pre_hook(_register_shards)
+    _show_to_other_libraries(state, modules)
     return module
 
 
@@ -106,6 +111,15 @@ def share_comm_ctx(modules: Iterable[FSDPModule]) -> None:
         raise NotImplementedError("Units on different platforms cannot share streams.")
 
 
+def _show_to_other_libraries(state: HSDPState, modules: list[nn.Module]) -> None:
+    compat.register_as_fsdp(modules, functools.partial(finish_backward, state))
+    # A wrapper such as peft's calls `generate` on a module that is no unit, but has units within it.
+    for _, module in own_modules(modules):
+        within = [state_of(each) for each in module.modules() if isinstance(each, FSDPModule)]
+        if within:
+            compat.mark_as_fsdp_managed(module, NeedsOtherRanks([state] if module in modules else within))
+
+
 def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
     modules = list(dict.fromkeys(modules))
     if not modules:
@@ -113,8 +127,10 @@ def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
     for module in modules:
         if not isinstance(module, nn.Module):
             raise TypeError(f"fully_shard takes modules, not {type(module).__name__}.")
-        if isinstance(module, FSDPModule):
-            raise ValueError(f"This {type(module).__name__} is already a unit. Call fully_shard once on it.")
+        if api := compat.data_parallel_api(module):
+            raise ValueError(
+                f"This {type(module).__name__} is already a unit of {api}. Call fully_shard once on it."
+            )
         if type(module).forward is nn.Module.forward and isinstance(module, nn.ModuleList | nn.ModuleDict):
             raise ValueError(
                 f"A {type(module).__name__} has no forward. Shard its members, or a list of them."

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hyper_parallel.hsdp.comm.all_gather import Piece
 from hyper_parallel.hsdp.comm.context import outside_autograd
-from hyper_parallel.hsdp.comm.gradients import ReduceSettings
+from hyper_parallel.hsdp.comm.reducer import ReduceSettings
 from hyper_parallel.hsdp.registry import Registry, Scope
 from hyper_parallel.hsdp.schedule.steps import Kind, Step
 from hyper_parallel.hsdp.state import HSDPState
@@ -62,7 +62,9 @@ class UnitLauncher:
                 self.reduce_settings(state)
         with agreement.all_or_none("the comparison of a unit"):
             if state:
-                state._require_same_dtypes()
+                lines = [f"{param.name} as {param.local.dtype}" for param in state._params]
+                lines.append(f"set_custom_all_gather({state._settings.all_gather})")
+                state._scope.agreement.require_same(str(state), lines)
             if state and self._is_backward:
                 state._require_same_reduction(self.reduce_settings(state))
 
@@ -128,10 +130,12 @@ class UnitLauncher:
         for state in filter(None, map(self._state, units)):
             if not self.can_launch(state):
                 # Unlike any other rank's, so that all look into it.
-                facts[state._scope.name].append(f"broken on rank {dist.get_rank()}")
+                line = f"broken on rank {dist.get_rank()}"
             else:
                 reduction = state._reduce_facts(self.reduce_settings(state)) if self._is_backward else ""
-                facts[state._scope.name].append(f"{state._gather_facts()} {reduction}")
+                line = f"{state._id} {state._group.dtypes} {state._settings.all_gather} {reduction}"
+            for mesh in state._group.by_ranks:
+                facts[mesh].append(line)
         return {mesh: hex(zlib.crc32("\n".join(lines).encode())) for mesh, lines in facts.items()}
 
     def allows_replay(self, unit: int) -> bool:
@@ -142,14 +146,18 @@ class UnitLauncher:
         """For each mesh, which parameters this rank used, of one reduced unit after the other."""
         used: dict[str, int] = defaultdict(int)
         for _, state in sorted(self._reduced.items(), reverse=True):
-            used[state._scope.name] = used[state._scope.name] << len(state._params) | state._used_grads
+            for mesh, mask in state._group.by_ranks.items():
+                used[mesh] = used[mesh] << len(state._params) | state._gradients.used & mask
         return used
 
     def attach_grads(self, outcome: dict[str, int]) -> list[torch.nn.Parameter]:
         """Given all ranks' `outcome`. Returns the parameters that have received a gradient."""
         received = []
         for _, state in sorted(self._reduced.items()):
-            outcome[state._scope.name], used = divmod(outcome[state._scope.name], 1 << len(state._params))
+            used = 0
+            for mesh in state._group.by_ranks:
+                outcome[mesh], bits = divmod(outcome[mesh], 1 << len(state._params))
+                used |= bits
             received += state._attach_grads(used)
         return received
 

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed import fsdp
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.all_reduce import AllReduceHook
+from hyper_parallel.hsdp.comm.custom import CustomComm
+from hyper_parallel.hsdp.comm.reducer import separate_group
 from hyper_parallel.hsdp.hooks.backward import recover
 from hyper_parallel.hsdp.hooks.forward import run_forward
 from hyper_parallel.hsdp.state import HSDPState, UnshardHandle
@@ -20,7 +23,7 @@ from hyper_parallel.platform import Event, Stream
 _Module = nn.Module if TYPE_CHECKING else object
 
 
-class FSDPModule(_Module):  # type: ignore[misc,valid-type]
+class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-type]
     """A module that is, or is part of, a unit. Methods without `recurse` act on this unit alone."""
 
     _hsdp_state: HSDPState
@@ -65,11 +68,14 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
         """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
         for state in self._states(recurse):
             state.set_requires_grad_sync(requires_gradient_sync)
+            if state._is_held:
+                # Zero-bubble schedules write to `.grad` themselves, and call this between micro-batches.
+                state._collect_grads()
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """While False, gradients are reduce-scattered, but not yet summed over replicas or put in `.grad`."""
         for state in self._states(recurse):
-            state._set_reduce(all_reduce=bool(requires_all_reduce))
+            state._settings.change_reduce(all_reduce=bool(requires_all_reduce))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """While False, reductions that do not end in `.grad` may still be running when backward returns."""
@@ -91,11 +97,11 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
         """While False, backward gathers this unit only if it turns out to read a weight."""
         self._hsdp_state._settings.unshard_in_backward = bool(unshard_in_backward)
 
-    def set_modules_to_forward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
+    def set_modules_to_forward_prefetch(self, modules: Iterable[fsdp.FSDPModule]) -> None:
         """Gather these when this unit's forward begins, in place of the unit that came next last time."""
         self._hsdp_state._settings.forward_prefetch = list(map(state_of, modules))
 
-    def set_modules_to_backward_prefetch(self, modules: Iterable[FSDPModule]) -> None:
+    def set_modules_to_backward_prefetch(self, modules: Iterable[fsdp.FSDPModule]) -> None:
         """Gather these when this unit's backward begins, in place of the unit that ran before it."""
         self._hsdp_state._settings.backward_prefetch = list(map(state_of, modules))
 
@@ -103,7 +109,7 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
         """Divide this unit's summed gradients by `factor`, in place of the number of ranks."""
         if not math.isfinite(factor) or factor == 0:
             raise ValueError(f"The divide factor must be a finite number other than 0, not {factor!r}.")
-        self._hsdp_state._set_reduce(divisor=float(factor))
+        self._hsdp_state._settings.change_reduce(divisor=float(factor))
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
@@ -115,7 +121,7 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
     ) -> None:
         """While True, backward through a unit gives zeros, not None, to parameters that no rank used."""
         for state in self._states(recurse):
-            state._set_reduce(zeros_for_unused=bool(reduce_scatter_unused_params))
+            state._settings.change_reduce(zeros_for_unused=bool(reduce_scatter_unused_params))
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
         """Let this many units' reduce-scatters be in flight, each with its buffers."""
@@ -124,7 +130,7 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
                 f"max_input_buffers must be a whole number of 1 or more, not {max_input_buffers!r}."
             )
         for state in self._states(recurse):
-            state._set_reduce(depth=max_input_buffers)
+            state._settings.change_reduce(depth=max_input_buffers)
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: Stream | None = None
@@ -144,12 +150,19 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
             state._settings.schedule_replay = enabled
 
     def set_custom_all_gather(self, comm: Any) -> None:
-        """Not offered."""
-        _refuse("set_custom_all_gather")
+        """Gather this unit by calling `comm`, on buffers from its `allocate`."""
+        state = self._hsdp_state
+        if type(state._settings.reshard_after_forward) is int:
+            raise ValueError(
+                "With a number as reshard_after_forward, the regather is no all-gather, and would pass by "
+                "a custom one. Use True or False."
+            )
+        state._settings.all_gather = CustomComm(comm, state._registry.context.platform)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
-        """Not offered."""
-        _refuse("set_custom_reduce_scatter")
+        """Sum this unit's gradients over its shards by calling `comm`, on buffers from its `allocate`."""
+        state = self._hsdp_state
+        state._settings.change_reduce(custom=CustomComm(comm, state._registry.context.platform))
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         """Not offered."""
@@ -161,9 +174,13 @@ class FSDPModule(_Module):  # type: ignore[misc,valid-type]
             _refuse("set_allocate_memory_from_process_group_for_comm")
 
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
-        """Not offered: only False is accepted."""
-        if enable:
-            _refuse("set_separate_reduce_scatter_group")
+        """Give reduce-scatters their own process group, so that they overlap with gathers. A collective."""
+        for state in self._states(recurse):
+            if enable:
+                state._scope.agreement.meet(f"set_separate_reduce_scatter_group of {state}")
+                groups = filter(None, (param.sharding.shard_group for param in state._params))
+                state._process_groups.update(map(separate_group, groups))
+            state._settings.change_reduce(separate_group=bool(enable))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
@@ -189,6 +206,6 @@ def sharded_class(original: type[nn.Module]) -> type:
 
 def _refuse(method: str) -> NoReturn:
     raise NotImplementedError(
-        f"{method} is not offered: collectives and their memory belong to the platform. "
-        "Remove the call, or override the collectives in a backend (see docs/platforms.md)."
+        f"{method} is not offered, since it needs NCCL's own memory. Remove the call, or allocate such "
+        "memory in a comm for set_custom_all_gather and set_custom_reduce_scatter."
     )

@@ -104,7 +104,8 @@ class ShardedParam(ParamTensors):
     def follow_requires_grad(self) -> bool:
         """Give the unsharded parameter the sharded one's flag, and return it."""
         unsharded = self.unsharded
-        assert unsharded is not None
+        if unsharded is None:
+            return self.sharded.requires_grad
         if unsharded.requires_grad != self.requires_grad:
             self._keep_users_flag()
         if self.sharded.requires_grad != self.requires_grad:

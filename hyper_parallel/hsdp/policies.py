@@ -1,4 +1,4 @@
-"""A unit's settings for precision and offloading. FSDP2's classes of the same names are accepted too."""
+"""A unit's precision, offloading and data-parallel axes. FSDP2's classes of these names are accepted too."""
 
 from __future__ import annotations
 
@@ -43,9 +43,36 @@ class CPUOffloadPolicy(OffloadPolicy):
     """Pin that memory, where the platform can, so that copies overlap with computation."""
 
 
+@dataclass(frozen=True)
+class DataParallelMeshDims:
+    """Names the data-parallel axes of a mesh that the parameters are DTensors on. Several count as one."""
+
+    shard: str | tuple[str, ...] | None = None
+    replicate: str | tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        names = self.shard_names + self.replicate_names
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"{self} must name at least one axis, and none twice.")
+
+    @property
+    def shard_names(self) -> tuple[str, ...]:
+        """`shard` as a tuple."""
+        return _as_names(self.shard)
+
+    @property
+    def replicate_names(self) -> tuple[str, ...]:
+        """`replicate` as a tuple."""
+        return _as_names(self.replicate)
+
+
 def as_our_policy(argument: str, policy: Any, *kinds: type) -> Any:
     """`policy`, which may be FSDP2's, as the first of `kinds` whose name its class has or inherits."""
     for kind in kinds:
         if any(base.__name__ == kind.__name__ for base in type(policy).__mro__):
             return kind(*(getattr(policy, field.name) for field in fields(kind)))
     raise TypeError(f"{argument} must be a {' or '.join(kind.__name__ for kind in kinds)}, not {policy!r}.")
+
+
+def _as_names(names: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())

@@ -15,6 +15,7 @@ from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.distributed.mesh import meeting_order
 from hyper_parallel.hsdp.comm.context import CommContext
 from hyper_parallel.hsdp.comm.reducer import Reducer
+from hyper_parallel.hsdp.placement import ranks_of
 from hyper_parallel.platform import Platform
 
 Unit = TypeVar("Unit")
@@ -70,18 +71,24 @@ class Registry(Generic[Unit]):
         return owned_by(None, (Registry, platform), lambda: Registry(platform))
 
     def scope_of(self, mesh: DeviceMesh) -> Scope:
-        scope = self._scope((frozenset(mesh.mesh.flatten().tolist()),))
+        scope = self._scope((ranks_of(mesh),))
         scope.meet_over(mesh.get_all_groups())
         return scope
 
     def scope_over(self, scopes: Iterable[Scope]) -> Scope:
-        """The scope that covers all these meshes' scopes."""
-        distinct = sorted(set(scopes), key=lambda scope: meeting_order(list(scope.ranks[0])))
+        """The scope that covers all these."""
+        of_meshes = {self.scopes[(ranks,)] for scope in scopes for ranks in scope.ranks}
+        distinct = sorted(of_meshes, key=lambda scope: meeting_order(list(scope.ranks[0])))
         widest = [a for a in distinct if not any(b is not a and b.covers(a) for b in distinct)]
         scope = self._scope(tuple(each.ranks[0] for each in widest))
         if len(widest) > 1:
             scope.meet_over([group for each in widest for group in each.groups])
         return scope
+
+    def scope_with(self, own: Scope, meshes: Iterable[DeviceMesh]) -> Scope:
+        """`own`, widened by those of `meshes` that reach beyond it."""
+        wider = [self.scope_of(mesh) for mesh in meshes if not ranks_of(mesh) <= own.ranks[0]]
+        return self.scope_over([own, *wider])
 
     def alive(self, ids: Iterable[int]) -> list[Unit]:
         return [unit for key in list(ids) if (unit := self.units.get(key)) is not None]

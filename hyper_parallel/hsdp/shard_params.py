@@ -8,34 +8,38 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.agreement import Agreement
+from hyper_parallel.hsdp.comm.extension import has_extension
 from hyper_parallel.hsdp.comm.tensors import ShardDevice, Sharding
 from hyper_parallel.hsdp.param import ShardedParam, Slot
+from hyper_parallel.hsdp.placement import DataMesh, chosen_place, sharding_of
 from hyper_parallel.hsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, as_our_policy
 from hyper_parallel.hsdp.structure import own_modules
 from hyper_parallel.platform import Platform
 
+PlacementFn = Callable[[nn.Parameter], Any]
+"""Gives None, `Shard(dim)`, or FSDP2's `ShardPlacementResult`."""
+
 
 @dataclass(frozen=True)
 class Options:
-    mesh: DeviceMesh
+    data: DataMesh
     mp_policy: MixedPrecisionPolicy
     offload_policy: OffloadPolicy
-    shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None
+    shard_placement_fn: PlacementFn | None
     ignored_params: Collection[nn.Parameter]
     replicate_params: Collection[nn.Parameter]
     bucket_bytes: int | None
 
 
 def checked_options(
-    mesh: DeviceMesh,
+    data: DataMesh,
     mp_policy: MixedPrecisionPolicy,
     offload_policy: OffloadPolicy,
-    shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None,
+    shard_placement_fn: PlacementFn | None,
     ignored_params: Collection[nn.Parameter] | None,
     replicate_params: Collection[nn.Parameter] | None,
     bucket_bytes: int | None,
@@ -43,7 +47,7 @@ def checked_options(
     if bucket_bytes is not None and (type(bucket_bytes) is not int or bucket_bytes < 0):
         raise ValueError(f"bucket_bytes must be None or a whole number of 0 or more, not {bucket_bytes!r}.")
     return Options(
-        mesh,
+        data,
         as_our_policy("mp_policy", mp_policy, MixedPrecisionPolicy),
         as_our_policy("offload_policy", offload_policy, CPUOffloadPolicy, OffloadPolicy),
         shard_placement_fn,
@@ -51,21 +55,6 @@ def checked_options(
         list(replicate_params or ()),
         bucket_bytes,
     )
-
-
-def data_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The axes of `mesh` to replicate and to shard over."""
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh, such as get_platform().init_mesh() gives, not {mesh!r}.")
-    if mesh.mesh_dim_names == ("replicate", "shard", "tensor"):
-        return mesh["replicate", "shard"]
-    if mesh.ndim > 2:
-        raise ValueError(
-            f"fully_shard takes a (shard,) or (replicate, shard) mesh, not {mesh}. Slice it first."
-        )
-    if mesh.get_coordinate() is None:
-        raise ValueError(f"This rank is not in {mesh}. Call fully_shard on the mesh's ranks only.")
-    return mesh
 
 
 def shard_params(
@@ -104,6 +93,11 @@ def _describe(
         device = ShardDevice(torch.device("cpu"), offloaded=True, pinned=pinned)
     places: dict[int, tuple[str, nn.Parameter, list[Slot]]] = {}
     for prefix, module in own_modules(roots):
+        if (api := compat.data_parallel_api(module)) and {id(p) for p in module.parameters()} - ignored:
+            raise ValueError(
+                f"torch's {api} already reduces the gradients of {unit_name}.{prefix.rstrip('.')}. Use "
+                "hyper_parallel's fully_shard there too, or put that module's parameters in ignored_params."
+            )
         for key, original in module.named_parameters(recurse=False, remove_duplicate=False):
             if id(original) not in ignored:
                 places.setdefault(id(original), (f"{unit_name}.{prefix}{key}", original, []))[2].append(
@@ -115,11 +109,7 @@ def _describe(
         if earlier is not None and original is earlier.sharded:
             sharding = earlier.sharding
         else:
-            dim = None if id(original) in replicated else _shard_dim(name, original, options)
-            try:
-                sharding = Sharding.of(original, options.mesh, dim)
-            except (ValueError, RuntimeError) as error:
-                raise ValueError(f"Cannot shard {name}: {error}") from error
+            sharding = _sharding(name, original, id(original) in replicated, options)
         param = ShardedParam(
             name=name, unit=unit, slots=slots, sharding=sharding, device=device, settings=_settings(options)
         )
@@ -134,26 +124,33 @@ def _describe(
     return found
 
 
-def _shard_dim(name: str, param: nn.Parameter, options: Options) -> int | None:
+def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Options) -> Sharding:
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run the lazy module once before fully_shard.")
-    if compat.is_wrapper_subclass(compat.local_tensor(param)) or param.layout != torch.strided:
-        raise NotImplementedError(f"{name} is not a dense tensor or DTensor. Put it in ignored_params.")
+    local = compat.local_tensor(param)
+    is_extended = has_extension(local)
+    if param.layout != torch.strided or (compat.is_wrapper_subclass(local) and not is_extended):
+        raise NotImplementedError(
+            f"{name} is neither a dense tensor, a DTensor, nor a subclass with both fsdp_pre_all_gather and "
+            "fsdp_post_all_gather. If it is frozen, put it in ignored_params, which reduces no gradient."
+        )
     if isinstance(param, DTensor) and param.device_mesh.mesh_dim_names is None:
         raise ValueError(f"{name}'s mesh has no axis names. Slice both meshes from one with names.")
-    if param.dim() == 0:
-        return None
-    placement: Any = options.shard_placement_fn(param) if options.shard_placement_fn else None
-    if placement is not None and not isinstance(placement, Shard):
-        raise NotImplementedError(
-            f"shard_placement_fn gave {placement!r} for {name}, but may give only Shard(dim) or None. "
-            "Use replicate_params to replicate it, or a unit of its own for another mesh."
-        )
-    return 0 if placement is None else placement.dim
+    is_cut = param.dim() > 0 and not is_replicated
+    choice = options.shard_placement_fn(param) if options.shard_placement_fn and is_cut else None
+    data, dim = chosen_place(name, choice, options.data)
+    try:
+        sharding = sharding_of(param, data, dim if is_cut else None)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"Cannot shard {name}: {error}") from error
+    pack = sharding.pack
+    if is_extended and pack.shard_dim and local.size(pack.shard_dim) % pack.world_size:
+        raise ValueError(f"{name} has an all-gather extension, so only its dim 0 may be sharded unevenly.")
+    return sharding
 
 
 def _settings(options: Options) -> str:
-    ranks = options.mesh.mesh
+    ranks = options.data.mesh.mesh
     shown = (
         ranks.tolist()
         if ranks.numel() <= 16
@@ -163,7 +160,10 @@ def _settings(options: Options) -> str:
 
 
 def _summary(param: ShardedParam, original: nn.Parameter) -> str:
+    mesh, local = param.sharding.data_mesh, compat.local_tensor(original)
+    kind = f", a {type(local).__name__}" if has_extension(local) else ""
     return (
         f"{param.name} of shape {tuple(original.shape)}, {original.dtype}, "
-        f"placed as {param.sharding.placements}{'' if original.requires_grad else ', frozen'}"
+        f"placed as {param.sharding.placements} over the axes {mesh.mesh_dim_names} of {tuple(mesh.shape)}"
+        f"{kind}{'' if original.requires_grad else ', frozen'}"
     )

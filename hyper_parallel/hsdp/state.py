@@ -14,28 +14,27 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 
 import torch
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.all_gather import Piece
-from hyper_parallel.hsdp.comm.all_reduce import AllReduceHook
 from hyper_parallel.hsdp.comm.context import outside_autograd, profiled
-from hyper_parallel.hsdp.comm.gradients import Gradients, ReduceSettings
-from hyper_parallel.hsdp.comm.reducer import Reducer
+from hyper_parallel.hsdp.comm.gradients import Gradients
+from hyper_parallel.hsdp.comm.reducer import Reducer, ReduceSettings
 from hyper_parallel.hsdp.param_group import ParamGroup
-from hyper_parallel.hsdp.policies import MixedPrecisionPolicy, OffloadPolicy
+from hyper_parallel.hsdp.placement import data_mesh
+from hyper_parallel.hsdp.policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.hsdp.registry import Registry, Scope
 from hyper_parallel.hsdp.schedule.record import Schedule
-from hyper_parallel.hsdp.shard_params import checked_options, data_mesh, shard_params
+from hyper_parallel.hsdp.settings import Settings
+from hyper_parallel.hsdp.shard_params import PlacementFn, checked_options, shard_params
 from hyper_parallel.hsdp.structure import STATE_ATTRIBUTE, Structure, paths_below
-from hyper_parallel.platform import Event
 from hyper_parallel.platform.lookup import platform_for
 
 
@@ -55,22 +54,7 @@ _WITHOUT_BYTES = (ShardedState.SHARDED, ShardedState.SHARDED_POST_FORWARD)
 _IN_MODULES = (ShardedState.KEPT, ShardedState.UNSHARDED)
 
 
-@dataclass
-class Settings:
-    """What `fully_shard` and the module's setters choose."""
-
-    reduce: ReduceSettings
-    reshard_after_forward: int | None = None
-    reshard_after_backward: bool = True
-    unshard_in_backward: bool = True
-    forward_prefetch: list[HSDPState] = field(default_factory=list)
-    backward_prefetch: list[HSDPState] = field(default_factory=list)
-    schedule_replay: bool = True
-    all_reduce_hook: AllReduceHook | None = None
-    post_optim_event: Event | None = None
-
-
-class UnshardHandle:
+class UnshardHandle(fsdp.UnshardHandle):
     """An unshard in flight."""
 
     def __init__(self, state: HSDPState) -> None:
@@ -95,22 +79,22 @@ class HSDPState:
         modules: nn.Module | Sequence[nn.Module],
         *,
         mesh: DeviceMesh,
-        shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None = None,
+        shard_placement_fn: PlacementFn | None = None,
         mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
         offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
         ignored_params: Collection[nn.Parameter] | None = None,
+        dp_mesh_dims: DataParallelMeshDims | None = None,
         replicate_params: Collection[nn.Parameter] | None = None,
         bucket_bytes: int | None = None,
     ) -> None:
-        mesh = data_mesh(mesh)
+        data = data_mesh(mesh, dp_mesh_dims)
         platform = platform_for(mesh.device_type)
         self._registry: Registry[HSDPState] = Registry.of(platform)
-        self._scope = self._root_scope = self._registry.scope_of(mesh)
-        """Of its own mesh; and of all the meshes within it, for when it is the outermost unit."""
-        agreement = self._scope.agreement
+        own = self._registry.scope_of(data.mesh)
+        agreement = own.agreement
         with agreement.all_or_none("fully_shard", ValueError):
             options = checked_options(
-                mesh,
+                data,
                 mp_policy,
                 offload_policy,
                 shard_placement_fn,
@@ -122,8 +106,14 @@ class HSDPState:
         self._modules = [modules] if isinstance(modules, nn.Module) else list(modules)
         self._name = "+".join(type(module).__name__ for module in self._modules)
         self._params = shard_params(self._modules, self._id, self._name, options, platform, agreement)
-        self._mp_policy, self._settings = options.mp_policy, Settings(ReduceSettings(mesh.size()))
-        self._process_groups = mesh.get_all_groups()
+        meshes = dict.fromkeys([data.mesh, *(param.sharding.data_mesh for param in self._params)])
+        self._scope = self._root_scope = self._registry.scope_with(own, meshes)
+        """Of its own meshes; and of all the meshes within it, for when it is the outermost unit."""
+        agreement = self._scope.agreement
+        if self._scope is not own:
+            self._id = agreement.meet("fully_shard", self._id)
+        self._mp_policy, self._settings = options.mp_policy, Settings[HSDPState]()
+        self._process_groups = {group for each in meshes for group in each.get_all_groups()}
         self._registry.next_id, self._registry.units[self._id] = self._id + 1, self
 
         self._state = ShardedState.SHARDED
@@ -138,6 +128,8 @@ class HSDPState:
         """A new forward cannot trust the bytes, since a write through `.data` leaves no trace."""
         self._is_pinned = False
         """A graph that we cannot watch holds the unsharded parameters, so their bytes must stay."""
+        self._is_held = False
+        """It was unsharded by hand, and stays so if all units of its root were, as in a pipeline's stage."""
         self._times_freed = 0
         """Counts those too that only a prefetch held off."""
         self._running = 0
@@ -179,9 +171,11 @@ class HSDPState:
             return UnshardHandle(self)
         self._refresh()
         place = f"the all-gather of {self}"
-        if not self._gather_within_pass() and not self._scope.agreement.meet(place, self._is_fresh(), min):
+        by_hand = not self._gather_within_pass()
+        if by_hand and not self._scope.agreement.meet(place, self._is_fresh(), min):
             self._start_gather()
         self._to_unsharded()
+        self._is_held |= by_hand and not self._running
         return None
 
     def prefetch(self) -> None:
@@ -198,7 +192,7 @@ class HSDPState:
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
         """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
-        self._set_reduce(sync=bool(requires_grad_sync), all_reduce=bool(requires_grad_sync))
+        self._settings.change_reduce(sync=bool(requires_grad_sync), all_reduce=bool(requires_grad_sync))
 
     def set_grad_ready(self, param: torch.Tensor) -> None:
         """Take the gradient of `param`, given as its sharded or its unsharded form, for `reduce_grads`."""
@@ -275,6 +269,8 @@ class HSDPState:
         self._running -= 1
         if self._running:
             return
+        if self._is_held:
+            return self._awaiting_backward.add(call)
         self._members_run[module] = call
         if is_inner and len(self._members_run) < len(self._modules):
             return self._to_sharded(keep_attribute=True)
@@ -303,7 +299,7 @@ class HSDPState:
             self._awaiting_backward.update(calls)
         elif calls:
             self._reshard_after_forward(training, keep=False)
-        if self._has_bytes:
+        if self._has_bytes and not self._is_held:
             # Trust kept bytes only if asked to keep them, and no step is due.
             is_kept = self._settings.reshard_after_forward is False
             self._is_for_backward_only = not is_kept or any(p.sharded.grad is not None for p in self._params)
@@ -324,9 +320,13 @@ class HSDPState:
     def _pin(self) -> None:
         self._is_pinned = True
 
+    @property
+    def _stays_held(self) -> bool:
+        return self._is_held and not (self._settings.reshard_after_backward or self._settings.reduce.sync)
+
     def _post_backward(self, keep: bool = False) -> None:
         self._gradients.end_backward()
-        if self._running or self._members_run:
+        if self._running or self._members_run or self._stays_held:
             return
         reshards = self._settings.reshard_after_backward
         if not keep:
@@ -358,9 +358,8 @@ class HSDPState:
 
     def _is_fresh(self) -> bool:
         """Whether a forward may use the bytes that are here."""
-        return (
-            self._has_bytes and not self._is_for_backward_only and self._gathered_versions == self._versions()
-        )
+        trusts = not self._is_for_backward_only or (self._settings.is_pipelined and self._awaiting_backward)
+        return bool(self._has_bytes and trusts) and self._gathered_versions == self._versions()
 
     def _versions(self) -> list[int]:
         return self._group.versions()
@@ -411,7 +410,7 @@ class HSDPState:
             profiled("all_gather", self._name),
             outside_autograd(),
         ):
-            self._group.all_gather.start(piece)
+            self._group.all_gather.start(piece, self._settings.all_gather)
         if piece is None:
             versions = self._versions()
             self._is_pinned &= self._gathered_versions == versions
@@ -435,7 +434,7 @@ class HSDPState:
             ):
                 self._group.all_gather.wait()
                 if unpack:
-                    self._group.all_gather.unpack()
+                    self._group.unpack()
             if self._state not in _IN_MODULES:
                 self._state = ShardedState.GATHERED
 
@@ -453,7 +452,7 @@ class HSDPState:
         if self._state is not target and self._state in _IN_MODULES:
             for param in self._params:
                 param.to_sharded(keep_attribute)
-            self._state = target
+            self._state, self._is_held = target, False
 
     def _register_shards_if_idle(self) -> None:
         if self.is_unsharded and not self._running and compat.backward_id() == -1:
@@ -486,43 +485,23 @@ class HSDPState:
 
     # The gradients.
 
-    def _set_reduce(self, **changes: float) -> None:
-        self._settings.reduce = replace(self._settings.reduce, **changes)  # type: ignore[arg-type]
-
     def _reduce_settings(self) -> ReduceSettings:
         self._group.follow_requires_grad() if self._is_checked else self._refresh()
         if self._settings.reduce.trainable != self._group.trainable:
-            self._set_reduce(trainable=self._group.trainable)
+            self._settings.change_reduce(trainable=self._group.trainable)
         return self._settings.reduce
 
     def _reduce_facts(self, settings: ReduceSettings) -> str:
         return f"{settings}, unfinished sums of {self._gradients.unfinished_layouts()}"
 
-    def _gather_facts(self) -> str:
-        return f"{self._id} {self._group.dtypes}"
-
-    def _require_same_dtypes(self) -> None:
-        self._scope.agreement.require_same(str(self), [f"{p.name} as {p.local.dtype}" for p in self._params])
-
     def _require_same_reduction(self, settings: ReduceSettings) -> None:
-        lines = [
-            *(f"{p.name} {'trainable' if p.requires_grad else 'frozen'}" for p in self._params),
-            f"set_requires_gradient_sync({settings.sync})",
-            f"set_requires_all_reduce({settings.all_reduce})",
-            f"set_gradient_divide_factor({settings.divisor})",
-            f"set_reduce_scatter_unused_params({settings.zeros_for_unused})",
-            f"set_reduce_scatter_max_input_buffers({settings.depth})",
-            self._reduce_facts(settings),
-        ]
+        flags = [f"{p.name} {'trainable' if p.requires_grad else 'frozen'}" for p in self._params]
+        lines = [*flags, *settings.as_setters(), self._reduce_facts(settings)]
         self._scope.agreement.require_same(f"how to reduce the gradients of {self}", lines, RuntimeError)
 
     @property
     def _held_grads(self) -> int:
         return self._gradients.held
-
-    @property
-    def _used_grads(self) -> int:
-        return self._gradients.used
 
     def _can_reduce(self, settings: ReduceSettings) -> bool:
         return self._gradients.can_reduce(settings)
@@ -534,6 +513,10 @@ class HSDPState:
         if has_arrived := self._gradients.collect(index):
             self._registry.holding_grads[self._id] = self
         return has_arrived
+
+    def _collect_grads(self) -> None:
+        for index in range(len(self._group.specs)):
+            self._collect_grad(index)
 
     def _count_all_as_used(self) -> None:
         self._gradients.held |= self._group.trainable

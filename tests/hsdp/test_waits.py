@@ -3,6 +3,7 @@
 import torch
 
 from hyper_parallel import CPUOffloadPolicy, get_platform
+from tests.hsdp.comms import CountingComm
 from tests.hsdp.reference import Net, batch, mesh_of, pair, sgd, shard_blocks
 from tests.platform.dropped_waits import assert_every_wait_is_needed
 from tests.ranks import run_ranks
@@ -15,6 +16,7 @@ def _train(shape, dtype=torch.float32, offload=False, on_side_streams=False):
     optimizer, side = sgd(model), platform.new_stream()
     if on_side_streams:
         model.blocks[1].set_all_reduce_hook(lambda flat: flat.mul_(2), stream=side)
+        model.blocks[0].set_custom_all_gather(CountingComm(returns_work=True))
     for step in range(2):
         model(batch(step, dtype=dtype)).sum().backward()
         if offload:

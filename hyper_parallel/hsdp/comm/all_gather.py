@@ -1,4 +1,4 @@
-"""Filling and freeing all parameter buffers of a unit. A gather is one launch."""
+"""Filling and freeing all parameter buffers of a unit. A gather is one launch for each mesh."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.context import CommContext
+from hyper_parallel.hsdp.comm.custom import CustomComm
+from hyper_parallel.hsdp.comm.extension import ExtendedBuffer
 from hyper_parallel.hsdp.comm.param_buffer import Pairs, ParamBuffer
 from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers
 from hyper_parallel.hsdp.comm.tensors import ParamTensors
@@ -35,6 +37,8 @@ class AllGather:
     ) -> None:
         plans = plan_gathers(specs, context.platform.capabilities)
         self.buffers = [ParamBuffer(plan, params, context) for plan in plans]
+        self.extended: dict[int, ExtendedBuffer] = {}
+        """By the index of their parameters, which no plan has."""
         for buffer in self.buffers:
             context.unit_of_storage[buffer.address] = unit
             weakref.finalize(buffer, context.unit_of_storage.pop, buffer.address)
@@ -42,7 +46,7 @@ class AllGather:
         self._from_host = any(param.device.offloaded for param in params)
         self._in_flight: list[Handle | Event] = []
 
-    def start(self, piece: Piece | None = None) -> None:
+    def start(self, piece: Piece | None, custom: CustomComm | None) -> None:
         """From the shards, except for what `piece` and those of the neighbours hold."""
         context, piece = self._context, piece or _NO_PIECE
         copies: dict[torch.dtype, Pairs] = defaultdict(Pairs)
@@ -53,10 +57,12 @@ class AllGather:
                 buffer.flat.view(piece.ranks, -1)[buffer.rank % piece.ranks].copy_(piece.parts[buffer])
             else:
                 buffer.prepare_gather(copies[buffer.plan.dtype], gathers[buffer.group])
-        if not self.buffers:
+        for extended in self.extended.values():
+            extended.prepare_gather(gathers[extended.group])
+        if not self.buffers and not self.extended:
             return
         context.is_reading_host_memory |= self._from_host
-        collectives = context.platform.collectives
+        collectives = custom or context.platform.collectives
         # The buffers are the all-gather stream's until `wait`.
         with context.lend_to(context.all_gather_stream):
             for pairs in copies.values():
@@ -79,20 +85,29 @@ class AllGather:
     def unpack(self) -> None:
         for buffer in self.buffers:
             buffer.unpack()
+        for extended in self.extended.values():
+            extended.unpack()
 
     def free(self) -> None:
         for buffer in self.buffers:
             buffer.free()
+        for extended in self.extended.values():
+            extended.free()
 
     def cut_piece(self, ranks: int) -> Piece:
-        sharded = [(b, b.rank % ranks) for b in self.buffers if b.group is not None and b.plan.numel]
+        """What is on a mesh that `ranks` does not divide is left out, as is what an extension gathers."""
+        sharded = [
+            (b, b.rank % ranks) for b in self.buffers if b.plan.world_size % ranks == 0 and b.plan.numel
+        ]
         return Piece(ranks, {buffer: buffer.flat.view(ranks, -1)[own].clone() for buffer, own in sharded})
 
     def index_of(self, tensor: torch.Tensor) -> int | None:
         """The unsharded parameter that `tensor` is a view of, if any."""
         address = compat.storage_address(tensor)
         views = (b.index_of(compat.local_tensor(tensor)) for b in self.buffers if b.address == address)
-        return next(views, None)
+        return next(
+            views, next((at for at, each in self.extended.items() if address in each.addresses), None)
+        )
 
     def _copy_in(self, pairs: Pairs) -> None:
         if self._from_host:

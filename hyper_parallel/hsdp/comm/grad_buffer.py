@@ -15,7 +15,7 @@ from hyper_parallel.hsdp.comm.context import CommContext
 from hyper_parallel.hsdp.comm.pack_plan import pack_for_reduce_scatter
 from hyper_parallel.hsdp.comm.plan import GradBucket, GradPlan, Scatter
 from hyper_parallel.hsdp.comm.pool import Flat
-from hyper_parallel.hsdp.comm.reducer import PendingScatter, Reducer
+from hyper_parallel.hsdp.comm.reducer import PendingScatter, Reducer, ReduceSettings
 from hyper_parallel.hsdp.comm.tensors import ParamTensors
 
 
@@ -46,13 +46,11 @@ class GradBuffer:
         self.sum: ShardSum | None = None
 
     def reduce_scatter(
-        self, bucket: GradBucket, held: int, reducer: Reducer, unit: str, finishing: bool, depth: int
+        self, bucket: GradBucket, held: int, reducer: Reducer, unit: str, settings: ReduceSettings
     ) -> None:
-        """A gradient that this rank lacks counts as zeros. Those in `held` count as used.
-
-        `finishing`: the sum ends in this backward. `depth`: for how many stages it may be in flight.
-        """
+        """A gradient that this rank lacks counts as zeros. Those in `held` count as used."""
         plan, pool, group = self.plan, self._context.pool, self._sharding.shard_group
+        finishing, depth = settings.all_reduce, settings.depth
         if self.sum is None:
             is_kept = not finishing or (plan.dtype == plan.master_dtype and become_grads(self._members))
             flat = pool.flat(plan.numel, plan.dtype, borrowed=not is_kept)
@@ -69,7 +67,7 @@ class GradBuffer:
                 outputs.append(output)
                 inputs.append(self._rows(scatter))
         if group is not None and outputs:
-            handle = reducer.reduce_scatter(outputs, [rows.tensor for rows in inputs], group)
+            handle = reducer.reduce_scatter(outputs, [rows.tensor for rows in inputs], group, settings)
 
         def finish() -> None:
             if earlier:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -15,21 +15,8 @@ from hyper_parallel.hsdp.comm.all_reduce import AllReduce, AllReduceHook, NewGra
 from hyper_parallel.hsdp.comm.context import CommContext
 from hyper_parallel.hsdp.comm.grad_buffer import GradBuffer
 from hyper_parallel.hsdp.comm.plan import GradBucket, GradPlan, ParamSpec, plan_grads
-from hyper_parallel.hsdp.comm.reducer import Reducer
+from hyper_parallel.hsdp.comm.reducer import Reducer, ReduceSettings
 from hyper_parallel.hsdp.comm.tensors import ParamTensors
-
-
-@dataclass(frozen=True)
-class ReduceSettings:
-    """Ranks must agree on these. A backward keeps to those that it began with."""
-
-    divisor: float
-    sync: bool = True
-    all_reduce: bool = True
-    zeros_for_unused: bool = False
-    depth: int = 1
-    trainable: int = 0
-    """A bit for each parameter, as in every mask here."""
 
 
 class Gradients:
@@ -119,7 +106,8 @@ class Gradients:
             total, buffer.sum = buffer.sum, None
             assert total is not None
             self.used |= total.used
-            all_reduce = AllReduce(total, settings.divisor, hook, reducer, self._new_grads)
+            divisor = settings.divisor or total.params[0].sharding.data_ranks
+            all_reduce = AllReduce(total, divisor, hook, reducer, self._new_grads)
             reducer.add_sum(unit, all_reduce.stages(settings.depth))
         if settings.all_reduce:
             self._unfinished.clear()
@@ -160,7 +148,7 @@ class Gradients:
     def _reduce_scatter(
         self, buffer: GradBuffer, bucket: GradBucket, settings: ReduceSettings, reducer: Reducer, unit: str
     ) -> None:
-        buffer.reduce_scatter(bucket, self.held, reducer, unit, settings.all_reduce, settings.depth)
+        buffer.reduce_scatter(bucket, self.held, reducer, unit, settings)
         self.held &= ~bucket.mask
         self._unfinished[buffer] = None
 

@@ -29,6 +29,10 @@ class ParamSpec:
     master_dtype: torch.dtype
     compute_dtype: torch.dtype
     reduce_dtype: torch.dtype
+    mesh: int = 0
+    """Which of its unit's meshes it is on."""
+    is_extended: bool = False
+    """It is gathered through its own all-gather extension, and so has no place in a buffer."""
 
     @staticmethod
     def under(policy: MixedPrecisionPolicy, pack: ReduceScatterPlan, dtype: torch.dtype) -> ParamSpec:
@@ -94,16 +98,16 @@ class GradPlan:
 
 @lru_cache(maxsize=1024)
 def plan_gathers(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tuple[GatherPlan, ...]:
-    """For each dtype and number of ranks, a buffer of the large parameters and one of the packed ones."""
+    """For each dtype and set of ranks, a buffer of the large parameters and one of the packed ones."""
     groups = defaultdict(list)
     for index, spec in enumerate(specs):
         world_size = spec.pack.world_size
         is_small = spec.row * world_size * spec.compute_dtype.itemsize < capabilities.pack_below_bytes
-        groups[
-            spec.compute_dtype, world_size, _needs_unpacking(spec) or (is_small and world_size > 1)
-        ].append(index)
+        packed = _needs_unpacking(spec) or (is_small and world_size > 1)
+        if not spec.is_extended:
+            groups[spec.compute_dtype, world_size, packed, spec.mesh].append(index)
     plans = []
-    for (dtype, world_size, packed), members in groups.items():
+    for (dtype, world_size, packed, _), members in groups.items():
         alignment = max(1, capabilities.alignment_bytes // dtype.itemsize)
         sizes = [_round_up(specs[index].row * world_size, alignment) for index in members]
         packed = packed and (len(members) > 1 or _needs_unpacking(specs[members[0]]))
@@ -129,9 +133,9 @@ def plan_grads(
     groups = defaultdict(list)
     for index, spec in reversed(list(enumerate(specs))):
         if mask >> index & 1:
-            groups[spec.reduce_dtype, spec.master_dtype, spec.pack.world_size].append(index)
+            groups[spec.reduce_dtype, spec.master_dtype, spec.pack.world_size, spec.mesh].append(index)
     plans = []
-    for (dtype, master_dtype, world_size), members in groups.items():
+    for (dtype, master_dtype, world_size, _), members in groups.items():
         sizes = {index: specs[index].row * world_size * dtype.itemsize for index in members}
         buckets, start = [], 0
         for run in _fill_buckets(sizes, bucket_bytes):

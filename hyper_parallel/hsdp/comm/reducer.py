@@ -8,8 +8,11 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.agreement import Agreement
+from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.hsdp.comm.context import CommContext, profiled
+from hyper_parallel.hsdp.comm.custom import CustomComm
 from hyper_parallel.hsdp.comm.plan import SUMMED_ON_THE_WIRE
 from hyper_parallel.platform import Event, Handle
 
@@ -18,6 +21,34 @@ Stages = Generator[None, None, None]
 
 SLACK_BYTES = 256 * 2**20
 """How much memory reductions may hold on to, before the caller's stream waits early to get it back."""
+
+
+@dataclass(frozen=True)
+class ReduceSettings:
+    """Ranks must agree on these. A backward keeps to those that it began with."""
+
+    divisor: float | None = None
+    """None: the number of ranks in each parameter's mesh."""
+    sync: bool = True
+    all_reduce: bool = True
+    zeros_for_unused: bool = False
+    depth: int = 1
+    """For how many stages a reduce-scatter may be in flight."""
+    custom: CustomComm | None = None
+    separate_group: bool = False
+    trainable: int = 0
+    """A bit for each parameter, as in every mask here."""
+
+    def as_setters(self) -> list[str]:
+        return [
+            f"set_requires_gradient_sync({self.sync})",
+            f"set_requires_all_reduce({self.all_reduce})",
+            f"set_gradient_divide_factor({self.divisor})",
+            f"set_reduce_scatter_unused_params({self.zeros_for_unused})",
+            f"set_reduce_scatter_max_input_buffers({self.depth})",
+            f"set_custom_reduce_scatter({self.custom})",
+            f"set_separate_reduce_scatter_group({self.separate_group})",
+        ]
 
 
 @dataclass(eq=False)
@@ -101,13 +132,18 @@ class Reducer:
             self._lent_bytes -= nbytes
 
     def reduce_scatter(
-        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
+        self,
+        outputs: list[torch.Tensor],
+        inputs: list[torch.Tensor],
+        group: dist.ProcessGroup,
+        settings: ReduceSettings,
     ) -> Handle:
         context, collectives = self.context, self.context.platform.collectives
-        if outputs[0].dtype in SUMMED_ON_THE_WIRE:
+        group = separate_group(group) if settings.separate_group else group
+        if settings.custom or outputs[0].dtype in SUMMED_ON_THE_WIRE:
             # The buffers are that stream's until the caller's waits for the handle.
             with context.lend_to(context.reduce_scatter_stream):
-                return collectives.reduce_scatter_coalesced(outputs, inputs, group)
+                return (settings.custom or collectives).reduce_scatter_coalesced(outputs, inputs, group)
         (output,), (rows,) = outputs, inputs
         parts, splits = torch.empty_like(rows), [output.numel()] * group.size()
         with context.lend_to(context.reduce_scatter_stream):
@@ -143,6 +179,20 @@ class Reducer:
         with self._agreement.in_step(f"the all-reduce of {unit}"), profiled("all_reduce", unit):
             if next(stages, "done") == "done":
                 self._sums.remove((unit, stages))
+
+
+def separate_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A second group of the same ranks, whose collectives do not queue behind those of `group`."""
+
+    def make() -> dist.ProcessGroup:
+        ranks, timeout = dist.get_process_group_ranks(group), compat.group_timeout(group)
+        if ranks != sorted(ranks):
+            raise ValueError(
+                f"A separate reduce-scatter group needs shards in the order of ranks, not {ranks}."
+            )
+        return dist.new_group(ranks, timeout, dist.get_backend(group), use_local_synchronization=True)
+
+    return owned_by(group, separate_group, make)
 
 
 def _summing(handle: Handle, parts: torch.Tensor, output: torch.Tensor) -> Handle:

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.pack_plan import ReduceScatterPlan, build_rs_plan, shard_in_row
+from hyper_parallel.hsdp.comm.pack_plan import ReduceScatterPlan, shard_in_row
 from hyper_parallel.platform import Platform
 
 
@@ -31,6 +31,10 @@ class Sharding:
     """None if the parameter is whole on every rank."""
     replica_groups: tuple[dist.ProcessGroup, ...] = field(compare=False)
     data_ranks: int
+    data_mesh: DeviceMesh = field(compare=False)
+    """The ranks that its gradient is reduced over."""
+    data_axes: tuple[int, ...]
+    """With `dp_mesh_dims`, the axes of `tensor_mesh` that are data-parallel."""
 
     @cached_property
     def in_row(self) -> tuple[torch.Size, tuple[int, ...]]:
@@ -38,40 +42,19 @@ class Sharding:
         shard = shard_in_row(torch.empty(self.pack.packed_shape[1], device="meta"), self.pack, self.rank)
         return shard.shape, shard.stride()
 
-    @staticmethod
-    def of(param: torch.Tensor, mesh: DeviceMesh, dim: int | None) -> Sharding:
-        """Cut `param` along `dim` over the mesh's last axis, or replicate it if `dim` is None."""
-        tensor_mesh = param.device_mesh if isinstance(param, DTensor) else None
-        tensor_placements = tuple(param.placements) if isinstance(param, DTensor) else ()
-        block = compat.local_tensor(param).shape
-        placement: Placement = Replicate()
-        pack, rank = build_rs_plan(block, 1), 0
-        if dim is not None:
-            dim = build_rs_plan(block, 1, dim).shard_dim
-            splits = 1
-            for axis, split in enumerate(tensor_placements):
-                if tensor_mesh and isinstance(split, Shard | compat.StridedShard) and split.dim == dim:
-                    splits *= tensor_mesh.size(axis)
-            placement = compat.StridedShard(dim, split_factor=splits) if splits > 1 else Shard(dim)
-            pack = build_rs_plan(block, mesh.size(mesh.ndim - 1), dim, strided=splits > 1 and dim == 0)
-            rank = mesh.get_local_rank(mesh.ndim - 1)
-        placements = (*[Replicate()] * (mesh.ndim - 1), placement, *tensor_placements)
-        whole_mesh = compat.concatenate_meshes([mesh, tensor_mesh]) if tensor_mesh else mesh
-        groups = mesh.get_all_groups()[::-1]
-        shard_group = groups.pop(0) if pack.world_size > 1 else None
-        replicas = tuple(group for group in groups if group.size() > 1)
-        return Sharding(
-            whole_mesh,
-            placements,
-            param.shape,
-            pack,
-            rank,
-            tensor_mesh,
-            tensor_placements,
-            shard_group,
-            replicas,
-            mesh.size(),
-        )
+    def block_of(self, grad: DTensor) -> torch.Tensor:
+        """This rank's term in the gradient of its block. The sum over data-parallel axes is left to us."""
+        wanted = list(self.tensor_placements)
+        for axis in self.data_axes:
+            wanted[axis] = grad.placements[axis]
+            if wanted[axis] not in (Partial(), Replicate()):
+                raise RuntimeError(
+                    f"A gradient of shape {tuple(self.shape)} is placed as {grad.placements}, but must be "
+                    "Partial() or Replicate() on the axes of dp_mesh_dims. Shard the inputs by batch there."
+                )
+        if grad.placements != tuple(wanted):
+            grad = grad.redistribute(placements=wanted)
+        return compat.local_tensor(grad)
 
 
 @dataclass(frozen=True)
@@ -105,11 +88,13 @@ class ParamTensors:
 
     def equalise_replicas(self, platform: Platform) -> None:
         """Give every copy of the shard the first one's values, whatever seed each rank had."""
-        if self.sharding.replica_groups and self.local.numel():
-            values = self.local.data.to(platform.device).contiguous()
+        for part in compat.plain_tensors(self.local) if self.sharding.replica_groups else ():
+            if not part.numel():
+                continue
+            values = part.data.to(platform.device).contiguous()
             for group in self.sharding.replica_groups:
                 platform.collectives.broadcast(values.view(-1), 0, group).wait()
-            self.local.data.copy_(values)
+            part.data.copy_(values)
 
     def take_grad(self, reduce_dtype: torch.dtype) -> bool:
         """Move the gradient that autograd left on the unsharded parameter here. False if there is none."""
@@ -122,9 +107,7 @@ class ParamTensors:
         if grad.requires_grad:
             grad = grad.detach()
         if isinstance(grad, DTensor):
-            if grad.placements != self.sharding.tensor_placements:
-                grad = grad.redistribute(placements=self.sharding.tensor_placements)
-            grad = compat.local_tensor(grad)
+            grad = self.sharding.block_of(grad)
         if grad.is_sparse:
             grad = grad.to_dense()
         self.grad = grad if self.grad is None else self.grad.to(reduce_dtype).add_(grad)

@@ -22,7 +22,7 @@ from hyper_parallel.hsdp.unit_pass import UnitPass
 class Backward:
     """One call of autograd, with those that it makes itself, as the units of one scope see it."""
 
-    def __init__(self, root: HSDPState) -> None:
+    def __init__(self, root: HSDPState, purpose: str) -> None:
         self._scope, self._registry = root._root_scope, root._registry
         self._open: dict[int, HSDPState] = {}
         self._prefetched: set[HSDPState] = set()
@@ -39,18 +39,29 @@ class Backward:
                 if forward is not None:
                     # The forward may go on to read the gradients, so they cannot wait for its end.
                     forward.interrupt()
-                purpose = f"backward {compat.backward_fills_grads()} {torch.is_grad_enabled()}"
                 self._pass = UnitPass(root, purpose, is_backward=True, training=False)
             except BaseException:
                 self._discard_grads()
                 raise
         self._scope.backward, self._owed = self, before_any_meeting()
         self._owed.append(self.recover)
-        compat.call_when_backward_ends(_Ending(self))
 
     @staticmethod
     def of(root: HSDPState) -> Backward:
-        return root._root_scope.backward or Backward(root)
+        if (backward := root._root_scope.backward) is None:
+            backward = Backward(root, f"backward {compat.backward_fills_grads()} {torch.is_grad_enabled()}")
+            compat.call_when_backward_ends(_Ending(backward))
+        return backward
+
+    @staticmethod
+    def is_spared(root: HSDPState) -> bool:
+        """Whether this `autograd.grad` has nothing to gather, free or reduce, and so needs no other rank.
+
+        A zero-bubble schedule makes one such call for each layer.
+        """
+        if not root._is_held or compat.backward_fills_grads() or torch.is_grad_enabled():
+            return False
+        return all(state._stays_held for state in (root, *root._inner))
 
     def current_call(self) -> ForwardCall | None:
         """The call whose backward is running."""
@@ -97,6 +108,9 @@ class Backward:
             # Ranks may fill a bucket at different points, and must not then wait in two scopes.
             is_alone = sum(scope.backward is not None for scope in self._registry.scopes.values()) == 1
             self._pass.bucket_filled(state, bucket, may_negotiate=is_alone)
+
+    def reduce_later(self, state: HSDPState) -> None:
+        self._pass.grad_arrived(state)
 
     def recover(self) -> None:
         """Outside autograd, a backward that is still under way has raised."""
@@ -195,6 +209,23 @@ class _Ending:
 def grad_arrived(state: HSDPState, index: int) -> None:
     if state._collect_grad(index):
         Backward.of(state._last_root() or state).grad_arrived(state, index)
+
+
+def finish_backward(root: HSDPState) -> None:
+    """Reshard and reduce as the end of a backward does, outside autograd. A pipeline's step ends so."""
+    recover(root)
+    if root._root_scope.open_pass is not None:
+        raise RuntimeError(f"post_backward was called on {root} within a forward or backward. Call it after.")
+    units = (root, *root._inner)
+    for state in units:
+        state._settings.is_pipelined = True
+        state._collect_grads()
+        state._post_backward()
+    backward = Backward(root, "finish")
+    for state in units:
+        if state._gradients.is_holding:
+            backward.reduce_later(state)
+    backward.end()
 
 
 def recover(root: HSDPState) -> None:

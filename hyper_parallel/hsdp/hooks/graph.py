@@ -67,7 +67,7 @@ class GraphWatch:
         also = None if owner is call.state else owner
         task = compat.backward_id()
         is_ready = call.is_running or (call.served_in == task and call.state.is_unsharded)
-        if task != -1 and (also or not is_ready):
+        if task != -1 and (also or not (is_ready or Backward.is_spared(call.root))):
             Backward.of(call.root).enter(call, needs_weights, also)
 
     # These two run for every saved tensor, so their usual paths are short.

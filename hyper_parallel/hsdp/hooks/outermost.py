@@ -19,6 +19,7 @@ class Forward:
         self.stack: list[ForwardCall] = []
         self.current_pass: UnitPass | None = None
         self._training = torch.is_grad_enabled()
+        self._keeps_held = self._training and root._is_held and all(each._is_held for each in root._inner)
         self._passes = 0
         self._is_expected = not self._may_run_alone
         """The other ranks are on their way to an opening meeting."""
@@ -42,6 +43,7 @@ class Forward:
         return self.current_pass is not None and self.current_pass.is_prefetched(state)
 
     def unshard(self, state: HSDPState) -> None:
+        state._is_held &= self._keeps_held
         if not self._passes and self._can_run_alone(state):
             return
         current, explicit = self._open_pass(), state._settings.forward_prefetch
@@ -100,17 +102,12 @@ class Forward:
         if self._training or not state._can_run_alone():
             return False
         # Ranks may run different units, so all must know beforehand whether any will need the others.
-        latest = next((each for each in state._schedules if each.purpose.endswith(self._purpose)), None)
-        units = state._registry.alive(latest.layouts) if latest and state is self.root else []
-        return all(unit._can_run_alone() for unit in units)
-
-    @property
-    def _purpose(self) -> str:
-        return f"forward {self._training} {self._passes}"
+        return state is not self.root or all(unit._can_run_alone() for unit in _evaluated_within(state) or ())
 
     def _open_pass(self) -> UnitPass:
         if self.current_pass is None:
-            purpose, self._passes, self._is_expected = self._purpose, self._passes + 1, False
+            purpose = _purpose(self._training, self._passes)
+            self._passes, self._is_expected = self._passes + 1, False
             self.current_pass = UnitPass(self.root, purpose, is_backward=False, training=self._training)
         return self.current_pass
 
@@ -120,3 +117,24 @@ class Forward:
         self._ran |= self.current_pass.launcher.passed_by
         self.current_pass = None
         return flag
+
+
+class NeedsOtherRanks:
+    """True unless each of `roots` could evaluate right now without them, on weights that are kept."""
+
+    def __init__(self, roots: list[HSDPState]) -> None:
+        self._roots = roots
+
+    def __bool__(self) -> bool:
+        units = (unit for root in self._roots for unit in (root, *(_evaluated_within(root) or root._inner)))
+        return not all(unit._can_run_alone() for unit in units)
+
+
+def _purpose(training: bool, passes: int) -> str:
+    return f"forward {training} {passes}"
+
+
+def _evaluated_within(root: HSDPState) -> list[HSDPState] | None:
+    """The units that any rank has lately run in an evaluation of `root`. None before the first."""
+    latest = next((each for each in root._schedules if each.purpose.endswith(_purpose(False, 0))), None)
+    return root._registry.alive(latest.layouts) if latest else None

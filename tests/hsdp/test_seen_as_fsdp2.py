@@ -1,0 +1,135 @@
+"""What other libraries look for in a unit of FSDP2, they find in ours."""
+
+import pytest
+import torch
+import torch.distributed.fsdp as fsdp2
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel import fully_shard
+from tests.hsdp.reference import (
+    Net,
+    assert_same_grads,
+    backward_both,
+    batch,
+    is_gathered,
+    mesh_of,
+    pair,
+    shard_blocks,
+)
+from tests.ranks import run_ranks
+
+
+def _found_by_torchs_class():
+    model, reference = pair()
+    shard_blocks(model, mesh_of((2,)))
+    units = [module for module in model.modules() if isinstance(module, fsdp2.FSDPModule)]
+    assert units == [model, *model.blocks] and type(model).__name__ == "Net"
+    assert isinstance(model.unshard(async_op=True), fsdp2.UnshardHandle)
+    for unit in units:
+        unit.set_gradient_divide_factor(1.0)
+    backward_both(model, reference)
+    for param in reference.parameters():
+        param.grad *= 2
+    assert_same_grads(model, reference)
+
+
+def test_units_are_found_by_torchs_class():
+    run_ranks(2, _found_by_torchs_class)
+
+
+def _wrapping_twice():
+    mesh = mesh_of((2,))
+    with pytest.raises(RuntimeError, match="already managed by `fully_shard`"):
+        replicate(fully_shard(Net(), mesh=mesh))
+    with pytest.raises(AssertionError, match="already been applied"):
+        fsdp2.fully_shard(fully_shard(Net(), mesh=mesh), mesh=mesh)
+    with pytest.raises(ValueError, match="already a unit"):
+        fully_shard(fsdp2.fully_shard(Net(), mesh=mesh), mesh=mesh)
+    model = Net()
+    fsdp2.fully_shard(model.blocks[1], mesh=mesh)
+    with pytest.raises(ValueError, match="torch's fully_shard already reduces .* Net.blocks.1"):
+        fully_shard(model, mesh=mesh)
+    model = Net()
+    fully_shard(model.blocks[1], mesh=mesh)
+    with pytest.raises(NotImplementedError, match="take fully_shard .* from hyper_parallel"):
+        fsdp2.fully_shard(model, mesh=mesh)(batch())
+
+
+def test_nothing_is_wrapped_twice_or_by_both_libraries():
+    run_ranks(2, _wrapping_twice)
+
+
+def _private_state():
+    model, reference = pair()
+    state = fsdp2.fully_shard.state(shard_blocks(model, mesh_of((2,))))
+    assert state is model._get_fsdp_state()
+    (group,) = state._fsdp_param_groups
+    for finish in (state._root_post_backward_final_callback, group.post_backward):
+        model.set_requires_gradient_sync(False)
+        backward_both(model, reference)
+        model.set_requires_gradient_sync(True)
+        finish()
+        assert_same_grads(model, reference)
+    for use in (
+        lambda: getattr(state, "_is_root", None),
+        lambda: state._lazy_init(),
+        lambda: group.fsdp_params,
+        lambda: setattr(state._state_ctx, "is_last_backward", False),
+        lambda: model._set_unshard_async_op(True),
+    ):
+        with pytest.raises(NotImplementedError, match="private to torch's FSDP2"):
+            use()
+
+
+def test_torchs_private_state_is_served_or_raises():
+    run_ranks(2, _private_state)
+
+
+def _managed_flag():
+    net = pair()[0]
+    model = nn.Sequential(net)
+    for module in (*net.blocks, model):
+        fully_shard(module, mesh=mesh_of((2,)), reshard_after_forward=False)
+
+    def flags():
+        return [bool(module._is_fsdp_managed_module) for module in (model, net)]
+
+    assert flags() == [True, True]
+    model.unshard()
+    assert flags() == [True, True]
+    with torch.no_grad():
+        model(batch())
+    assert flags() == [False, False]
+    net.blocks[1].reshard()
+    assert flags() == [True, True]
+
+
+def test_a_model_counts_as_managed_unless_it_can_run_alone():
+    run_ranks(2, _managed_flag)
+
+
+def _unsharded_by_hand():
+    model, reference = pair()
+    shard_blocks(model, mesh_of((2,)))
+    for unit in (model, *model.blocks):
+        unit.unshard()
+    loss = model(batch()).sum()
+    grads = torch.autograd.grad(loss, list(model.parameters()))
+    torch.testing.assert_close(grads, torch.autograd.grad(reference(batch()).sum(), reference.parameters()))
+    assert all(isinstance(param, DTensor) for param in model.parameters())
+
+    for units, mode in (
+        ([model, model.blocks[0]], torch.enable_grad),
+        ([model, *model.blocks], torch.no_grad),
+    ):
+        for unit in units:
+            unit.unshard()
+        with mode():
+            model(batch())
+        assert not is_gathered(model.blocks[0]) and all(isinstance(p, DTensor) for p in model.parameters())
+
+
+def test_a_model_that_is_wholly_unsharded_by_hand_stays_so_until_its_backward():
+    run_ranks(2, _unsharded_by_hand)
