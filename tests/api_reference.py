@@ -7,15 +7,15 @@ from pathlib import Path
 
 import hyper_parallel
 import hyper_parallel_sim
-from hyper_parallel import hsdp, optim, platform
+from hyper_parallel import hsdp, integrations, optim, platform
 from hyper_parallel.platform import contract
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 _INTRODUCTION = """# API reference
 
 These names, and no others, are public. The page is generated from the source. The guides explain them:
-[HSDP](hsdp.md), [Muon](muon.md) and [platforms](platforms.md). Commands and YAML keys are in
-[training.md](training.md) and [scaling.md](scaling.md).
+[HSDP](hsdp.md), [Muon](muon.md), [the Trainer](trainer.md) and [platforms](platforms.md). Commands and YAML
+keys are in [training.md](training.md) and [scaling.md](scaling.md).
 """
 
 
@@ -25,6 +25,7 @@ def render():
         ("Sharded modules", hyper_parallel, {"FSDPModule"}),
         ("`hyper_parallel.hsdp`", hsdp, set(hsdp.__all__) - set(hyper_parallel.__all__)),
         ("`hyper_parallel.optim`", optim, optim.__all__),
+        ("`hyper_parallel.integrations`", integrations, integrations.__all__),
         ("`hyper_parallel.platform`", platform, set(platform.__all__) - set(hyper_parallel.__all__)),
         ("`hyper_parallel.platform.contract`", contract, contract.__all__),
         ("`hyper_parallel_sim`", hyper_parallel_sim, ["StreamRace"]),

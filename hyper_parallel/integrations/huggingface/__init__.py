@@ -1,0 +1,1 @@
+"""transformers' `Trainer`. Start reading at `api.py`, and then `trainer.py`."""

@@ -1,0 +1,91 @@
+"""Making units of a model that every rank has loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel.distributed.agreement import Agreement
+from hyper_parallel.hsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from hyper_parallel.platform import Platform
+
+
+def check_model(model: nn.Module) -> None:
+    """Raise if the model could not be sharded, trained or saved."""
+    name = type(model).__name__
+    if getattr(model, "is_quantized", False):
+        raise ValueError(f"This {name} is quantized, and cannot be sharded. Remove quantization_config.")
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise ValueError(f"This {name} is spread over several devices. Load it with device_map=None.")
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise ValueError("peft's prompt learning cannot be saved from a sharded model. Use LoRA.")
+    for key, param in model.named_parameters():
+        if param.is_meta:
+            raise ValueError(f"{key} is on the meta device. Give the trainer a model that has its weights.")
+        if isinstance(param, DTensor) and not isinstance(model, FSDPModule):
+            raise ValueError(
+                f"{key} is a DTensor, but this {name} is not a unit of hyper_parallel. "
+                "Give the trainer a plain model, or call our fully_shard on the whole model too."
+            )
+        if isinstance(model, FSDPModule) and not _is_data_parallel(param):
+            raise ValueError(
+                f"Trainer gives each rank batches of its own, but {key} is not sharded for that. "
+                "Call fully_shard on a mesh of all ranks, with no ignored_params or tensor parallelism."
+            )
+
+
+def _is_data_parallel(param: nn.Parameter) -> bool:
+    return (
+        isinstance(param, DTensor)
+        and param.device_mesh.size() == dist.get_world_size()
+        and all(placement.is_replicate() for placement in param.placements[:-1])
+    )
+
+
+def shard_model(
+    model: nn.Module, platform: Platform, mesh: DeviceMesh, agreement: Agreement, **options: Any
+) -> None:
+    """Give all ranks the first one's weights, as DDP does. Then make a unit of each block, and the root."""
+    tensors = dict(model.named_parameters()) | saved_buffers(model)
+    lines = [f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}" for name, tensor in tensors.items()]
+    agreement.require_same(f"the {type(model).__name__}", lines)
+    copy_from_first_rank(tensors.values(), platform)
+    for module in [*dict.fromkeys(find_blocks(model)), model]:
+        fully_shard(module, mesh=mesh, **options)
+    # It calls an encoder, or the model within peft's wrapper, without calling the root.
+    if hasattr(model, "generate"):
+        register_fsdp_forward_method(model, "generate")
+
+
+def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of lists that have layers of their own."""
+    for child in module.children():
+        has_layers = any(True for layer in child.children() for _ in layer.parameters())
+        has_forward = type(child).forward is not nn.Module.forward
+        if isinstance(module, nn.ModuleList | nn.Sequential) and has_layers and has_forward:
+            yield child
+        else:
+            yield from find_blocks(child)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The other buffers are caches, which may follow the length of a rank's own batch."""
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+@torch.no_grad()
+def copy_from_first_rank(tensors: Iterable[torch.Tensor], platform: Platform) -> None:
+    world: Any = dist.group.WORLD
+    for tensor in filter(torch.Tensor.numel, tensors):
+        first = tensor.to(platform.device, memory_format=torch.contiguous_format, copy=True)
+        platform.collectives.broadcast(first.view(-1), 0, world).wait()
+        # A host's ranks share the pages of a weights file, until they write to them.
+        if tensor.device.type != "cpu" or not torch.equal(tensor, first.cpu()):
+            tensor.copy_(first)

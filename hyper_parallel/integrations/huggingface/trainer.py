@@ -1,0 +1,227 @@
+"""The methods of `Trainer` that take every rank to hold whole weights, written again for shards."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import nn
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer_utils import has_length
+
+from hyper_parallel.distributed.agreement import Agreement
+from hyper_parallel.hsdp import FSDPModule, MixedPrecisionPolicy
+from hyper_parallel.integrations.huggingface import checkpoint, sharding
+from hyper_parallel.integrations.huggingface.arguments import Options, check_arguments
+from hyper_parallel.optim import Muon, MuonFactory
+from hyper_parallel.optim.clipping import clip_grad_norm_
+from hyper_parallel.platform.lookup import platform_for
+
+_TESTED_RELEASE = "5.27"
+
+
+class ShardedTrainer(Trainer):
+    """Units average gradients over ranks as DDP does, so Trainer's batches and loss scaling still hold."""
+
+    _sharding_options: ClassVar[Options]
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The first method that sees the arguments, which a subclass may have made or changed."""
+        options = self._sharding_options
+        check_arguments(self.args, options)
+        super().create_accelerator_and_postprocess()
+        self._platform = platform_for(self.args.device)
+        self._mesh = self._platform.init_mesh(options.replicate, options.shard, timeout=self.args.ddp_timeout)
+        self._agreement = Agreement(self._mesh.get_all_groups(), "sharded_trainer")
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Only shards need to fit the device, unless the model runs before it is sharded."""
+        if self.args.place_model_on_device or getattr(self.args, "precompute_ref_log_probs", False):
+            super()._move_model_to_device(model, device)
+
+    def _shard_models(self) -> None:
+        """The model, and TRL's reference model. Those that are units already stay as they are."""
+        options, cap = self._sharding_options, self.args.ddp_bucket_cap_mb
+        models = [
+            self.accelerator.unwrap_model(model, keep_torch_compile=False)
+            for model in (self.model, getattr(self, "ref_model", None))
+            if isinstance(model, nn.Module)
+        ]
+        with self._agreement.all_or_none("sharded_trainer", ValueError):
+            self._check_what_was_given(models)
+        mesh = self._mesh
+        for model in models:
+            if not isinstance(model, FSDPModule):
+                sharding.shard_model(
+                    model,
+                    self._platform,
+                    mesh,
+                    self._agreement,
+                    mp_policy=options.mp_policy or MixedPrecisionPolicy(),
+                    bucket_bytes=None if cap is None else int(cap * 2**20),
+                )
+            # TRL's sync_ref_model mixes the two models' shards, so they need one layout.
+            mesh = next(model.parameters()).device_mesh
+        self._root = models[0]
+        self._buffer_names = list(sharding.saved_buffers(self._root))
+
+    def _check_what_was_given(self, models: list[nn.Module]) -> None:
+        options, is_sharded = self._sharding_options, isinstance(models[0], FSDPModule)
+        for model in models:
+            sharding.check_model(model)
+        if options.muon and (self.optimizer or self.optimizer_cls_and_kwargs):
+            given = "optimizers" if self.optimizer else "optimizer_cls_and_kwargs"
+            raise ValueError(f"{given} would take Muon's place. Remove it, or pass muon=False.")
+        if self.optimizer and not is_sharded:
+            raise ValueError(
+                "The optimizer in `optimizers` holds the parameters that sharding replaces. "
+                "Pass optimizer_cls_and_kwargs instead, or override create_optimizer."
+            )
+        if is_sharded and any(
+            (options.replicate, options.shard, options.mp_policy, self.args.ddp_bucket_cap_mb)
+        ):
+            raise ValueError(
+                "The model is sharded already. Remove replicate, shard, mp_policy and ddp_bucket_cap_mb."
+            )
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is not None or not self._sharding_options.muon:
+            return super().create_optimizer(model)
+        # A parameter decays if both Trainer and muon_param_groups let it.
+        named, decaying = dict(self._root.named_parameters()), set(self.get_decay_parameter_names(self._root))
+        groups: list[dict[str, Any]] = [
+            {"params": [param for name, param in named.items() if name in decaying]},
+            {"params": [param for name, param in named.items() if name not in decaying], "weight_decay": 0.0},
+        ]
+        self.optimizer: Any = MuonFactory(self._root, **self._sharding_options.muon_options)(
+            groups,
+            lr=self.args.learning_rate,
+            weight_decay=self.args.weight_decay,
+            betas=(self.args.adam_beta1, self.args.adam_beta2),
+            eps=self.args.adam_epsilon,
+        )
+        return self.optimizer
+
+    # Training
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        # Trainer leaves the argument of this name for the script to pass on.
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "A sharded trainer has no hyperparameter_search. Start a job for each trial."
+        )
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model_init is not None:
+            self._shard_models()
+        # This adds autocast and compilation, but no DDP. accelerate prepares no model twice.
+        self.model_wrapped: nn.Module = self.accelerator.prepare_model(
+            self.model_wrapped, evaluation_mode=True
+        )
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        if self._sharding_options.muon and not isinstance(self.optimizer.optimizer, Muon):
+            raise ValueError(f"{type(self).__name__} makes an optimizer of its own. Pass muon=False.")
+        return prepared
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # Unlike DDP's no_sync, this keeps the accumulating gradients sharded.
+        ends_step = self.accelerator.sync_gradients
+        each_batch = self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        self._root.set_requires_all_reduce(ends_step or each_batch)
+        loss = super().training_step(*args, **kwargs)
+        if ends_step and self.args.ddp_broadcast_buffers is not False:
+            sharding.copy_from_first_rank(map(self._root.get_buffer, self._buffer_names), self._platform)
+        return loss
+
+    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
+        return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
+        return clip_grad_norm_(model.parameters(), torch.inf) if grad_norm is None else grad_norm
+
+    # Saving. All ranks gather, those with `should_save` write, and all wait for them.
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self._agreement.meet("save_model", doing="save_model, which every rank must call")
+        weights = checkpoint.gathered(checkpoint.weights_to_save(self._root), keep=self.args.should_save)
+        with self._agreement.all_or_none("save_model"):
+            if self.args.should_save:
+                self._save(output_dir or self.args.output_dir, state_dict=weights)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        state = checkpoint.gathered(self.optimizer.state_dict(), keep=self.args.should_save)
+        with self._agreement.all_or_none("saving the optimizer"):
+            if self.args.should_save:
+                torch.save(state, Path(output_dir, OPTIMIZER_NAME))
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        self._agreement.meet("the end of a checkpoint")
+
+    # Loading. Each rank reads its own shards.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self.model_init is not None:
+            self._shard_models()
+        if hasattr(self._root, "peft_config"):
+            # peft shards what it loads.
+            with self._agreement.all_or_none("loading the adapters"):
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
+            return
+        with self._agreement.all_or_none("loading the model"):
+            weights = checkpoint.read_weights(self._root, Path(resume_from_checkpoint))
+        self._root.load_state_dict(weights, strict=False)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any, **kwargs: Any) -> Any:
+        """Trainer finds its place in the data from the number of steps, whatever their size was."""
+        place = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
+        if has_length(self.train_dataset) and not self.args.ignore_data_skip:
+            done, epoch = self.state.global_step, self.state.epoch or 0
+            if abs(epoch * steps_per_epoch - done) > 0.999:
+                warnings.warn(
+                    f"The checkpoint ended at epoch {epoch:.3g}, but training goes on from epoch "
+                    f"{done / steps_per_epoch:.3g}. Keep the data, and the product of the number of ranks, "
+                    "per_device_train_batch_size and gradient_accumulation_steps.",
+                    stacklevel=1,
+                )
+        return place
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        if folder is None:
+            return
+        file = Path(folder, OPTIMIZER_NAME)
+        if not self._agreement.meet("loading the optimizer", file.is_file()):
+            warnings.warn(f"There is no {file}, so the optimizer and the schedule start anew.", stacklevel=1)
+            return
+        with self._agreement.all_or_none("loading the optimizer"):
+            schedule = torch.load(Path(folder, SCHEDULER_NAME), weights_only=True)
+            self.optimizer.load_state_dict(checkpoint.read_optimizer_state(self.optimizer, file))
+            self.lr_scheduler.load_state_dict(schedule)
+
+
+def check_transformers() -> None:
+    """An override of a method that Trainer lacks would never be called, and nothing would say so."""
+    ours = {"_shard_models", "_check_what_was_given"}
+    overrides = {name for name, member in vars(ShardedTrainer).items() if inspect.isfunction(member)} - ours
+    if lacking := overrides - set(dir(Trainer)):
+        raise ImportError(
+            f"sharded_trainer needs Trainer.{min(lacking)}, which transformers {transformers.__version__} "
+            f"lacks. Install transformers {_TESTED_RELEASE}."
+        )

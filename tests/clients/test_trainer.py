@@ -1,0 +1,245 @@
+"""`sharded_trainer` trains as the plain trainer does in one process."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from hyper_parallel import MixedPrecisionPolicy, fully_shard
+from hyper_parallel.optim import NorMuon
+from tests.clients.trainer_runs import (
+    Run,
+    arguments,
+    assert_same,
+    dataset,
+    finish,
+    padded,
+    rank,
+    saved_tensors,
+    token_lists,
+    trainer_class,
+)
+from tests.ranks import cached_mesh, run_ranks
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("kind", ["Trainer", "SFT", "DPO"])
+def test_muon_on_two_ranks(models, tmp_path, kind, lora):
+    run = Run(models("llama"), kind, lora)
+    expected = run.plain(tmp_path / "plain")
+    assert_same(run.on_ranks(2, tmp_path / "sharded"), expected)
+    assert all(value > 0.02 for (_, key), value in expected.log.items() if key == "grad_norm"), "no clipping"
+    assert all(tensor.any() for tensor in expected.saved.values()), "an adapter has not learnt"
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "family"), [("Trainer", None, "gpt2"), ("SFT", {}, "qwen3"), ("DPO", None, "llama")]
+)
+def test_the_trainers_own_optimizer_on_two_replicas_of_two_shards(models, tmp_path, kind, lora, family):
+    run = Run(models(family), kind, lora, muon=False, mesh={"replicate": 2})
+    assert_same(run.on_ranks(4, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
+
+
+_SETTINGS = {
+    "sgd, no clipping": {"muon": False, "args": {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}},
+    "adagrad": {"muon": False, "args": {"optim": "adagrad", "optim_args": "eps=1e-5"}},
+    "rmsprop": {"muon": False, "args": {"optim": "rmsprop", "optim_args": "eps=1e-4"}},
+    "Muon's options": {"muon_options": {"momentum": 0.5, "normuon": NorMuon(), "cautious_decay": True}},
+    "checkpointing": {"args": {"activation_checkpointing": True, "eval_on_start": True}},
+    "reentrant checkpointing": {
+        "lora": {},
+        "args": {
+            "activation_checkpointing": True,
+            "activation_checkpointing_kwargs": {"use_reentrant": True},
+        },
+    },
+    "smoothing, buckets": {"args": {"label_smoothing_factor": 0.1, "ddp_bucket_cap_mb": 0}},
+    "a schedule that reads the evaluation": {
+        "args": {
+            "lr_scheduler_type": "reduce_lr_on_plateau",
+            "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5},
+            "eval_steps": 1,
+        }
+    },
+    "replicas only": {
+        "mesh": {"shard": 1},
+        "args": {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}},
+    },
+    "compile": {"args": {"torch_compile_backend": "eager", "max_steps": 2, "eval_strategy": "no"}},
+    "packing": {
+        "kind": "SFT",
+        "args": {"packing": True, "max_length": 16, "dataloader_drop_last": True, "eval_strategy": "no"},
+    },
+    "precomputed reference": {"kind": "DPO", "args": {"precompute_ref_log_probs": True}},
+    "moving reference": {"kind": "DPO", "args": {"sync_ref_model": True, "ref_model_sync_steps": 2}},
+}
+
+
+@pytest.mark.parametrize("setting", _SETTINGS)
+def test_arguments_are_obeyed(models, tmp_path, setting):
+    run = Run(models("llama"), **_SETTINGS[setting])
+    assert_same(run.on_ranks(2, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
+
+
+def test_a_short_last_batch_is_filled_from_the_epochs_first_examples(models, tmp_path):
+    """That is accelerate's rule, under DDP too. The last step also has one micro-batch, not two."""
+    run = Run(models("llama"), rows=tuple(range(17)), mesh={"replicate": 2})
+    run = run.but(max_steps=-1, num_train_epochs=2, train_sampling_strategy="sequential")
+    filled = dataclasses.replace(run, rows=(*range(17), 0, 1, 2))
+    assert_same(run.on_ranks(4, tmp_path / "sharded"), filled.plain(tmp_path / "plain"))
+
+
+def test_a_short_last_batch_is_dropped_on_request(models, tmp_path):
+    run = Run(models("llama"), "SFT", rows=tuple(range(23)))
+    run = run.but(max_steps=-1, num_train_epochs=2, dataloader_drop_last=True)
+    assert_same(run.on_ranks(2, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
+
+
+def _predictions(run, folder, sharded):
+    trainer = run.trainer(folder, sharded)
+    output = trainer.predict(dataset("Trainer", range(5)))
+    return torch.from_numpy(output.predictions[output.label_ids >= 0])
+
+
+def test_predictions_before_any_training_have_no_repeats(models, tmp_path):
+    run = Run(models("llama"))
+    for predictions in run_ranks(4, _predictions, run, tmp_path, True):
+        torch.testing.assert_close(predictions, _predictions(run, tmp_path, False))
+
+
+def _in_bf16(run, folder, sharded):
+    trainer, dtypes = run.trainer(folder, sharded), set()
+    trainer.model.model.layers[0].mlp.up_proj.register_forward_hook(
+        lambda layer, _, output: dtypes.add((layer.weight.dtype, output.dtype))
+    )
+    trainer.train()
+    return finish(trainer), dtypes
+
+
+@pytest.mark.parametrize("gathered", [torch.float32, torch.bfloat16])
+def test_bf16_computes_in_bf16_and_keeps_fp32_weights(models, tmp_path, gathered):
+    mesh = {"mp_policy": MixedPrecisionPolicy(gathered, torch.float32)} if gathered.itemsize == 2 else {}
+    run = Run(models("llama"), "SFT", muon=False, mesh=mesh).but(bf16=True, optim="sgd", learning_rate=1.0)
+    result, dtypes = run_ranks(2, _in_bf16, run, tmp_path / "sharded", True)[0]
+    expected, _ = _in_bf16(run, tmp_path / "plain", False)
+    assert dtypes == {(gathered, torch.bfloat16)}
+    assert result.log == pytest.approx(expected.log, rel=2**-8)
+    for key, before in saved_tensors(run.model).items():
+        assert result.saved[key].dtype == torch.float32
+        assert (result.saved[key] - expected.saved[key]).norm() < 0.03 * (expected.saved[key] - before).norm()
+
+
+def _generated(folder, sharded):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 12, "d_model": 16, "d_kv": 4, "d_ff": 20, "num_layers": 2, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=1)
+    )
+    # Each input has an answer of another length, so that ranks finish at different times.
+    rows = [
+        {"input_ids": [2 + n] * 4, "labels": [*range(2 + n, 1, -1), 1] + [-100] * (3 - n)} for n in range(4)
+    ]
+    args = transformers.Seq2SeqTrainingArguments(
+        str(folder), use_cpu=True, predict_with_generate=True, per_device_eval_batch_size=1, disable_tqdm=True
+    )
+    optimizer = torch.optim.Adam(model.eval().parameters(), lr=0.03)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**transformers.default_data_collator(rows)).loss.backward()
+        optimizer.step()
+    trainer = trainer_class(transformers.Seq2SeqTrainer, sharded)(model, args=args)
+    return [[token for token in row if token > 0] for row in trainer.predict(rows).predictions.tolist()]
+
+
+def test_evaluation_generates_answers_of_unequal_lengths(tmp_path):
+    expected = _generated(tmp_path, False)
+    assert len(set(map(len, expected))) == 4
+    assert run_ranks(2, _generated, tmp_path, True) == [expected] * 2
+
+
+class _Classifier(nn.Module):
+    """Not of transformers, and with statistics that follow each rank's own batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(320, 6)
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)) for _ in range(2))
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, input_ids, labels):
+        x = self.table(input_ids).mean(1)
+        for layer in self.layers:
+            x = layer(x)
+        return {"loss": nn.functional.cross_entropy(x * self.scale, labels)}
+
+
+_CLASSES = [{"input_ids": tokens[:3], "labels": tokens[0] % 6} for tokens in token_lists(64, seed=0)]
+
+
+def _with_buffers(folder, sharded):
+    torch.manual_seed(rank())
+    args = arguments(folder, per_device_train_batch_size=4, optim="sgd", learning_rate=0.5, eval_steps=4)
+    trainer = trainer_class(transformers.Trainer, sharded, muon=False)(
+        _Classifier(), args=args, train_dataset=_CLASSES, eval_dataset=_CLASSES
+    )
+    trainer.train()
+    result = finish(trainer)
+    torch.distributed.barrier()
+    return result
+
+
+def test_a_plain_module_with_buffers_trains_as_under_ddp(tmp_path):
+    """Batch statistics depend on how a batch is split, so here the reference has two ranks too."""
+    result = run_ranks(2, _with_buffers, tmp_path / "sharded", True)[0]
+    expected = run_ranks(2, _with_buffers, tmp_path / "plain", False)[0]
+    # Under DDP each rank evaluates with its own statistics. Here all do with those that are saved.
+    saved = _Classifier().eval()
+    saved.load_state_dict({name: tensor for (_, name), tensor in expected.saved.items()})
+    expected.log[4, "eval_loss"] = saved(**transformers.default_data_collator(_CLASSES))["loss"].item()
+    assert_same(result, expected)
+
+
+def _given_otherwise(path, folder, how):
+    def load():
+        return transformers.AutoModelForCausalLM.from_pretrained(path)
+
+    given = {"model_init": load} if how == "model_init" else {"model": load()}
+    if how == "sharded before":
+        for module in [*given["model"].model.layers, given["model"]]:
+            fully_shard(module, mesh=cached_mesh(), reshard_after_forward=False)
+    sharded = how != "plain"
+    trainer = trainer_class(transformers.Trainer, sharded)(
+        args=arguments(folder),
+        train_dataset=dataset("Trainer", range(24)),
+        eval_dataset=dataset("Trainer", range(4)),
+        data_collator=padded,
+        **given,
+    )
+    trainer.evaluate()
+    trainer.train()
+    assert all(isinstance(param, DTensor) == sharded for param in trainer.model.parameters())
+    return finish(trainer)
+
+
+@pytest.mark.parametrize("how", ["model_init", "sharded before"])
+def test_other_ways_to_give_the_model(models, tmp_path, how):
+    result = run_ranks(2, _given_otherwise, models("llama"), tmp_path / "sharded", how)[0]
+    assert_same(result, _given_otherwise(models("llama"), tmp_path / "plain", "plain"))
+
+
+def test_the_example_learns_under_torchrun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command, root = [*torchrun, "examples/hugging_face_trainer.py", tmp_path], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"'eval_loss': '?([\d.]+)", done.stdout)]
+    assert losses[0] > 5 and losses[-1] < 3
+    text = torch.tensor([list(b"the value of the expression is")])
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(text, labels=text).loss < 3

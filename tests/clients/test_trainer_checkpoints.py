@@ -1,0 +1,123 @@
+"""Checkpoints are the plain trainer's, so a run goes on with any number of ranks, sharded or not."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.clients.trainer_runs import Run, assert_same, dataset, padded, rank, saved_tensors
+from tests.ranks import run_ranks
+
+# Step 4 lies within the second epoch.
+_SAVING = {"save_strategy": "steps", "save_steps": 4, "max_steps": 6, "eval_steps": 6}
+_RUNS = {
+    "Trainer": ("llama", {}),
+    "Trainer, LoRA": ("gpt2", {"lora": {"bias": "all", "modules_to_save": ["ln_f"]}, "muon": False}),
+    # Experts are saved under other names, and in other shapes, than the model has.
+    "SFT, experts": ("mixtral", {"kind": "SFT", "args": {"router_aux_loss_coef": 0.0}}),
+    "SFT, LoRA": ("llama", {"kind": "SFT", "lora": {"use_dora": True}}),
+    "DPO": ("qwen3", {"kind": "DPO", "muon": False}),
+    "DPO, LoRA": ("llama", {"kind": "DPO", "lora": {}, "wrapped_before": True}),
+}
+
+
+def _resuming(run, folder):
+    return run.but(resume_from_checkpoint=str(folder / "checkpoint-4"))
+
+
+def _files(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if "rng_state" not in file.name}
+
+
+@pytest.mark.parametrize("name", _RUNS)
+def test_a_run_of_two_ranks_goes_on_with_four(models, tmp_path, name):
+    family, settings = _RUNS[name]
+    run = Run(models(family), **settings).but(**_SAVING)
+    expected = run.plain(tmp_path / "plain")
+    assert_same(run.on_ranks(2, tmp_path / "first"), expected)
+    assert _files(tmp_path / "first") == _files(tmp_path / "plain")
+    # A run that began again from the start would end with the same weights, but would save step 4.
+    assert_same(_resuming(run, tmp_path / "first").on_ranks(4, tmp_path / "second"), expected)
+    assert not (tmp_path / "second" / "checkpoint-4").exists()
+
+
+def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path):
+    run = Run(models("qwen3"), mesh={"replicate": 2}).but(**_SAVING)
+    expected = run.plain(tmp_path / "plain")
+    run.on_ranks(4, tmp_path / "sharded")
+    assert_same(_resuming(run, tmp_path / "sharded").plain(tmp_path / "to"), expected)
+    assert_same(_resuming(run, tmp_path / "plain").on_ranks(4, tmp_path / "from"), expected)
+
+
+def test_a_run_with_noise_goes_on_bit_for_bit(models, tmp_path):
+    run = Run(models("llama"), lora={"lora_dropout": 0.3}).but(**_SAVING, neftune_noise_alpha=5.0)
+    expected = run.on_ranks(2, tmp_path)
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    assert_same(run.but(resume_from_checkpoint=True).on_ranks(2, tmp_path), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_the_best_model_is_loaded_at_the_end(models, tmp_path, lora):
+    run = Run(models("llama"), "SFT", lora).but(save_strategy="steps", save_steps=2, save_only_model=True)
+    first_is_best = {"metric_for_best_model": "num_tokens", "greater_is_better": False}
+    result = run.but(load_best_model_at_end=True, **first_is_best).on_ranks(2, tmp_path)
+    torch.testing.assert_close(result.saved, saved_tensors(tmp_path / "checkpoint-2"), rtol=0, atol=0)
+
+
+def _logits_after_saving(run, folder):
+    trainer = run.trainer(folder, sharded=True)
+    trainer.train()
+    trainer.save_model()
+    batch = padded(dataset("Trainer", range(3)))
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert loaded.config.architectures == [type(loaded).__name__]
+    with torch.no_grad():
+        torch.testing.assert_close(loaded(**batch).logits, trainer.model(**batch).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_every_rank_can_load_the_model_as_soon_as_it_is_saved(models, tmp_path, family):
+    run_ranks(2, _logits_after_saving, Run(models(family)).but(max_steps=2, eval_strategy="no"), tmp_path)
+
+
+def _bad_resumptions(run, other_model, folder):
+    run.trainer(folder, sharded=True).train()
+    saved = str(folder / "checkpoint-4")
+
+    def resume(run, checkpoint=saved):
+        run.but(save_strategy="no").trainer(folder, sharded=True).train(checkpoint)
+
+    with pytest.raises(ValueError, match="state of another optimizer. Resume with the same `muon`"):
+        resume(dataclasses.replace(run, muon=False))
+    with pytest.raises(ValueError, match="checkpoint of another model: they differ in lm_head.weight"):
+        resume(dataclasses.replace(run, model=other_model))
+    with pytest.raises((ValueError, RuntimeError), match="nowhere has no model.safetensors"):
+        resume(run, "nowhere" if rank() else saved)
+    with pytest.warns(UserWarning, match="ended at epoch 1.33, but training goes on from epoch 0.667"):
+        resume(run.but(gradient_accumulation_steps=1))
+    if rank() == 0:
+        Path(saved, "optimizer.pt").unlink()
+    torch.distributed.barrier()
+    with pytest.warns(UserWarning, match="the optimizer and the schedule start anew"):
+        resume(run)
+
+
+def test_a_checkpoint_that_does_not_fit_is_reported_on_every_rank(models, tmp_path):
+    run = Run(models("llama")).but(**_SAVING).but(max_steps=5, eval_strategy="no")
+    run_ranks(2, _bad_resumptions, run, models("qwen3"), tmp_path)
+
+
+def _saving_into_a_file(run, folder):
+    trainer = run.trainer(folder, sharded=True)
+    with pytest.raises(OSError if rank() == 0 else RuntimeError, match="Not a directory"):
+        trainer.save_model(str(run.model / "config.json" / "model"))
+    trainer.save_model()
+
+
+def test_a_failure_to_write_is_raised_on_every_rank(models, tmp_path):
+    run_ranks(2, _saving_into_a_file, Run(models("llama")), tmp_path)
+    torch.testing.assert_close(saved_tensors(tmp_path), saved_tensors(models("llama")), rtol=0, atol=0)
