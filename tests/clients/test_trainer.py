@@ -68,10 +68,7 @@ _SETTINGS = {
             "eval_steps": 1,
         }
     },
-    "replicas only": {
-        "mesh": {"shard": 1},
-        "args": {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}},
-    },
+    "replicas only": {"mesh": {"shard": 1}},
     "compile": {"args": {"torch_compile_backend": "eager", "max_steps": 2, "eval_strategy": "no"}},
     "packing": {
         "kind": "SFT",
@@ -86,6 +83,26 @@ _SETTINGS = {
 def test_arguments_are_obeyed(models, tmp_path, setting):
     run = Run(models("llama"), **_SETTINGS[setting])
     assert_same(run.on_ranks(2, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
+
+
+def _has_gradients_within_a_step(run, folder):
+    seen = []
+
+    class Watch(transformers.TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            seen.append(model.lm_head.weight.grad is not None)
+
+    trainer = run.trainer(folder, sharded=True)
+    trainer.add_callback(Watch)
+    trainer.train()
+    return seen
+
+
+@pytest.mark.parametrize("each_batch", [False, True])
+def test_replicas_sum_once_for_each_step_unless_told_otherwise(models, tmp_path, each_batch):
+    config = {"gradient_accumulation_kwargs": {"sync_each_batch": each_batch}}
+    run = Run(models("llama"), mesh={"replicate": 2}).but(max_steps=2, accelerator_config=config)
+    assert run_ranks(2, _has_gradients_within_a_step, run, tmp_path)[0] == [each_batch] * 2
 
 
 def test_a_short_last_batch_is_filled_from_the_epochs_first_examples(models, tmp_path):
@@ -215,8 +232,9 @@ def _given_otherwise(path, folder, how):
         for module in [*given["model"].model.layers, given["model"]]:
             fully_shard(module, mesh=cached_mesh(), reshard_after_forward=False)
     sharded = how != "plain"
-    trainer = trainer_class(transformers.Trainer, sharded)(
-        args=arguments(folder),
+    mesh = {"shard": 2} if how == "model_init" else {}
+    trainer = trainer_class(transformers.Trainer, sharded, mesh=mesh)(
+        args=arguments(folder, save_strategy="steps", save_steps=2, load_best_model_at_end=True),
         train_dataset=dataset("Trainer", range(24)),
         eval_dataset=dataset("Trainer", range(4)),
         data_collator=padded,

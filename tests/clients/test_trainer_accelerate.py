@@ -7,7 +7,6 @@ nothing else. So all of accelerate's code for FSDP2 runs, but over gloo.
 import os
 from unittest import mock
 
-import pytest
 import torch
 import transformers
 from accelerate import PartialState
@@ -19,6 +18,7 @@ from tests.clients.trainer_runs import EXACT, Run, arguments, assert_same, datas
 from tests.ranks import run_ranks
 
 _SAVING = {"save_strategy": "steps", "save_steps": 2}
+_TABLE = "model.embed_tokens.weight"
 
 
 class _WithThePlugIn(transformers.Trainer):
@@ -51,9 +51,10 @@ def _under_fsdp2(path, folder, checkpoint):
     return result
 
 
-@pytest.mark.parametrize("family", ["qwen3"])
-def test_muon_trains_and_resumes_under_accelerates_fsdp2(models, tmp_path, family):
-    expected = Run(models(family)).but(**_SAVING).plain(tmp_path / "plain")
-    assert_same(run_ranks(2, _under_fsdp2, models(family), tmp_path / "first", None)[0], expected)
+def test_muon_trains_and_resumes_under_accelerates_fsdp2(models, tmp_path):
+    expected = Run(models("llama")).but(**_SAVING).plain(tmp_path / "plain")
+    # accelerate saves a tied weight under both names.
+    expected.saved["model.safetensors", "lm_head.weight"] = expected.saved["model.safetensors", _TABLE]
+    assert_same(run_ranks(2, _under_fsdp2, models("llama"), tmp_path / "first", None)[0], expected)
     checkpoint = str(tmp_path / "first" / "checkpoint-2")
-    assert_same(run_ranks(4, _under_fsdp2, models(family), tmp_path / "second", checkpoint)[0], expected)
+    assert_same(run_ranks(4, _under_fsdp2, models("llama"), tmp_path / "second", checkpoint)[0], expected)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from hyper_parallel.integrations.huggingface.checkpoint import weights_to_save
 from tests.clients.trainer_runs import Run, assert_same, dataset, padded, rank, saved_tensors
 from tests.ranks import run_ranks
 
@@ -49,6 +50,10 @@ def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path):
     expected = run.plain(tmp_path / "plain")
     run.on_ranks(4, tmp_path / "sharded")
     assert_same(_resuming(run, tmp_path / "sharded").plain(tmp_path / "to"), expected)
+    # A large model's weights lie in several files.
+    saved = tmp_path / "plain" / "checkpoint-4"
+    transformers.AutoModelForCausalLM.from_pretrained(saved).save_pretrained(saved, max_shard_size="50KB")
+    (saved / "model.safetensors").unlink()
     assert_same(_resuming(run, tmp_path / "plain").on_ranks(4, tmp_path / "from"), expected)
 
 
@@ -65,6 +70,12 @@ def test_the_best_model_is_loaded_at_the_end(models, tmp_path, lora):
     first_is_best = {"metric_for_best_model": "num_tokens", "greater_is_better": False}
     result = run.but(load_best_model_at_end=True, **first_is_best).on_ranks(2, tmp_path)
     torch.testing.assert_close(result.saved, saved_tensors(tmp_path / "checkpoint-2"), rtol=0, atol=0)
+
+
+def test_lora_gathers_no_frozen_layer(models, tmp_path):
+    model = Run(models("llama"), lora={}).trainer(tmp_path, sharded=False).model
+    left_out = model.state_dict().keys() - weights_to_save(model).keys()
+    assert left_out == {name for name in model.state_dict() if name.endswith("_proj.base_layer.weight")}
 
 
 def _logits_after_saving(run, folder):

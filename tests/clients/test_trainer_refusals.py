@@ -47,6 +47,12 @@ def test_an_argument_is_refused_before_the_model_or_the_data_are_read(tmp_path, 
         sharded_trainer(trl.SFTTrainer)("no such model", args)
 
 
+def test_generation_by_vllm_is_refused(tmp_path):
+    args = trl.GRPOConfig(str(tmp_path), use_cpu=True, use_vllm=True)
+    with pytest.raises(ValueError, match="use_vllm"):
+        sharded_trainer(trl.GRPOTrainer)("no such model", args=args)
+
+
 def test_an_optimizer_that_takes_no_shards_is_refused(tmp_path):
     with pytest.raises(ValueError, match="optim: only these take shards"):
         sharded_trainer(transformers.Trainer, muon=False)(None, arguments(tmp_path, optim="adafactor"))

@@ -213,7 +213,7 @@ def saved_tensors(folder):
 
 
 def assert_same(result, expected, tolerance=1e-5):
-    """A step moves a weight by about 1e-3. The optimizers ignore a gradient's scale, but grad_norm shows it."""
+    """A step moves a weight by about 1e-3. Optimizers ignore a gradient's scale, but grad_norm shows it."""
     assert expected.log and expected.saved
     assert result.log == pytest.approx(expected.log, rel=tolerance, abs=tolerance)
     torch.testing.assert_close(result.saved, expected.saved, rtol=0, atol=tolerance)

@@ -29,6 +29,8 @@ class ShardedTrainer(Trainer):
     """Units average gradients over ranks as DDP does, so Trainer's batches and loss scaling still hold."""
 
     _sharding_options: ClassVar[Options]
+    _root: Any = None
+    """The sharded model, without torch.compile's wrapper."""
 
     # Setting up
 
@@ -54,6 +56,8 @@ class ShardedTrainer(Trainer):
             for model in (self.model, getattr(self, "ref_model", None))
             if isinstance(model, nn.Module)
         ]
+        if models[0] is self._root:
+            return
         with self._agreement.all_or_none("sharded_trainer", ValueError):
             self._check_what_was_given(models)
         mesh = self._mesh
@@ -123,8 +127,7 @@ class ShardedTrainer(Trainer):
         )
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        if self.model_init is not None:
-            self._shard_models()
+        self._shard_models()  # model_init may have made a new one
         # This adds autocast and compilation, but no DDP. accelerate prepares no model twice.
         self.model_wrapped: nn.Module = self.accelerator.prepare_model(
             self.model_wrapped, evaluation_mode=True
@@ -175,8 +178,7 @@ class ShardedTrainer(Trainer):
     # Loading. Each rank reads its own shards.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self.model_init is not None:
-            self._shard_models()
+        self._shard_models()  # model_init may have made a new one
         if hasattr(self._root, "peft_config"):
             # peft shards what it loads.
             with self._agreement.all_or_none("loading the adapters"):
