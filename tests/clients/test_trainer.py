@@ -69,7 +69,6 @@ _SETTINGS = {
         }
     },
     "replicas only": {"mesh": {"shard": 1}},
-    "compile": {"args": {"torch_compile_backend": "eager", "max_steps": 2, "eval_strategy": "no"}},
     "packing": {
         "kind": "SFT",
         "args": {"packing": True, "max_length": 16, "dataloader_drop_last": True, "eval_strategy": "no"},
@@ -83,6 +82,13 @@ _SETTINGS = {
 def test_arguments_are_obeyed(models, tmp_path, setting):
     run = Run(models("llama"), **_SETTINGS[setting])
     assert_same(run.on_ranks(2, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
+
+
+def test_a_compiled_model_trains_as_one_that_is_not(models, tmp_path):
+    # One example, so that there is one shape to compile for.
+    run = Run(models("llama"), rows=(0,) * 8).but(max_steps=2, eval_strategy="no")
+    compiled = run.but(torch_compile_backend="eager").on_ranks(2, tmp_path / "sharded")
+    assert_same(compiled, run.plain(tmp_path / "plain"))
 
 
 def _has_gradients_within_a_step(run, folder):

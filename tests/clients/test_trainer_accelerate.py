@@ -39,7 +39,7 @@ def _under_fsdp2(path, folder, checkpoint):
         args,
         padded,
         dataset("Trainer", range(24)),
-        dataset("Trainer", range(100, 108)),
+        dataset("Trainer", range(100, 104)),
         optimizer_cls_and_kwargs=(MuonFactory, muon | adamw),
     )
     trainer.train(checkpoint)

@@ -12,7 +12,7 @@ from hyper_parallel.integrations.huggingface.checkpoint import weights_to_save
 from tests.clients.trainer_runs import Run, assert_same, dataset, padded, rank, saved_tensors
 from tests.ranks import run_ranks
 
-# Step 4 lies within the second epoch.
+# An epoch has 3 steps, so step 4 lies within the second.
 _SAVING = {"save_strategy": "steps", "save_steps": 4, "max_steps": 6, "eval_steps": 6}
 _RUNS = {
     "Trainer": ("llama", {}),
@@ -36,7 +36,7 @@ def _files(folder):
 @pytest.mark.parametrize("name", _RUNS)
 def test_a_run_of_two_ranks_goes_on_with_four(models, tmp_path, name):
     family, settings = _RUNS[name]
-    run = Run(models(family), **settings).but(**_SAVING)
+    run = Run(models(family), **settings, rows=tuple(range(12))).but(**_SAVING, gradient_accumulation_steps=1)
     expected = run.plain(tmp_path / "plain")
     assert_same(run.on_ranks(2, tmp_path / "first"), expected)
     assert _files(tmp_path / "first") == _files(tmp_path / "plain")
@@ -75,7 +75,7 @@ def test_the_best_model_is_loaded_at_the_end(models, tmp_path, lora):
 def test_lora_gathers_no_frozen_layer(models, tmp_path):
     model = Run(models("llama"), lora={}).trainer(tmp_path, sharded=False).model
     left_out = model.state_dict().keys() - weights_to_save(model).keys()
-    assert left_out == {name for name in model.state_dict() if name.endswith("_proj.base_layer.weight")}
+    assert left_out == {name for name in model.state_dict() if "_proj." in name and "lora_" not in name}
 
 
 def _logits_after_saving(run, folder):
@@ -118,7 +118,7 @@ def _bad_resumptions(run, other_model, folder):
 
 
 def test_a_checkpoint_that_does_not_fit_is_reported_on_every_rank(models, tmp_path):
-    run = Run(models("llama")).but(**_SAVING).but(max_steps=5, eval_strategy="no")
+    run = Run(models("llama")).but(**_SAVING).but(max_steps=4, eval_strategy="no")
     run_ranks(2, _bad_resumptions, run, models("qwen3"), tmp_path)
 
 

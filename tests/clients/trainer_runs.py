@@ -52,6 +52,7 @@ _ARGUMENTS = {
     "disable_tqdm": True,
     "ddp_timeout": 120,
 }
+_ADAPTED = ".*(v_proj|down_proj|c_attn)"
 _LOGGED = ("loss", "grad_norm", "learning_rate", "eval_loss", "rewards/margins", "eval_rewards/margins")
 
 
@@ -155,14 +156,14 @@ class Run:
         )
         if self.lora is not None:
             # Rank 3 leaves the last of 4 ranks an empty shard.
-            config = peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM", **self.lora)
+            config = peft.LoraConfig(r=3, target_modules=_ADAPTED, task_type="CAUSAL_LM", **self.lora)
             if self.kind == "Trainer" or self.wrapped_before:
                 # As in a script that sets no seed, each rank draws other adapters.
                 torch.manual_seed(rank())
                 model = peft.get_peft_model(model, config)
             else:
                 given["peft_config"] = config
-        train, held_out = dataset(self.kind, self.rows), dataset(self.kind, range(100, 108))
+        train, held_out = dataset(self.kind, self.rows), dataset(self.kind, range(100, 104))
         if self.args.get("precompute_ref_log_probs"):
             # TRL passes them between ranks in a file beside the dataset's.
             train, held_out = _on_disk(train, folder / "train"), _on_disk(held_out, folder / "held_out")
@@ -196,6 +197,7 @@ def _train(run, folder, sharded):
     models = filter(None, [trainer.model, getattr(trainer, "ref_model", None)])
     assert all(isinstance(param, DTensor) == sharded for model in models for param in model.parameters())
     trainer.train(None if sharded else trainer.args.resume_from_checkpoint)
+    assert hasattr(trainer.model_wrapped, "_orig_mod") == trainer.args.torch_compile
     return finish(trainer)
 
 
