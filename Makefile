@@ -80,7 +80,7 @@ $(VENV)/.bench: pyproject.toml constraints.txt | $(VENV)/bin/python
 
 .venv-torch-npu/.ready: PACKAGE = $(subst torch,torch-npu,$(shell grep '^torch==' constraints.txt))
 .venv-triton/.ready: PACKAGE = triton==$(TRITON_VERSION)
-.venv-clients/.ready: PACKAGE = torchtitan==$(TORCHTITAN_VERSION)
+.venv-clients/.ready: PACKAGE = torchtitan==$(TORCHTITAN_VERSION) triton==$(TRITON_VERSION)
 .venv-clients/.ready: tests/clients/requirements.txt
 
 # It sees the main environment's packages, so torch is not downloaded again.
@@ -88,6 +88,6 @@ $(VENV)/.bench: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(RUN) -m venv --clear --without-pip $(@D)
 	$(RUN) -c 'import sysconfig; print(f"import site; site.addsitedir({sysconfig.get_paths()['\''purelib'\'']!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
-	$(@D)/bin/python -m pip install --quiet --no-deps '$(PACKAGE)'
+	$(@D)/bin/python -m pip install --quiet --no-deps $(PACKAGE)
 	$(foreach file,$(filter %.txt,$^),$(@D)/bin/python -m pip install --quiet --no-warn-conflicts -c constraints.txt -r $(file))
 	touch $@

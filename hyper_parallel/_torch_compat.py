@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from operator import attrgetter
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed import fsdp
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 from torch.distributed._composable_state import _insert_module_state
@@ -55,6 +57,9 @@ backward_id = torch._C._current_graph_task_id
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 backward_fills_grads = torch.autograd._is_checkpoint_valid
 """False within `autograd.grad` and `backward(inputs=...)`."""
+is_transforming = torch._C._are_functorch_transforms_active
+"""True within a function that `torch.func` transforms."""
+outside_transforms: Callable[[], AbstractContextManager[Any]] = temporarily_clear_interpreter_stack
 is_profiling = torch.autograd._profiler_enabled
 call_when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
@@ -83,6 +88,11 @@ def flattened(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
 def is_placement_result(value: object) -> bool:
     """Whether it is FSDP2's pair of a `placement` and a `mesh_info`, which older releases lack."""
     return isinstance(value, getattr(_fsdp_common, "ShardPlacementResult", ()))
+
+
+def named_axes(mesh_info: object) -> tuple[DeviceMesh | None, Any]:
+    """The whole mesh and the `dp_mesh_dims` that FSDP2's `mesh_info` was made from, if any."""
+    return getattr(mesh_info, "spmd_mesh", None), getattr(mesh_info, "dp_mesh_dims", None)
 
 
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
@@ -171,11 +181,22 @@ def many_recompiles() -> AbstractContextManager[Any]:
 # What other libraries look for in a unit of FSDP2.
 
 
+_FSDP2_GLOBALS = fsdp.register_fsdp_forward_method.__globals__
+
+
 class TorchFSDPModule(fsdp.FSDPModule):
     """Makes a unit an instance of torch's class, and keeps that class's private methods off our state."""
 
     # After the sharded class, ours, this one and torch's.
     _orig_cls_mro_index = 4
+
+    _as_forward: Callable[[Callable[..., Any]], Callable[..., Any]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's `register_fsdp_forward_method` sets a wrapper that would leave a pass open if it raised.
+        if isinstance(value, MethodType) and getattr(value, "__globals__", None) is _FSDP2_GLOBALS:
+            value = self._as_forward(getattr(value, "__wrapped__", value))
+        super().__setattr__(name, value)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
@@ -204,7 +225,7 @@ def _refuse_private(name: str) -> NoReturn:
     # Not an AttributeError, which `getattr` with a default would swallow.
     raise NotImplementedError(
         f"{name} is private to torch's FSDP2, but this module was sharded by hyper_parallel. Use the "
-        "module's public methods, and take fully_shard and register_fsdp_forward_method from hyper_parallel."
+        "module's public methods, and take fully_shard from hyper_parallel for every unit of the model."
     )
 
 
@@ -213,22 +234,9 @@ def register_as_fsdp(modules: Sequence[nn.Module], post_backward: Callable[[], N
 
     That state shows the unit and all within it as one parameter group, so that one pass reduces them.
     """
-    has_just_run = False
-
-    def run_group() -> None:
-        nonlocal has_just_run
-        post_backward()
-        has_just_run = True
-
-    def run_root() -> None:
-        nonlocal has_just_run
-        if not has_just_run:
-            post_backward()
-        has_just_run = False
-
-    group = _Served(post_backward=run_group)
+    group = _Served(post_backward=post_backward)
     state = _ServedState(
-        _fsdp_param_groups=[group], _fsdp_param_group=group, _root_post_backward_final_callback=run_root
+        _fsdp_param_groups=[group], _fsdp_param_group=group, _root_post_backward_final_callback=post_backward
     )
     vars(state)["_state_ctx"] = _Served(all_states=[state])
     item = RegistryItem()

@@ -17,8 +17,17 @@ from tests.legs import leg_platform
 COLLECTIVE_TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed.tensor", "torch._dynamo", "pytest"])
+_preloaded = []
 _pools = {}
+
+
+def preload(*modules):
+    """Import these once for all ranks. It counts only before the first pool starts."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+preload("torch", "torch.distributed.tensor", "torch._dynamo", "pytest")
 
 
 def run_ranks(world_size, function, *args, timeout=240, fresh=False, may_die=()):

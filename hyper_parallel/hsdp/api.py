@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.hsdp.hooks.backward import finish_backward, grad_arrived
-from hyper_parallel.hsdp.hooks.forward import run_forward
 from hyper_parallel.hsdp.hooks.optimizer import watch_optimizers
 from hyper_parallel.hsdp.hooks.outermost import NeedsOtherRanks
+from hyper_parallel.hsdp.hooks.state_dict import watch_state_dicts
 from hyper_parallel.hsdp.module import FSDPModule, sharded_class, state_of
 from hyper_parallel.hsdp.placement import data_mesh
 from hyper_parallel.hsdp.policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
@@ -79,10 +79,9 @@ def fully_shard(
     state._settings.reshard_after_forward = reshard
     state._take_over_modules(grad_arrived)
     watch_optimizers(registry)
+    watch_state_dicts(state)
     for member in modules:
         member.__class__ = sharded_class(type(member))  # type: ignore[arg-type]
-        member.register_state_dict_pre_hook(_register_shards)
-        member.register_load_state_dict_pre_hook(_register_shards)
     _show_to_other_libraries(state, modules)
     return module
 
@@ -96,13 +95,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         return
     if not hasattr(module, method_name):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
-    method = getattr(module, method_name)
-
-    @functools.wraps(method)
-    def as_forward(*args: Any, **kwargs: Any) -> Any:
-        return run_forward(state_of(module), module, method, args, kwargs)
-
-    setattr(module, method_name, as_forward)
+    setattr(module, method_name, module._as_forward(getattr(module, method_name)))
 
 
 def share_comm_ctx(modules: Iterable[FSDPModule]) -> None:
@@ -157,7 +150,3 @@ def _default_mesh() -> DeviceMesh:
         init_device_mesh, platform.device.type, (dist.get_world_size(),), mesh_dim_names=("shard",)
     )
     return owned_by(None, (DeviceMesh, platform.device.type), make)
-
-
-def _register_shards(module: nn.Module, *_: Any) -> None:
-    state_of(module)._register_shards_if_idle()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.all_reduce import AllReduceHook
 from hyper_parallel.hsdp.comm.custom import CustomComm
 from hyper_parallel.hsdp.comm.reducer import separate_group
+from hyper_parallel.hsdp.hooks import held
 from hyper_parallel.hsdp.hooks.backward import recover
 from hyper_parallel.hsdp.hooks.forward import run_forward
 from hyper_parallel.hsdp.state import HSDPState, UnshardHandle
@@ -68,9 +69,7 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
         for state in self._states(recurse):
             state.set_requires_grad_sync(requires_gradient_sync)
-            if state._is_held:
-                # Zero-bubble schedules write to `.grad` themselves, and call this between micro-batches.
-                state._collect_grads()
+        held.between_backwards(self._hsdp_state)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """While False, gradients are reduce-scattered, but not yet summed over replicas or put in `.grad`."""
@@ -181,6 +180,13 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
                 groups = filter(None, (param.sharding.shard_group for param in state._params))
                 state._process_groups.update(map(separate_group, groups))
             state._settings.change_reduce(separate_group=bool(enable))
+
+    def _as_forward(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def as_forward(*args: Any, **kwargs: Any) -> Any:
+            return run_forward(self._hsdp_state, self, method, args, kwargs)
+
+        return as_forward
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()

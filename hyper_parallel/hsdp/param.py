@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,9 +51,7 @@ class ShardedParam(ParamTensors):
     def take_over(self, original: nn.Parameter, earlier: ShardedParam | None) -> None:
         """Replace `original` in its modules with this rank's shard."""
         if earlier is None:
-            block = shard_of(compat.local_tensor(original).detach(), self.sharding.pack, self.sharding.rank)
-            device = block.device if block.is_meta else self.device.where
-            local = block.to(device, copy=True, memory_format=torch.contiguous_format)
+            local = self._cut(compat.local_tensor(original).detach())
             sharded = nn.Parameter(compat.wrap_local(local, self._spec(local.dtype)), original.requires_grad)
             for key, value in vars(original).items():
                 vars(sharded).setdefault(key, value)
@@ -71,7 +70,7 @@ class ShardedParam(ParamTensors):
     def follow_module(self) -> bool:
         """Take up what `to`, `to_empty` or `load_state_dict` put in the module. True if that was new."""
         module, name = self.slots[0]
-        found = compat.own_parameters(module).get(name)
+        found: Any = compat.own_parameters(module).get(name)
         if found is not self.sharded and any(
             p.is_unsharded and found is p.unsharded for p in [self, *self.tied]
         ):
@@ -79,11 +78,12 @@ class ShardedParam(ParamTensors):
         if found is self.sharded and compat.local_tensor(found) is self.local:
             return False
         expected = (self.sharding.shape, self.sharding.mesh, self.sharding.placements)
-        if not isinstance(found, DTensor) or (found.shape, found.device_mesh, found.placements) != expected:
+        is_shard = isinstance(found, DTensor) and isinstance(found, nn.Parameter)
+        if not is_shard or (found.shape, found.device_mesh, found.placements) != expected:
             raise RuntimeError(
                 f"The parameter {self.name} was removed or replaced after fully_shard, and is no longer a "
-                f"DTensor of shape {tuple(expected[0])} placed as {expected[2]}. Change the model before "
-                "fully_shard, or copy new values into the parameter that is there."
+                f"DTensor parameter of shape {tuple(expected[0])} placed as {expected[2]}. Change the model "
+                "before fully_shard, or copy new values into the parameter that is there."
             )
         self._adopt(found)
         return True
@@ -137,6 +137,19 @@ class ShardedParam(ParamTensors):
         for other in self.tied:
             if other.is_unsharded:
                 other.to_unsharded()
+
+    def _cut(self, block: torch.Tensor) -> torch.Tensor:
+        """A copy of this rank's shard, on its device."""
+        pack, rank = self.sharding.pack, self.sharding.rank
+        device = block.device if block.is_meta else self.device.where
+        if not compat.is_wrapper_subclass(block):
+            return shard_of(block, pack, rank).to(device, copy=True, memory_format=torch.contiguous_format)
+        # A quantised tensor may know only the operators that FSDP2 shards it with.
+        chunks = torch.chunk(block, pack.world_size, pack.shard_dim) if pack.world_size > 1 else [block]
+        chunk = chunks[rank] if rank < len(chunks) else shard_of(block, pack, rank)
+        local = chunk.new_zeros(chunk.shape)
+        local.copy_(chunk)
+        return local if local.device == device else local.to(device)
 
     def _keep_users_flag(self) -> None:
         """Freezing a module reaches the unsharded parameter while that is registered."""

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from hyper_parallel import _torch_compat as compat
+from hyper_parallel.hsdp.annotations import annotated_placements
 from hyper_parallel.hsdp.comm.pack_plan import build_rs_plan
 from hyper_parallel.hsdp.comm.tensors import Sharding
 from hyper_parallel.hsdp.policies import DataParallelMeshDims, as_our_policy
@@ -63,8 +64,7 @@ def chosen_place(name: str, choice: Any, default: DataMesh) -> tuple[DataMesh, i
     placement, data = choice, default
     if compat.is_placement_result(choice):
         placement, info = choice.placement, choice.mesh_info
-        dims = info.dp_mesh_dims and as_our_policy("dp_mesh_dims", info.dp_mesh_dims, DataParallelMeshDims)
-        data = DataMesh(info.mesh, info.shard_mesh_dim is not None, info.spmd_mesh, dims)
+        data = DataMesh(info.mesh, info.shard_mesh_dim is not None, *compat.named_axes(info))
         if info.mesh.ndim > 2 or info.shard_mesh_dim not in (None, info.mesh.ndim - 1):
             raise ValueError(f"The mesh of {name} must be (shard,) or (replicate, shard), not {info}.")
         if info.mesh.ndim == 2 and None in (info.shard_mesh_dim, info.replicate_mesh_dim):
@@ -84,7 +84,13 @@ def sharding_of(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardin
     mesh, block = data.mesh, compat.local_tensor(param).shape
     tensor_mesh = param.device_mesh if isinstance(param, DTensor) else None
     tensor_placements = tuple(param.placements) if isinstance(param, DTensor) else ()
-    data_axes, shard_axis = _data_axes(param, data)
+    (data_axes, shard_axis), shape, plain_grad = _data_axes(param, data), list(param.shape), None
+    if data.full is not None and tensor_mesh is None:
+        tensor_mesh = data.full
+        tensor_placements, plain_grad = annotated_placements(param, data.full, data_axes)
+        for axis, split in enumerate(tensor_placements):
+            if isinstance(split, Shard):
+                shape[split.dim] *= data.full.size(axis)
     placement: Placement = Replicate()
     pack, rank = build_rs_plan(block, 1), 0
     if dim is not None and data.shards:
@@ -108,7 +114,7 @@ def sharding_of(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardin
     return Sharding(
         mesh=whole_mesh,
         placements=placements,
-        shape=param.shape,
+        shape=torch.Size(shape),
         pack=pack,
         rank=rank,
         tensor_mesh=tensor_mesh,
@@ -118,6 +124,7 @@ def sharding_of(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardin
         data_ranks=mesh.size(),
         data_mesh=mesh,
         data_axes=data_axes,
+        plain_grad=plain_grad,
     )
 
 
@@ -125,15 +132,12 @@ def _data_axes(param: torch.Tensor, data: DataMesh) -> tuple[tuple[int, ...], in
     """Those of the parameter's own mesh, and the first that shards. Without any, -1."""
     if data.full is None or data.dims is None:
         return (), -1
-    if not isinstance(param, DTensor) or param.device_mesh != data.full:
-        raise ValueError(
-            f"with dp_mesh_dims it must be a DTensor on {data.full}. Use distribute_tensor, or leave out "
-            "dp_mesh_dims and pass the data-parallel axes as `mesh`."
-        )
+    if isinstance(param, DTensor) and param.device_mesh != data.full:
+        raise ValueError(f"with dp_mesh_dims it must lie on {data.full}, not on {param.device_mesh}.")
     names = data.full.mesh_dim_names or ()
     axes = tuple(map(names.index, data.dims.replicate_names + data.dims.shard_names))
     for axis in axes:
-        if not (found := param.placements[axis]).is_replicate():
+        if isinstance(param, DTensor) and not (found := param.placements[axis]).is_replicate():
             raise ValueError(
                 f"it must be Replicate() on the data-parallel axis {names[axis]!r}, not {found!r}."
             )

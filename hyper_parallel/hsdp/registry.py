@@ -62,6 +62,8 @@ class Registry(Generic[Unit]):
         self.gathering: dict[int, Unit] = {}
         self.holding_grads: dict[int, Unit] = {}
         """The units with gradients that have not reached the sharded parameters."""
+        self.half_differentiated: set[int] = set()
+        """The units that an `autograd.grad` has gone through, keeping the graph, since they were stepped."""
         self.forwards: list[Any] = []
         """The hooks' records of those that are under way, each within the one before."""
         self.scopes: dict[tuple[frozenset[int], ...], Scope] = {}

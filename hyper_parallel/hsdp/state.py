@@ -129,7 +129,9 @@ class HSDPState:
         self._is_pinned = False
         """A graph that we cannot watch holds the unsharded parameters, so their bytes must stay."""
         self._is_held = False
-        """It was unsharded by hand, and stays so if all units of its root were, as in a pipeline's stage."""
+        """It was unsharded by hand. `hooks/held.py` says when it then stays so."""
+        self._holds_inner = False
+        """So were all units within it."""
         self._times_freed = 0
         """Counts those too that only a prefetch held off."""
         self._running = 0
@@ -356,6 +358,10 @@ class HSDPState:
     def _has_bytes(self) -> bool:
         return self._state not in _WITHOUT_BYTES
 
+    @property
+    def _is_in_modules(self) -> bool:
+        return self._state in _IN_MODULES
+
     def _is_fresh(self) -> bool:
         """Whether a forward may use the bytes that are here."""
         trusts = not self._is_for_backward_only or (self._settings.is_pipelined and self._awaiting_backward)
@@ -452,7 +458,7 @@ class HSDPState:
         if self._state is not target and self._state in _IN_MODULES:
             for param in self._params:
                 param.to_sharded(keep_attribute)
-            self._state, self._is_held = target, False
+            self._state, self._is_held, self._holds_inner = target, False, False
 
     def _register_shards_if_idle(self) -> None:
         if self.is_unsharded and not self._running and compat.backward_id() == -1:

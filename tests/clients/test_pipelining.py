@@ -56,7 +56,7 @@ def _mesh(replicate):
 class Pipeline:
     """This rank's stages, and all stages again as one unsharded model."""
 
-    def __init__(self, name, shard, make=Stage, per_rank=2, replicate=1):
+    def __init__(self, name, shard, make=Stage, per_rank=2, replicate=1, loss=None):
         mesh, kind = _mesh(replicate), getattr(pipelining, name)
         at, is_single = mesh.get_local_rank("pipeline"), issubclass(kind, PipelineScheduleSingle)
         total = 2 if is_single else 2 * per_rank
@@ -72,7 +72,7 @@ class Pipeline:
             )
             for module, index in zip(self.modules, self.own, strict=True)
         ]
-        self.schedule = kind(stages[0] if is_single else stages, MICRO_BATCHES, _loss)
+        self.schedule = kind(stages[0] if is_single else stages, MICRO_BATCHES, loss or _loss)
 
     def run(self, step):
         x, target = _data(step, dist.get_rank() % 2)
@@ -117,7 +117,8 @@ def _beside_fsdp2(name, reshard):
 
     # Under zero-bubble schedules, FSDP2 itself gives gradients only if it keeps its weights.
     kept = False if name in ZERO_BUBBLE else reshard
-    theirs, gather, reduce = Pipeline(name, _sharding(fsdp2, reshard_after_forward=kept)), *_two_comms()
+    theirs = Pipeline(name, _sharding(fsdp2, reshard_after_forward=kept))
+    gather, reduce = CountingComm(), CountingComm()
     theirs.train(steps=1)
     for module in theirs.modules.modules():
         if isinstance(module, fsdp2.FSDPModule):
@@ -126,18 +127,13 @@ def _beside_fsdp2(name, reshard):
     theirs.run(0)
     assert 0 < count(calls, "all_gather") <= gather.calls
     assert count(calls, "reduce_scatter") == reduce.calls == 3 * len(ours.own)
-    return count(calls, "all_gather"), gather.calls
-
-
-def _two_comms():
-    return CountingComm(), CountingComm()
 
 
 def test_the_list_of_schedules_is_whole():
     assert {"ScheduleGPipe", "Schedule1F1B", "ScheduleLoopedBFS", *ZERO_BUBBLE} < set(SCHEDULES)
 
 
-@pytest.mark.parametrize("reshard", [None, False, True])
+@pytest.mark.parametrize("reshard", [None, False])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_one_processs_gradients_with_no_more_collectives_than_fsdp2(name, reshard):
     run_ranks(4, _beside_fsdp2, name, reshard)
@@ -150,7 +146,7 @@ def _shard_with_a_list(stage, mesh):
 
 _VARIANTS = {
     "replicas": {"shard": _sharding(), "replicate": 2},
-    "buckets": {"shard": _sharding(bucket_bytes=0)},
+    "buckets, and a root that reshards": {"shard": _sharding(bucket_bytes=0, reshard_after_forward=True)},
     "one unit": {"shard": lambda stage, mesh: hyper_parallel.fully_shard(stage, mesh=mesh)},
     "a list of modules": {"shard": _shard_with_a_list},
     "recomputation": {"shard": _sharding(), "make": lambda: Stage(Recomputed)},
@@ -174,6 +170,54 @@ def _many_stages(name):
 @pytest.mark.parametrize("name", ["ScheduleLoopedBFS", "ScheduleInterleavedZeroBubble"])
 def test_stages_that_are_resharded_within_a_step(name):
     run_ranks(4, _many_stages, name)
+
+
+def _evaluating_between_steps(name):
+    pipeline, losses = Pipeline(name, _sharding()), []
+    pipeline.train(steps=2)
+    x, target = _data("eval", dist.get_rank() % 2)
+    is_last = len(pipeline.reference) - 1 in pipeline.own
+    with torch.no_grad(), recorded_collectives() as calls:
+        pipeline.schedule.eval(*[x] * (0 in pipeline.own), target=target if is_last else None, losses=losses)
+        if is_last:
+            torch.testing.assert_close(torch.stack(losses).mean(), _loss(pipeline.reference(x), target))
+    assert count(calls, "reduce_scatter") == 0
+    pipeline.train(steps=1)
+
+
+@pytest.mark.parametrize("name", ["ScheduleGPipe", "ScheduleInterleavedZeroBubble"])
+def test_an_evaluation_reduces_nothing(name):
+    run_ranks(4, _evaluating_between_steps, name)
+
+
+def _shard_only_the_blocks(stage, mesh):
+    for module in (*stage.blocks, stage.norm, stage.head):
+        hyper_parallel.fully_shard(module, mesh=mesh)
+
+
+def _a_stage_that_is_no_unit():
+    Pipeline("Schedule1F1B", _shard_only_the_blocks).train(steps=1)
+    pipeline = Pipeline("ScheduleInterleavedZeroBubble", _shard_only_the_blocks)
+    pipeline.run(0)
+    with pytest.warns(UserWarning, match="call fully_shard on the stage's own module"):
+        sgd(pipeline.modules).step()
+
+
+def test_a_stage_that_is_no_unit_trains_or_else_gets_a_warning():
+    run_ranks(4, _a_stage_that_is_no_unit)
+
+
+def _resharding_in_the_loss():
+    def loss(output, target):
+        pipeline.modules[-1].norm.reshard()
+        return _loss(output, target)
+
+    pipeline = Pipeline("ScheduleInterleavedZeroBubble", _shard_with_a_list, loss=loss)
+    pipeline.train(steps=2)
+
+
+def test_a_loss_may_reshard_the_head():
+    run_ranks(4, _resharding_in_the_loss)
 
 
 def _meetings_besides_unsharding(depth):

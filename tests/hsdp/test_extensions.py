@@ -30,7 +30,7 @@ _aten = torch.ops.aten
 class Opaque(torch.Tensor):
     """Wraps a tensor, and stays a wrapper through the operators that sharding uses."""
 
-    _KEEPS = (_aten.detach, _aten.slice, _aten._to_copy, _aten.clone, _aten.empty_like, _aten.view)
+    _KEEPS = (_aten.detach, _aten.slice, _aten._to_copy, _aten.view, _aten.split, _aten.new_zeros)
 
     def __new__(cls, inner):
         return torch.Tensor._make_wrapper_subclass(
@@ -51,7 +51,7 @@ class Opaque(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args, kwargs):
         args, kwargs = tree_map_only(Opaque, lambda each: each.inner, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        return cls(result) if func.overloadpacket in cls._KEEPS else result
+        return tree_map_only(torch.Tensor, cls, result) if func.overloadpacket in cls._KEEPS else result
 
 
 class InTwoParts(Opaque):

@@ -1,5 +1,7 @@
 """What other libraries look for in a unit of FSDP2, they find in ours."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed.fsdp as fsdp2
@@ -9,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel import fully_shard
 from tests.hsdp.reference import (
+    Block,
     Net,
     assert_same_grads,
     backward_both,
@@ -16,7 +19,9 @@ from tests.hsdp.reference import (
     is_gathered,
     mesh_of,
     pair,
+    sgd,
     shard_blocks,
+    train_both,
 )
 from tests.ranks import run_ranks
 
@@ -53,7 +58,7 @@ def _wrapping_twice():
         fully_shard(model, mesh=mesh)
     model = Net()
     fully_shard(model.blocks[1], mesh=mesh)
-    with pytest.raises(NotImplementedError, match="take fully_shard .* from hyper_parallel"):
+    with pytest.raises(NotImplementedError, match="take fully_shard from hyper_parallel"):
         fsdp2.fully_shard(model, mesh=mesh)(batch())
 
 
@@ -61,12 +66,23 @@ def test_nothing_is_wrapped_twice_or_by_both_libraries():
     run_ranks(2, _wrapping_twice)
 
 
+def _within_replicate():
+    model, reference = pair()
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh_of((2,)))
+    train_both(replicate(model), reference, steps=2)
+
+
+def test_replicate_leaves_the_units_within_it_alone():
+    run_ranks(2, _within_replicate)
+
+
 def _private_state():
     model, reference = pair()
     state = fsdp2.fully_shard.state(shard_blocks(model, mesh_of((2,))))
     assert state is model._get_fsdp_state()
     (group,) = state._fsdp_param_groups
-    for finish in (state._root_post_backward_final_callback, group.post_backward):
+    for finish in (group.post_backward, state._root_post_backward_final_callback):
         model.set_requires_gradient_sync(False)
         backward_both(model, reference)
         model.set_requires_gradient_sync(True)
@@ -83,6 +99,7 @@ def _private_state():
             use()
 
 
+@pytest.mark.every_platform
 def test_torchs_private_state_is_served_or_raises():
     run_ranks(2, _private_state)
 
@@ -131,5 +148,60 @@ def _unsharded_by_hand():
         assert not is_gathered(model.blocks[0]) and all(isinstance(p, DTensor) for p in model.parameters())
 
 
+@pytest.mark.every_platform
 def test_a_model_that_is_wholly_unsharded_by_hand_stays_so_until_its_backward():
     run_ranks(2, _unsharded_by_hand)
+
+
+class Featured(Net):
+    def features(self, x):
+        return self.blocks[0](self.stem(x))
+
+
+def _registered_by_torch():
+    model, reference = pair(Featured)
+    fsdp2.register_fsdp_forward_method(shard_blocks(model, mesh_of((2,))), "features")
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        model.features(batch()[:, :3])
+    train_both(model, reference, lambda model, x, rank: model.features(x).square().mean(), steps=2)
+
+
+def test_torchs_register_fsdp_forward_method_serves_and_survives_an_exception():
+    run_ranks(2, _registered_by_torch)
+
+
+class Noting(Block):
+    def forward(self, x):
+        self.note = x.square().mean()
+        return super().forward(x)
+
+
+def _compiled_with_a_side_effect():
+    model, reference = pair(lambda: Net(Noting, 1))
+    shard_blocks(model, mesh_of((2,))).blocks[0].compile(backend="eager", fullgraph=True)
+    train_both(model, reference, lambda model, x, rank: model(x).mean() + model.blocks[0].note, steps=2)
+
+
+def test_a_compiled_unit_may_still_set_its_attributes():
+    run_ranks(2, _compiled_with_a_side_effect)
+
+
+def _writing_to_whole_weights():
+    model = shard_blocks(pair()[0], mesh_of((2,)))
+    model.unshard()
+    optimizer = sgd(model)
+    model(batch()).sum().backward()
+    with pytest.raises(RuntimeError, match="holds the whole copy of .*stem.weight"):
+        optimizer.step()
+
+    model(batch())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.state_dict()
+    model.head.weight.data += 1
+    with pytest.warns(UserWarning, match="head.weight differs from the whole copy"):
+        model.head.state_dict()
+
+
+def test_a_change_that_would_miss_the_shards_is_reported():
+    run_ranks(2, _writing_to_whole_weights)

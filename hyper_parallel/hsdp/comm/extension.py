@@ -60,11 +60,8 @@ class ExtendedBuffer:
 
     def prepare_gather(self, gathers: Pairs) -> None:
         """The extension may communicate, as float8 does for its scale. So all ranks call this together."""
-        shard, extension, pack = (
-            self._shard.to(self._context.device),
-            self._extension,
-            self._param.sharding.pack,
-        )
+        extension, pack = self._extension, self._param.sharding.pack
+        shard = self._shard.to(self._context.device) if self._param.device.offloaded else self._shard
         more = (torch.Size(self._block), self._strides, extension.module, extension.policy)
         inputs, metadata = shard.fsdp_pre_all_gather(self._mesh, *(() if self._takes_mesh_alone else more))
         inputs = [self._padded(each) for each in inputs]
@@ -98,7 +95,7 @@ class ExtendedBuffer:
                 self._shard.fsdp_post_all_gather(*arguments, out=param.unsharded)
             return
         whole, inner = self._shard.fsdp_post_all_gather(*arguments)
-        self._own(inner)
+        self._own([plain for tensor in inner for plain in compat.plain_tensors(tensor)])
         param.set_unsharded(
             whole if whole.shape == self._block else whole.as_strided(self._block, self._strides)
         )

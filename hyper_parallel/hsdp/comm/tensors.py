@@ -35,6 +35,8 @@ class Sharding:
     """The ranks that its gradient is reduced over."""
     data_axes: tuple[int, ...]
     """With `dp_mesh_dims`, the axes of `tensor_mesh` that are data-parallel."""
+    plain_grad: tuple[Placement, ...] | None
+    """If the forward computes with a plain block on `tensor_mesh`, how that block's gradient is placed."""
 
     @cached_property
     def in_row(self) -> tuple[torch.Size, tuple[int, ...]]:
@@ -79,7 +81,7 @@ class ParamTensors:
 
     def set_unsharded(self, block: torch.Tensor) -> None:
         """Make the leaf that the forward computes with."""
-        if self.sharding.tensor_mesh is not None:
+        if self.sharding.tensor_mesh is not None and self.sharding.plain_grad is None:
             mesh, placements = self.sharding.tensor_mesh, self.sharding.tensor_placements
             block = compat.wrap_local(
                 block, compat.dtensor_spec(mesh, placements, self.sharding.shape, block.dtype)
@@ -106,6 +108,8 @@ class ParamTensors:
             return False
         if grad.requires_grad:
             grad = grad.detach()
+        if (placed := self.sharding.plain_grad) and placed != self.sharding.tensor_placements:
+            grad = DTensor.from_local(grad, self.sharding.tensor_mesh, placed)
         if isinstance(grad, DTensor):
             grad = self.sharding.block_of(grad)
         if grad.is_sparse:

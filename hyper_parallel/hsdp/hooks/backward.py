@@ -53,16 +53,6 @@ class Backward:
             compat.call_when_backward_ends(_Ending(backward))
         return backward
 
-    @staticmethod
-    def is_spared(root: HSDPState) -> bool:
-        """Whether this `autograd.grad` has nothing to gather, free or reduce, and so needs no other rank.
-
-        A zero-bubble schedule makes one such call for each layer.
-        """
-        if not root._is_held or compat.backward_fills_grads() or torch.is_grad_enabled():
-            return False
-        return all(state._stays_held for state in (root, *root._inner))
-
     def current_call(self) -> ForwardCall | None:
         """The call whose backward is running."""
         return self._current.get(compat.backward_id())
@@ -159,6 +149,8 @@ class Backward:
         with profiled("pre_backward", state._name):
             self._pass.unshard(state, time, running, looks_ahead=not explicit, needs_weights=needs_weights)
             self._open[state._id] = state
+            if not compat.backward_fills_grads() and compat.backward_retains_graph():
+                self._registry.half_differentiated.add(state._id)
             # This also gives the unsharded parameters their present flags, once in a pass.
             settings = self._pass.launcher.reduce_settings(state)
             state._pre_backward(needs_weights)
@@ -221,10 +213,11 @@ def finish_backward(root: HSDPState) -> None:
         state._settings.is_pipelined = True
         state._collect_grads()
         state._post_backward()
-    backward = Backward(root, "finish")
-    for state in units:
-        if state._gradients.is_holding:
-            backward.reduce_later(state)
+    holding = [state for state in units if state._gradients.is_holding]
+    # A pipeline calls this twice, and after an evaluation too. Those must not replay the reductions.
+    backward = Backward(root, f"finish {bool(holding)}")
+    for state in holding:
+        backward.reduce_later(state)
     backward.end()
 
 

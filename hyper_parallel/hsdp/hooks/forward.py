@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from hyper_parallel.hsdp.hooks.inputs import CastInputs, cast
 from hyper_parallel.hsdp.hooks.nested import map_tensors
 from hyper_parallel.hsdp.hooks.outermost import Forward
 from hyper_parallel.hsdp.state import HSDPState
+
+_NOTHING = nullcontext()
 
 
 @partial(compat.disable_compiler, recursive=False)
@@ -54,30 +56,36 @@ class _Run:
 
     @compat.disable_compiler
     def pre_forward(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        state, forward = self._state, self._forward
+        state = self._state
         with profiled("pre_forward", state._name):
-            parent = forward.stack[-1] if forward.stack else None
-            if self._is_recomputing:
-                backward = Backward.of(forward.root)
-                call = ForwardCall(state, forward.root, parent or backward.current_call())
-                backward.provide(call)
-            else:
-                state._check_before_forward()
-                forward.unshard(state)
-                call = ForwardCall(state, forward.root, parent)
-            state._pre_forward(forward.root)
-            forward.stack.append(call)
-            self._graph = GraphWatch(call)
-            if not self._is_recomputing:
-                forward.prefetch_for(state)
+            with _untransformed():
+                graph = self._unshard()
             policy, device = state._mp_policy, state._registry.context.device
             dtype = policy.param_dtype if policy.cast_forward_inputs else None
             moves = state._is_root and device.type != "cpu"
             if dtype or moves:
                 self._inputs = CastInputs(dtype, device if moves else None)
                 args, kwargs = self._inputs.cast(args, kwargs)
-            self._graph.start()
+            graph.start()
         return args, kwargs
+
+    def _unshard(self) -> GraphWatch:
+        state, forward = self._state, self._forward
+        parent = forward.stack[-1] if forward.stack else None
+        if self._is_recomputing:
+            backward = Backward.of(forward.root)
+            call = ForwardCall(state, forward.root, parent or backward.current_call())
+            backward.provide(call)
+        else:
+            state._check_before_forward()
+            forward.unshard(state)
+            call = ForwardCall(state, forward.root, parent)
+        state._pre_forward(forward.root)
+        forward.stack.append(call)
+        self._graph = GraphWatch(call)
+        if not self._is_recomputing:
+            forward.prefetch_for(state)
+        return self._graph
 
     @compat.disable_compiler
     def watch(self, output: Any) -> Any:
@@ -90,13 +98,19 @@ class _Run:
             output = self._inputs.write_back(output, str(state))
         if self._is_outermost and not self._is_recomputing:
             has_backward = graph.call.has_backward
-            if self._forward.close(has_backward) and not has_backward:
+            with _untransformed():
+                has_any_backward = self._forward.close(has_backward)
+            if has_any_backward and not has_backward:
                 # This rank happened to use nothing trainable, and must still join the others' backward.
                 output = map_tensors(lambda each: graph.watch_output(_tracked(each)), output, in_objects=True)
         return output
 
     @compat.disable_compiler
     def post_forward(self, error: BaseException | None) -> None:
+        with _untransformed():
+            self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
         forward = self._forward
         if error is None:
             try:
@@ -127,6 +141,11 @@ class _Run:
             state._post_forward(
                 self._module, call, bool(forward.stack), training, forward.is_prefetched(state)
             )
+
+
+def _untransformed() -> AbstractContextManager[Any]:
+    """Under `torch.func`, our own buffers must stay ordinary tensors."""
+    return compat.outside_transforms() if compat.is_transforming() else _NOTHING
 
 
 def _tracked(tensor: torch.Tensor) -> torch.Tensor:

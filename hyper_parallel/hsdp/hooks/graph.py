@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from hyper_parallel import _torch_compat as compat
+from hyper_parallel.hsdp.hooks import held
 from hyper_parallel.hsdp.hooks.backward import Backward
 from hyper_parallel.hsdp.hooks.call import ForwardCall
 from hyper_parallel.hsdp.state import HSDPState
@@ -39,6 +40,9 @@ class GraphWatch:
                 self._outer = enclosing._outer
             compat.push_saved_tensor_hooks(self._pack, self._unpack)
             self._is_watching = True
+        elif torch.is_grad_enabled():
+            # As under `torch.func.grad`. Nothing would tell us when this graph reads a weight.
+            self.call.state._pin()
 
     def stop(self) -> None:
         if self._is_watching:
@@ -46,12 +50,12 @@ class GraphWatch:
             self._is_watching = False
 
     def watch_output(self, output: torch.Tensor) -> torch.Tensor:
-        if self._unit_of_storage.get(compat.storage_address(output)) == self.call.state._id:
+        if self._unit_of_storage.get(compat.storage_address(_in_graph(output))) == self.call.state._id:
             # A view of a weight would be freed under its user.
             output = output.clone()
-        if output.requires_grad:
+        if (watched := _in_graph(output)).requires_grad and (self._is_watching or watched is output):
             # An in-place change of a view takes its node out of the graph, but not its base's.
-            for tensor in (output, compat.view_base(output)):
+            for tensor in (watched, compat.view_base(watched)):
                 node = None if tensor is None else tensor.grad_fn
                 if node is not None and compat.node_number(node) >= self._first_node:
                     node.register_prehook(self._before_node)
@@ -67,7 +71,7 @@ class GraphWatch:
         also = None if owner is call.state else owner
         task = compat.backward_id()
         is_ready = call.is_running or (call.served_in == task and call.state.is_unsharded)
-        if task != -1 and (also or not (is_ready or Backward.is_spared(call.root))):
+        if task != -1 and (also or not (is_ready or held.needs_no_pass(call.root))):
             Backward.of(call.root).enter(call, needs_weights, also)
 
     # These two run for every saved tensor, so their usual paths are short.
@@ -115,6 +119,11 @@ class GraphWatch:
             self._unchanged = (compat.backward_id(), owner)
         elif (index := owner._index_of(tensor)) is not None and then[index] != now[index]:
             raise _modified(owner._params[index].name)
+
+
+def _in_graph(tensor: torch.Tensor) -> torch.Tensor:
+    """What ordinary autograd sees of a tensor that `torch.func` has wrapped."""
+    return torch.func.debug_unwrap(tensor) if compat.is_transforming() else tensor
 
 
 def _modified(what: str) -> RuntimeError:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import torch
 
+from hyper_parallel.hsdp.hooks import held
 from hyper_parallel.hsdp.hooks.call import ForwardCall
 from hyper_parallel.hsdp.state import HSDPState, finish_gathers
 from hyper_parallel.hsdp.unit_pass import PATIENCE_AFTER_FAILURE, UnitPass
@@ -19,13 +20,13 @@ class Forward:
         self.stack: list[ForwardCall] = []
         self.current_pass: UnitPass | None = None
         self._training = torch.is_grad_enabled()
-        self._keeps_held = self._training and root._is_held and all(each._is_held for each in root._inner)
         self._passes = 0
         self._is_expected = not self._may_run_alone
         """The other ranks are on their way to an opening meeting."""
         self._ran: set[HSDPState] = set()
         self._prefetched: set[HSDPState] = set()
         """To be freed at the end, unless they run before."""
+        held.begin_forward(root, self._training)
         root._registry.forwards.append(self)
 
     @staticmethod
@@ -43,7 +44,7 @@ class Forward:
         return self.current_pass is not None and self.current_pass.is_prefetched(state)
 
     def unshard(self, state: HSDPState) -> None:
-        state._is_held &= self._keeps_held
+        state._is_held &= self.root._holds_inner
         if not self._passes and self._can_run_alone(state):
             return
         current, explicit = self._open_pass(), state._settings.forward_prefetch
@@ -123,7 +124,7 @@ class NeedsOtherRanks:
     """True unless each of `roots` could evaluate right now without them, on weights that are kept."""
 
     def __init__(self, roots: list[HSDPState]) -> None:
-        self._roots = roots
+        self._roots = [root for root in roots if max(map(len, root._root_scope.ranks)) > 1]
 
     def __bool__(self) -> bool:
         units = (unit for root in self._roots for unit in (root, *(_evaluated_within(root) or root._inner)))
