@@ -4,6 +4,7 @@ VENV ?= .venv
 PLATFORM ?= cpu
 ARGS ?=
 TRITON_VERSION := 3.7.1
+TORCHTITAN_VERSION := 0.3.0
 
 ifeq ($(VENV),)
 RUN := $(PYTHON)
@@ -18,7 +19,7 @@ endif
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu test-torch-npu test-triton test-slow test-second-device test-cluster lint-workflows
+.PHONY: demo test lint bench gpu test-torch-npu test-triton test-clients test-slow test-second-device test-cluster lint-workflows
 .NOTPARALLEL:
 
 # Train a small model on 2 ranks. On a host with one GPU they share it.
@@ -67,6 +68,10 @@ test-second-device: build/second_device/libsecond_device.so
 build/second_device/libsecond_device.so: tests/second_device/device.cpp $(DEV)
 	$(RUN) -m tests.second_device.build $(@D)
 
+# Other people's libraries, as released.
+test-clients: .venv-clients/.ready
+	.venv-clients/bin/python -m pytest tests/clients $(ARGS)
+
 lint-workflows:
 	@command -v actionlint >/dev/null || test -x .venv-actionlint/bin/actionlint || \
 		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-actionlint" --channel conda-forge actionlint
@@ -89,11 +94,14 @@ $(VENV)/.bench: pyproject.toml constraints.txt | $(VENV)/bin/python
 
 .venv-torch-npu/.ready: PACKAGE = $(subst torch,torch-npu,$(shell grep '^torch==' constraints.txt))
 .venv-triton/.ready: PACKAGE = triton==$(TRITON_VERSION)
+.venv-clients/.ready: PACKAGE = torchtitan==$(TORCHTITAN_VERSION) triton==$(TRITON_VERSION)
+.venv-clients/.ready: tests/clients/requirements.txt
 
 # It sees the main environment's packages, so torch is not downloaded again.
 .venv-%/.ready: $(DEV) Makefile
 	$(RUN) -m venv --clear --without-pip $(@D)
 	$(RUN) -c 'import sysconfig; print(f"import site; site.addsitedir({sysconfig.get_paths()['\''purelib'\'']!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
-	$(@D)/bin/python -m pip install --quiet --no-deps '$(PACKAGE)'
+	$(@D)/bin/python -m pip install --quiet --no-deps $(PACKAGE)
+	$(foreach file,$(filter %.txt,$^),$(@D)/bin/python -m pip install --quiet --no-warn-conflicts -c constraints.txt -r $(file))
 	touch $@

@@ -33,6 +33,7 @@ jobs:
           - test-second-device
           - test-torch-npu
           - test-triton
+          - test-clients
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -113,14 +113,10 @@ def check_context(model: Any, ranks: int) -> None:
         raise ValueError(
             f"{name} mixes positions outside attention, in {others[0]}, so they cannot be split."
         )
-    if (
-        not model.is_backend_compatible()
-        or config._attn_implementation == "eager"
-        and not model._supports_sdpa
-    ):
-        raise ValueError(f"{name} has an attention of its own, which is not scaled_dot_product_attention.")
     if getattr(config, "attn_logit_softcapping", None):
         raise ValueError(f"{name} caps its attention's logits, which scaled_dot_product_attention cannot.")
+    if not (model.is_backend_compatible() and model._supports_sdpa):
+        raise ValueError(f"{name} has an attention of its own, which is not scaled_dot_product_attention.")
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     if kinds & {"dynamic", "longrope"}:

@@ -37,7 +37,7 @@ def assert_same(work, tolerance=2e-5):
         ("mixtral", "moe.balance_loss=0.5", 4, f"{EXPERT} parallel.replicate=2 parallel.offload=true"),
         ("deepseek_v3", "moe.balance_loss=0.1 moe.bias_rate=0.01", 4, f"{EXPERT} {CONTEXT} {RECOMPUTE}"),
         ("qwen3_moe", "model.lora.rank=2", 4, f"parallel.expert=4 {CONTEXT}"),
-        ("gemma2", "", 4, "parallel.context=4"),
+        ("gemma3", "", 4, "parallel.context=4"),
         ("gpt2", "", 2, CONTEXT),
     ],
 )
@@ -68,7 +68,7 @@ def test_the_built_in_decoder(work, settings, ranks, layout):
 
 
 def test_a_sliding_window_on_plain_text_and_bf16(work):
-    _, model = base(work, "gemma2")
+    _, model = base(work, "mistral")
     for precision, tolerance in (("fp32", 2e-5), ("bf16", 2e-2)):
         settings = model, *SHORT, f"precision.param={precision}"
         work.train(*settings, name=f"{precision}-one")
@@ -113,8 +113,9 @@ def test_each_bias_moves_by_the_rate_against_its_load(work):
     (key,) = (key for key in reader.shapes if key.endswith("correction_bias"))
     reader.load({key: (bias := torch.empty(16))})
     assert set((bias / 0.002).round(decimals=3).tolist()) == {-1, 1}
-    imbalance = work.column("expert_imbalance")
-    assert imbalance[-1] < 0.8 * imbalance[0]
+    work.train(*settings, "data.seq_len=64", name="without")
+    balanced, without = work.column("expert_imbalance"), work.column("expert_imbalance", "without")
+    assert balanced[0] == without[0] and max(balanced[-3:]) < min(without[-3:])
 
 
 def test_flops_count_the_active_experts_alone(work):

@@ -1,4 +1,4 @@
-"""What commit 3e864bd stored, for a model whose groups differ today, goes on as that commit would have."""
+"""What commit 3e864bd stored, under rules that differ today, goes on as that commit would have."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from hyper_parallel.optim import MatrixView, Muon, NewtonSchulz, muon_param_groups
+from hyper_parallel.train.errors import TrainError
 from tests.train.own_models import Unusual
 
 
@@ -55,3 +56,16 @@ def test_a_state_that_does_not_load_leaves_todays_groups(old):
     with pytest.raises(ValueError, match="was saved"):
         optimizer.load_state_dict(state)
     assert optimizer.state_dict()["param_groups"] == before
+
+
+def test_a_run_on_chats_keeps_its_files_masks_packing_and_date_without_its_cache(work):
+    shutil.unpack_archive(
+        Path(__file__).with_name("version_1_chats.tar.gz"), old := work.path / "old", filter="data"
+    )
+    work.file, settings = old / "config.yaml", [f"data.path={old}/data", f"model.tokenizer={old}/tokenizer"]
+    assert "Resuming from step 2" in work.train(*settings, "train.steps=5", name="old/run", ranks=2)
+    unbroken = [5.771547, 5.73783, 5.647629, 5.606649, 5.250413]
+    assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=2e-5)
+    assert work.column("val_loss", "old/run")[-1] == pytest.approx(4.97816, abs=2e-5)
+    with pytest.raises(TrainError, match="does not render `tools`"):
+        work.train(*settings, name="new")

@@ -28,6 +28,7 @@ _ARCHITECTURES = {
     }
     | {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
     | {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8},
+    "mistral": _LLAMA_LIKE | {"sliding_window": 6},
     "gpt_neox": _SIZES | {"intermediate_size": 48},
     "gemma2": _LLAMA_LIKE
     | {"final_logit_softcapping": 2.0, "sliding_window": 6, "attn_logit_softcapping": None},

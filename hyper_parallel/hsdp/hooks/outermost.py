@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import torch
 
+from hyper_parallel.hsdp.hooks import held
 from hyper_parallel.hsdp.hooks.call import ForwardCall
 from hyper_parallel.hsdp.state import HSDPState, finish_gathers
 from hyper_parallel.hsdp.unit_pass import PATIENCE_AFTER_FAILURE, UnitPass
@@ -25,6 +26,7 @@ class Forward:
         self._ran: set[HSDPState] = set()
         self._prefetched: set[HSDPState] = set()
         """To be freed at the end, unless they run before."""
+        held.begin_forward(root, self._training)
         root._registry.forwards.append(self)
 
     @staticmethod
@@ -42,6 +44,7 @@ class Forward:
         return self.current_pass is not None and self.current_pass.is_prefetched(state)
 
     def unshard(self, state: HSDPState) -> None:
+        state._is_held &= self.root._holds_inner
         if not self._passes and self._can_run_alone(state):
             return
         current, explicit = self._open_pass(), state._settings.forward_prefetch
@@ -100,17 +103,12 @@ class Forward:
         if self._training or not state._can_run_alone():
             return False
         # Ranks may run different units, so all must know beforehand whether any will need the others.
-        latest = next((each for each in state._schedules if each.purpose.endswith(self._purpose)), None)
-        units = state._registry.alive(latest.layouts) if latest and state is self.root else []
-        return all(unit._can_run_alone() for unit in units)
-
-    @property
-    def _purpose(self) -> str:
-        return f"forward {self._training} {self._passes}"
+        return state is not self.root or all(unit._can_run_alone() for unit in _evaluated_within(state) or ())
 
     def _open_pass(self) -> UnitPass:
         if self.current_pass is None:
-            purpose, self._passes, self._is_expected = self._purpose, self._passes + 1, False
+            purpose = _purpose(self._training, self._passes)
+            self._passes, self._is_expected = self._passes + 1, False
             self.current_pass = UnitPass(self.root, purpose, is_backward=False, training=self._training)
         return self.current_pass
 
@@ -120,3 +118,24 @@ class Forward:
         self._ran |= self.current_pass.launcher.passed_by
         self.current_pass = None
         return flag
+
+
+class NeedsOtherRanks:
+    """True unless each of `roots` could evaluate right now without them, on weights that are kept."""
+
+    def __init__(self, roots: list[HSDPState]) -> None:
+        self._roots = [root for root in roots if max(map(len, root._root_scope.ranks)) > 1]
+
+    def __bool__(self) -> bool:
+        units = (unit for root in self._roots for unit in (root, *(_evaluated_within(root) or root._inner)))
+        return not all(unit._can_run_alone() for unit in units)
+
+
+def _purpose(training: bool, passes: int) -> str:
+    return f"forward {training} {passes}"
+
+
+def _evaluated_within(root: HSDPState) -> list[HSDPState] | None:
+    """The units that any rank has lately run in an evaluation of `root`. None before the first."""
+    latest = next((each for each in root._schedules if each.purpose.endswith(_purpose(False, 0))), None)
+    return root._registry.alive(latest.layouts) if latest else None

@@ -61,13 +61,14 @@ class Meetings:
 
 def forecast_meetings(plans: Plans) -> Meetings:
     mesh = plans.mesh
-    meshes = {
-        (number, axes)
-        for number, part in enumerate(plans.parts)
-        for weight in set(part.outline.weights)
-        if weight.group is not None
-        and (axes := tuple(a for a in weight.placed_on(part.mesh) if part.mesh[a] > 1))
-    }
+
+    def groups(part: Plans, weight: Weight) -> tuple[object, ...]:
+        """Each mesh has groups of its own, but for an axis that spans the job."""
+        axes = [axis for axis in weight.placed_on(part.mesh) if part.mesh[axis] > 1]
+        return tuple("job" if part.mesh[a] == prod(mesh.values()) else (part is plans, a) for a in axes)
+
+    stepped = [(part, w) for part in plans.parts for w in set(part.outline.weights) if w.group is not None]
+    meshes = {groups(part, weight) for part, weight in stepped} - {()}
     return Meetings(
         # One to open each forward and each backward, and one to close it.
         hsdp=4 * plans.micro_batches * (mesh["replicate"] * mesh["shard"] > 1),
