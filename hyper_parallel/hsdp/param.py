@@ -66,6 +66,13 @@ class ShardedParam(ParamTensors):
             vars(module).setdefault(_BY_NAME, {})[name] = self
             setattr(module, name, sharded)
         self._adopt(sharded)
+        if compat.is_wrapper_subclass(block := compat.local_tensor(original)) and type(
+            self.local
+        ) is not type(block):
+            raise TypeError(
+                f"{self.name} stopped being a {type(block).__name__} when it was sharded. It must keep "
+                "its type through detach, chunk, new_zeros, to and pin_memory."
+            )
 
     def follow_module(self) -> bool:
         """Take up what `to`, `to_empty` or `load_state_dict` put in the module. True if that was new."""

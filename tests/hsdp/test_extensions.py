@@ -24,13 +24,11 @@ from tests.hsdp.reference import (
 from tests.legs import leg_platform
 from tests.ranks import run_ranks
 
-_aten = torch.ops.aten
-
 
 class Opaque(torch.Tensor):
     """Wraps a tensor, and stays a wrapper through the operators that sharding uses."""
 
-    _KEEPS = (_aten.detach, _aten.slice, _aten._to_copy, _aten.view, _aten.split, _aten.new_zeros)
+    _KEEPS = {"detach", "slice", "_to_copy", "view", "split", "new_zeros", "clone", "_pin_memory"}
 
     def __new__(cls, inner):
         return torch.Tensor._make_wrapper_subclass(
@@ -51,7 +49,9 @@ class Opaque(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args, kwargs):
         args, kwargs = tree_map_only(Opaque, lambda each: each.inner, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        return tree_map_only(torch.Tensor, cls, result) if func.overloadpacket in cls._KEEPS else result
+        return (
+            tree_map_only(torch.Tensor, cls, result) if func.overloadpacket.__name__ in cls._KEEPS else result
+        )
 
 
 class InTwoParts(Opaque):
@@ -115,6 +115,10 @@ def test_an_extension_gives_one_processs_gradients_in_one_launch_and_its_tensors
     run_ranks(4, _with_an_extension, variant)
 
 
+class Fleeting(InTwoParts):
+    _KEEPS = {"detach"}
+
+
 class Flattening(InTwoParts):
     def fsdp_pre_all_gather(self, mesh):
         return (self.inner.flatten(),), None
@@ -134,6 +138,8 @@ def _extensions_at_their_limits():
 
     with pytest.raises(NotImplementedError, match="up.weight is neither .* fsdp_pre_all_gather"):
         shard_blocks(_wrapped(Net(), Opaque), mesh_of((4,)))
+    with pytest.raises(TypeError, match="up.weight stopped being a Fleeting"):
+        shard_blocks(_wrapped(Net(), Fleeting), mesh_of((4,)))
     with pytest.raises(ValueError, match="only its dim 0 may be sharded unevenly"):
         shard_blocks(_wrapped(Net()), mesh_of((4,)), shard_placement_fn=lambda param: Shard(-1))
     model = shard_blocks(_wrapped(Net(), Flattening), mesh_of((4,)))
