@@ -26,9 +26,9 @@ from hyper_parallel.train.job import Job
 
 _SMOL = (
     "model.dim=576 model.ffn_dim=1536 model.heads=9 model.kv_heads=3 model.layers=8 model.vocab_size=4096 "
-    "data.seq_len=256 parallel.shard= parallel.activation_checkpointing=false precision.param=auto"
+    "data.seq_len=128 parallel.shard= optimizer.name=adamw precision.param=auto"
 )
-_ROUNDS = 4
+_ROUNDS = 3
 
 
 def measure(mesh: DeviceMesh) -> Iterator[Row]:

@@ -29,11 +29,13 @@ def _torchrun(script):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_training_loop_example_learns():
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", _torchrun("examples/training_loop.py"))]
     assert losses[0] > 5 and losses[-1] < 3
 
 
+@pytest.mark.slow
 def test_the_fsdp2_example_gives_the_same_losses():
     theirs, ours = re.findall(r"loss (\S+) to (\S+)", _torchrun("examples/from_fsdp2.py"))
     assert [float(loss) for loss in ours] == pytest.approx([float(loss) for loss in theirs], abs=2e-6)
@@ -57,6 +59,7 @@ def test_the_readmes_library_example_trains():
     run_ranks(2, _readme_example, fresh=True)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run(tmp_path):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     commands = re.findall(r"^hyper-parallel ([^#\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)

@@ -82,7 +82,7 @@ class ContextParallel:
         self, model: nn.Module, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, dict[str, Any]]:
         given = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
-        for name in ("attention_mask", "labels", "inputs_embeds", "past_key_values"):
+        for name in ("attention_mask", "labels", "inputs_embeds", "past_key_values", "cache"):
             if given.get(name) is not None:
                 raise ValueError(
                     f"Under context parallelism a model takes no {name}. Pad at the end, and compute the "

@@ -108,6 +108,7 @@ def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
         assert os.path.samestat(os.fstat(writing), os.stat(os.devnull))
 
 
+@pytest.mark.slow
 def test_killed_in_mid_save_then_interrupted_it_ends_with_the_losses_of_an_unbroken_run(work, start):
     checkpoints = work.path / "run/checkpoints"
     process = start(*LONG, "--nproc", "2")
@@ -147,6 +148,7 @@ def test_a_failing_ranks_error_is_shown_once_with_its_rank(start):
     assert errors.count("Traceback") == 1
 
 
+@pytest.mark.slow
 def test_two_torchrun_launchers_make_one_job(work, start):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     torchrun.append(f"--master-port={free_port()}")

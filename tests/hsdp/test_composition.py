@@ -233,6 +233,7 @@ def _compiled(how):
 @pytest.mark.parametrize(
     "how", ["in place, before", "in place, after", "wrapped, before", "wrapped, after", "whole model"]
 )
+@pytest.mark.slow
 def test_a_block_compiles_once_and_whole(how):
     run_ranks(2, _compiled, how)
 

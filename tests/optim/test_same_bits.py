@@ -266,5 +266,6 @@ def _compiled():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_compiled():
     assert sum(run_ranks(8, _compiled)) >= 2

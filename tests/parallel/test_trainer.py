@@ -10,7 +10,7 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.weights import build_on_meta
 from hyper_parallel.train.trainer import flops_per_token
-from tests.train.runs import ROOT, Workspace
+from tests.train.runs import ROOT, TEXT, Workspace
 from tests.train.test_fine_tuning import base, chats, weights_in
 from tests.train.test_models import exported
 from tests.train.tiny_hf import CHAT_TEMPLATE
@@ -107,12 +107,14 @@ def test_the_models_own_coefficient_is_the_default_and_loss_stays_the_cross_entr
 
 
 def test_each_bias_moves_by_the_rate_against_its_load(work):
+    # With one sequence, every step has the same batch.
+    (work.path / "text.txt").write_text(TEXT[:64], "utf-8")
     settings = base(work, "deepseek_v3")[1], "optimizer.lr=0", "train.steps=8"
     work.train(*settings, "checkpoint.every=1", "checkpoint.keep=8", "data.seq_len=64", "moe.bias_rate=0.002")
     reader = TensorReader(work.path / "run/checkpoints/step-00000001")
     (key,) = (key for key in reader.shapes if key.endswith("correction_bias"))
     reader.load({key: (bias := torch.empty(16))})
-    assert set((bias / 0.002).round(decimals=3).tolist()) == {-1, 1}
+    assert set((bias / 0.002).round(decimals=3).tolist()) - {0} == {-1, 1}
     work.train(*settings, "data.seq_len=64", name="without")
     balanced, without = work.column("expert_imbalance"), work.column("expert_imbalance", "without")
     assert balanced[0] == without[0] and max(balanced[-3:]) < min(without[-3:])

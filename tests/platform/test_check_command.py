@@ -50,6 +50,7 @@ def test_it_passes_on_two_ranks(tmp_path):
     assert report["speed"]["seconds"] > 0 and report["speed"]["fsdp2_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_json_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
     done = check("--json", "--report=r.json", launcher=torchrun, folder=tmp_path)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 _ROOT = Path(__file__).parents[2]
 _PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 _OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]

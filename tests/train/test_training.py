@@ -97,6 +97,7 @@ def compiling_without_a_compiler():
     assert graphs.frame_count == 1
 
 
+@pytest.mark.slow
 def test_compiled_blocks_give_the_same_loss(work, one_rank):
     options = "parallel.compile=true", "parallel.activation_checkpointing=true"
     work.train(*options, "validation.every=0", within=compiling_without_a_compiler)

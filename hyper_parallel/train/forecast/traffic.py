@@ -82,6 +82,8 @@ def forecast_meetings(plans: Plans) -> Meetings:
 def forecast_flows(plans: Plans) -> list[Flow]:
     flows = [*_of_mesh(plans), *_activations(plans), *_tokens(plans), *_heads(plans)]
     for flow in _of_mesh(plans.experts) if plans.experts else ():
+        if flow.purpose == "scalars" and flow.axis == "tensor" and flow.ranks == prod(plans.mesh.values()):
+            continue  # Their norm travels with the others', in the same group.
         flows.append(
             replace(flow, axis={"shard": "expert_shard", "tensor": "expert"}.get(flow.axis, flow.axis))
         )

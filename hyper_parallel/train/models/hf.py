@@ -20,7 +20,7 @@ from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
-from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.models.source import ModelSource, argument_names
 from hyper_parallel.train.models.weights import Weights, build_on_meta, grown
 
 
@@ -139,7 +139,8 @@ class HfModel(ModelSource):
     ) -> Tensor:
         options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
         if plain:
-            options["past_key_values"] = self._forgetful_cache()
+            is_renamed = "cache" in argument_names(type(model).forward)
+            options["cache" if is_renamed else "past_key_values"] = self._forgetful_cache()
         return model(input_ids=tokens, use_cache=False, return_dict=True, **options).logits
 
     @cached_property

@@ -122,7 +122,7 @@ class ModelSource(ABC):
     ) -> Tensor:
         """What the model gives as its logits. `plain` promises that no positions restart."""
         options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
-        if "use_cache" in _argument_names(type(model).forward):
+        if "use_cache" in argument_names(type(model).forward):
             options["use_cache"] = False
         output = model(tokens, **options)
         logits: Any = output[0] if isinstance(output, tuple) else output
@@ -156,5 +156,5 @@ class ModelSource(ABC):
 
 
 @cache
-def _argument_names(forward: Callable[..., Any]) -> set[str]:
+def argument_names(forward: Callable[..., Any]) -> set[str]:
     return set(inspect.signature(forward).parameters)
