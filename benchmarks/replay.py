@@ -175,9 +175,11 @@ def _fake_job_rows() -> Iterator[Row]:
 
 
 def _start_and_save_rows(ranks: int) -> Iterator[Row]:
-    """Of the 8B model at its full size, sharded over all ranks."""
+    """Of the 8B model, sharded over all ranks. It saves one layer, the embedding and the head."""
     with tempfile.TemporaryDirectory() as cache_dir, fake_job(1, ranks) as job:
-        config = load_config(LLAMA_8B, [f"parallel.shard={ranks}", f"data.cache_dir={cache_dir}"], ranks)
+        config = load_config(
+            LLAMA_8B, [f"parallel.shard={ranks}", f"data.cache_dir={cache_dir}", "model.layers=1"], ranks
+        )
         source = open_model(config.model)
         corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda _: None)
         state = Trainer(config, source, corpus, job).state()
@@ -185,7 +187,7 @@ def _start_and_save_rows(ranks: int) -> Iterator[Row]:
             for tensor in state.values():
                 tensor.zero_()
         yield from replay_start.save_rows(state, ranks)
-    yield from replay_start.weight_rows(source.construct)
+    yield from replay_start.weight_rows(open_model(load_config(LLAMA_8B).model).construct)
     yield from replay_start.socket_rows(ranks)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import pickle
 import tempfile
@@ -25,9 +26,10 @@ from hyper_parallel.train.models.initial import draw_share, list_shares
 
 
 def seconds_of(action: Callable[[], object]) -> float:
-    began = time.perf_counter()
+    """Of this process's CPU time."""
+    began = time.process_time()
     action()
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def socket_rows(ranks: int) -> Iterator[Row]:
@@ -54,10 +56,10 @@ def weight_rows(construct: Callable[[], torch.nn.Module]) -> Iterator[Row]:
 def save_rows(state: dict[str, torch.Tensor], ranks: int) -> Iterator[Row]:
     """`state` is rank 0's, where all `ranks` shard. The others' metadata is made from its own."""
     with tempfile.TemporaryDirectory() as name:
-        folder, began = Path(name), time.perf_counter()
+        folder, began = Path(name), time.process_time()
         writer = ShardWriter(state, 0)
         yield Row(
-            "save, each rank: seconds to plan, once", time.perf_counter() - began, f"{len(state)} tensors"
+            "save, each rank: seconds to plan, once", time.process_time() - began, f"{len(state)} tensors"
         )
         written = writer.write(writer.shards(state), folder, threading.Event())
         own = read_metadata(folder / "__0.metadata")
@@ -77,6 +79,7 @@ def _moved(metadata: dcp.Metadata, rank: int) -> dcp.Metadata:
         (chunk,) = entry.chunks
         if not rank or (entry.size and rank * chunk.sizes[0] < entry.size[0]):
             offsets = torch.Size([rank * chunk.sizes[0], *chunk.offsets[1:]]) if rank else chunk.offsets
-            entries[index.fqn] = replace(entry, chunks=[ChunkStorageMetadata(offsets, chunk.sizes)])
+            sizes = torch.Size(map(min, chunk.sizes, map(operator.sub, entry.size, offsets)))
+            entries[index.fqn] = replace(entry, chunks=[ChunkStorageMetadata(offsets, sizes)])
             places[MetadataIndex(index.fqn, offsets)] = replace(place, relative_path=f"__{rank}_0.distcp")
     return dcp.Metadata(entries, storage_data=places)

@@ -11,10 +11,13 @@ import traceback
 from pathlib import Path
 
 from hyper_parallel.cli.launch import is_rank
+from hyper_parallel.distributed.agreement import RankFailed
 from hyper_parallel.distributed.host import PeerLost
 from hyper_parallel.distributed.sockets import MORE_DESCRIPTORS, CannotJoin
 from hyper_parallel.platform import PlatformUnavailable
 from hyper_parallel.train.errors import ConfigError, TrainError
+
+_SECONDS_FOR_THE_CAUSE = 2.0
 
 
 def report_failure(error: Exception) -> int:
@@ -25,6 +28,9 @@ def report_failure(error: Exception) -> int:
         return code
     # The launcher ends all ranks once one has gone, and must not cut the message short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if any(isinstance(each, RankFailed | PeerLost) for each in (error, error.__cause__)):
+        # The rank that has the cause may be on this host, and can say more.
+        time.sleep(_SECONDS_FOR_THE_CAUSE)
     if _first_on_this_host():
         # A TrainError is the whole job's, and names a rank itself where only one had the cause.
         rank = "" if isinstance(error, TrainError) else f"[rank {os.environ.get('RANK', 0)}] "

@@ -131,8 +131,12 @@ def test_a_low_limit_on_open_files_is_raised_or_refused():
 
 
 def count_sockets():
+    """While no rank connects."""
+    dist.barrier()
     links = (os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in os.listdir("/proc/self/fd"))
-    return sum("socket:" in link for link in links)
+    count = sum("socket:" in link for link in links)
+    dist.barrier()
+    return count
 
 
 def _sockets_of_a_mesh_and_a_meeting():
@@ -140,10 +144,8 @@ def _sockets_of_a_mesh_and_a_meeting():
     counts = [count_sockets()]
     for most_fully_connected in (8, 7):
         sockets.MOST_RANKS_FULLY_CONNECTED = most_fully_connected
-        dist.barrier()
         mesh = leg_platform().init_mesh(2, 4, timeout=COLLECTIVE_TIMEOUT)
         counts.append(count_sockets())
-    dist.barrier()
     Agreement([dist.group.WORLD], "test").meet("the test")
     counts.append(count_sockets())
     # What connects at first use still works.
