@@ -54,12 +54,19 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if all(target.device == source.device for target, source in zip(targets, sources, strict=True)):
+    is_on_one_device = all(t.device == s.device for t, s in zip(targets, sources, strict=True))
+    if is_on_one_device and not _is_pinned(targets[0], sources[0]):
         foreach_copy_(list(targets), list(sources))
     else:
         # Between devices, not every foreach copy minds dtypes and strides.
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+def _is_pinned(*tensors: torch.Tensor) -> bool:
+    """Such memory is the host's, where a foreach copy is a loop anyway."""
+    may_be = tensors[0].is_cpu and platform_for("cpu").capabilities.pinned_memory
+    return may_be and any(tensor.is_pinned() for tensor in tensors)
 
 
 def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
