@@ -27,8 +27,12 @@ def chunked_loss(head: nn.Linear, batch: Batch, hidden: Tensor) -> Tensor:
     hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
     if len(batch.kept) < len(targets):
         hidden, targets = hidden.index_select(0, batch.kept), targets.index_select(0, batch.kept)
-    rows = max(-(-batch.targets.numel() // CHUNKS), _FEWEST_LOGITS // head.out_features)
+    rows = chunk_rows(batch.targets.numel(), head.out_features)
     return _HeadAndLoss.apply(hidden, head.weight, head.bias, targets, rows, torch.is_grad_enabled())
+
+
+def chunk_rows(tokens: int, vocab_size: int) -> int:
+    return max(-(-tokens // CHUNKS), _FEWEST_LOGITS // vocab_size)
 
 
 @contextmanager

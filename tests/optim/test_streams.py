@@ -128,6 +128,12 @@ def _step(sizes):
     clip_grad_norm_(problem.params.values(), 1.0).item()
 
 
+def _offloaded_step():
+    weight = torch.nn.Parameter(torch.ones(16, 16).pin_memory())
+    weight.grad = torch.eye(16)
+    Muon([weight]).step()
+
+
 def test_every_wait_is_needed():
-    scenarios = [(2, _step, (1, 2)), (2, _step, (2, 1)), (2, _failing, "compute", 1)]
+    scenarios = [(2, _step, (1, 2)), (2, _step, (2, 1)), (2, _failing, "compute", 1), (2, _offloaded_step)]
     assert_every_wait_is_needed("hyper_parallel.optim", scenarios)

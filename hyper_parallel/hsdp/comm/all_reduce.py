@@ -67,7 +67,7 @@ class AllReduce:
         try:
             yield from self._sum_over_replicas(result)
             self._divide_and_offload(result.tensor, host)
-            done = stream.record_event()
+            done = reducer.latest_copy = stream.record_event()
             is_over = yield from reducer.until_ended(done, self._freed_bytes(result))
             if host is not None and not is_over and not reducer.is_draining:
                 # The device's memory is wanted back, but the host need not wait for that.
@@ -77,10 +77,9 @@ class AllReduce:
             if host is not None and not is_over:
                 # The other units queue their copies meanwhile, so that one wait serves all.
                 yield
-                is_over = done.query()
         finally:
             if not is_over and host is not None:
-                stream.synchronize()
+                (done and reducer.latest_copy or stream.record_event()).synchronize()
             elif not is_over:
                 self._order_after(done or stream.record_event())
 

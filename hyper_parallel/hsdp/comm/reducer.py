@@ -72,6 +72,8 @@ class Reducer:
         self.context = context
         self.is_last_backward = True
         self.is_draining = False
+        self.latest_copy: Event | None = None
+        """Follows all that is queued on the all-reduce stream, so one wait of the host serves every unit."""
         self._lent_bytes = 0
         """Of the sums that other streams are working on, and that will be freed."""
         self._agreement = agreement

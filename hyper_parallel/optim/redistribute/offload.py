@@ -54,7 +54,8 @@ class OnHost:
             self._on_arrival(partial(self._function.finish, copies))
 
     def finished(self, param: int) -> None:
-        self._on_arrival(partial(self._function.finished, param))
+        arrived = self._platform.current_stream().record_event()
+        self._later.append((arrived, partial(self._function.finished, param)))
 
     def drain(self) -> None:
         if self._later:

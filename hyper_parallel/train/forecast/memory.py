@@ -11,11 +11,11 @@ from math import prod
 from hyper_parallel.optim.matrices import Matrices
 from hyper_parallel.train.forecast.outline import Weight
 from hyper_parallel.train.forecast.plans import Plans
+from hyper_parallel.train.loss import chunk_rows
 
 _STATE_BYTES = 4
 # The loss works in fp32, and its backward holds the log-probabilities and two gradients of their size.
 _BYTES_PER_LOGIT = 12
-_BYTES_PER_CHUNKED_LOGIT = 1
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,7 @@ def _activations(plans: Plans) -> int:
         numbers = sum(count * kept(block) for block, count in blocks)
     # An embedding keeps only token ids, and the head's output is counted as logits.
     numbers += 2 * width(outline.root) + kept([w for w in outline.root if outline.vocab_size not in w.shape])
-    per_logit = _BYTES_PER_CHUNKED_LOGIT if outline.chunks_loss else _BYTES_PER_LOGIT
-    per_token = numbers * plans.compute_dtype.itemsize + outline.vocab_size * per_logit * (not is_of_experts)
-    return plans.micro_batch_tokens * per_token
+    tokens = plans.micro_batch_tokens
+    rows = min(tokens, chunk_rows(tokens, outline.vocab_size)) if outline.chunks_loss else tokens
+    logits = rows * outline.vocab_size * (not is_of_experts)
+    return tokens * numbers * plans.compute_dtype.itemsize + logits * _BYTES_PER_LOGIT

@@ -61,7 +61,7 @@ def assumptions(device: Device) -> tuple[str, ...]:
         "A collective that leaves a node uses the ports of all its members there. An all-to-all uses one.",
         f"A hop takes {_LINK_HOP_SECONDS * 1e6:g} us within a node and {_NETWORK_HOP_SECONDS * 1e6:g} us "
         "between nodes. Gathers and reduce-scatters go round a ring, and other collectives through a tree.",
-        "Blocks' collectives overlap with computation. The root's and those of activations do not.",
+        "Blocks' collectives overlap with computation. The root's and those of the other axes do not.",
         "Not counted: the host's time, elementwise updates, offloading's copies, data and checkpoints.",
     )
 
