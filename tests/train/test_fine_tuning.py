@@ -310,14 +310,12 @@ def test_a_factory_may_call_from_pretrained(work):
 def test_wandb_offline(work, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(work.path)}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    run_ranks(
-        1, _train_twice, [work.config("log.wandb=trial", f"train.steps={n}") for n in (2, 4)], fresh=True
-    )
+    run_ranks(1, _train_twice, work, fresh=True)
     first, second = sorted((work.path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert first.name == second.name and b"trial" in first.read_bytes()
     assert repr(work.column("val_loss")[-1]).encode() in second.read_bytes()
 
 
-def _train_twice(configs):
-    for config in configs:
-        train(config, leg_platform())
+def _train_twice(work):
+    for steps in (2, 4):
+        train(work.config("log.wandb=trial", f"train.steps={steps}"), leg_platform())
