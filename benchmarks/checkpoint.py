@@ -22,7 +22,7 @@ from hyper_parallel import get_platform
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.load import load_config
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.ranks.job import Job
 
 _SMOL = (
     "model.dim=576 model.ffn_dim=1536 model.heads=9 model.kv_heads=3 model.layers=8 model.vocab_size=4096 "

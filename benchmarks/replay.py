@@ -32,12 +32,12 @@ from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
 from hyper_parallel.train.forecast.report import make_report
-from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.weights import build_on_meta, fill
-from hyper_parallel.train.optimizer import build_optimizer
-from hyper_parallel.train.parallel import parallelize
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.optimizer.build import build_optimizer
+from hyper_parallel.train.parallelize.apply import parallelize
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel_cpu import CpuPlatform
 
 LLAMA_8B = Path(__file__).parents[1] / "configs" / "llama_8b.yaml"

@@ -20,9 +20,9 @@ from benchmarks.replay import start_trainer
 from hyper_parallel import get_platform
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.data.sequences import Batch
-from hyper_parallel.train.job import Job
-from hyper_parallel.train.loss import chunked_loss, whole_loss
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.models.loss import chunked_loss, whole_loss
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.run.trainer import Trainer
 
 _CONFIGS = Path(__file__).parents[1] / "configs"
 _TOKENS, _WORDS, _WIDTH = 2048, 100_000, 64

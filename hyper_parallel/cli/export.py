@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from hyper_parallel.train.export import export
-from hyper_parallel.train.parallel import DTYPES
+from hyper_parallel.train.settings.section import DTYPES
 from hyper_parallel.train.watch.display import Display
 
 

@@ -42,11 +42,12 @@ def report_failure(error: Exception) -> int:
 
 
 def _describe(error: Exception) -> str:
-    if os.strerror(errno.EMFILE) in "".join(traceback.format_exception(error)):
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    if os.strerror(errno.EMFILE) in trace:
         return f"error: This process has reached its limit on open files. {MORE_DESCRIPTORS}"
     if isinstance(error, (TrainError, PlatformUnavailable, PeerLost, CannotJoin)):
         return f"error: {error}"
-    return "".join(traceback.format_exception(error)).rstrip()
+    return trace
 
 
 def _first_on_this_host() -> bool:

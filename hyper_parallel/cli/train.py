@@ -9,13 +9,13 @@ from pathlib import Path
 from hyper_parallel import get_platform
 from hyper_parallel.cli.config_arguments import add_config_arguments, config_from
 from hyper_parallel.cli.launch import add_nproc_argument, launch, should_launch, world_size
+from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.data.sources import find_sources
-from hyper_parallel.train.init_from import check_earlier_stage
-from hyper_parallel.train.loop import train
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.weights import build_on_meta
-from hyper_parallel.train.parallel import check_axes
-from hyper_parallel.train.run_folder import RunFolder
+from hyper_parallel.train.parallelize.apply import check_axes
+from hyper_parallel.train.run.init_from import check_earlier_stage
+from hyper_parallel.train.run.loop import train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,23 @@ from hyper_parallel import _torch_compat as compat
 STATE_ATTRIBUTE = "_hsdp_state"
 
 
+def find_blocks(model: nn.Module, class_names: Sequence[str] = ()) -> list[nn.Module]:
+    """What to make units of: the outermost modules of those classes, or else the layers of lists."""
+
+    def is_block(child: nn.Module, parent: nn.Module) -> bool:
+        if class_names:
+            return type(child).__name__ in class_names
+        has_layers = any(True for layer in child.children() for _ in layer.parameters())
+        has_forward = type(child).forward is not nn.Module.forward
+        return isinstance(parent, nn.ModuleList | nn.Sequential) and has_layers and has_forward
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            yield from [child] if is_block(child, parent) else search(child)
+
+    return list(dict.fromkeys(search(model)))
+
+
 def own_modules(roots: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     """`roots` and what lies below them, with their paths, down to where other units begin."""
     seen = set()

@@ -87,3 +87,8 @@ def contiguous_strides(shape: Shape) -> Shape:
 
 def _with(values: Shape, dim: int, value: int) -> Shape:
     return (*values[:dim], value, *values[dim + 1 :])
+
+
+def divisors(number: int) -> list[int]:
+    """The numbers of ranks among which it divides evenly."""
+    return [ranks for ranks in range(1, number + 1) if number % ranks == 0]

@@ -48,9 +48,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From the host, through pinned memory, so that the copy does not wait for the device's queue."""
     if tensor.device == device:
         return tensor
-    pinned = platform_for(device).capabilities.pinned_memory
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned).copy_(tensor)
-    return staged.to(device, non_blocking=True)
+    return platform_for(device)._empty_on_host(tensor).copy_(tensor).to(device, non_blocking=True)
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel._torch_compat import disable_compiler
+from hyper_parallel.layout import divisors
 from hyper_parallel.parallel.exchange import all_to_all
 
 _IMPLEMENTATION = "hyper_parallel_context"
@@ -126,7 +127,7 @@ def check_context(model: Any, ranks: int) -> None:
 
 def check_heads(heads: int, ranks: int) -> None:
     if heads % ranks:
-        fits = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+        fits = ", ".join(map(str, divisors(heads)))
         raise ValueError(f"{ranks} ranks do not divide the {heads} attention heads. These would: {fits}.")
 
 

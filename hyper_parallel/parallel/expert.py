@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from hyper_parallel._torch_compat import disable_compiler, own_parameters
+from hyper_parallel.layout import divisors
 from hyper_parallel.parallel.exchange import all_to_all
 
 
@@ -62,7 +63,7 @@ def check_experts(model: nn.Module, ranks: int) -> dict[str, Any]:
             if isinstance(tensor, DTensor):
                 raise ValueError(f"{name} is sharded already. Divide its experts first.")
         if module.num_experts % ranks:
-            fits = ", ".join(str(n) for n in range(1, module.num_experts + 1) if module.num_experts % n == 0)
+            fits = ", ".join(map(str, divisors(module.num_experts)))
             raise ValueError(
                 f"{ranks} ranks do not divide the {module.num_experts} experts of {name}. "
                 f"These would: {fits}."

@@ -109,6 +109,11 @@ class Platform(ABC):
         """Bytes per element on this device."""
         return dtype.itemsize
 
+    def _empty_on_host(self, like: torch.Tensor) -> torch.Tensor:
+        """Pinned where it can be, so that a copy to or from the device does not block the host."""
+        pinned = self.capabilities.pinned_memory
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
+
     def describe(self) -> dict[str, str]:
         """Device and library versions, for logs and bug reports."""
         return {"device": str(self.device)}

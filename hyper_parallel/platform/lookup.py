@@ -13,7 +13,7 @@ from hyper_parallel.platform.interface import Platform, PlatformBroken, Platform
 _ENTRY_POINT_GROUP = "hyper_parallel.platforms"
 _VARIABLE = "HYPER_PARALLEL_PLATFORM"
 _ALIASES = {"npu": "ascend"}
-# A bare checkout has no entry points.
+# Other packages add theirs by entry point. Ours are listed here, so that a bare checkout finds them.
 _BUILT_IN = {
     "ascend": "hyper_parallel_ascend:AscendPlatform",
     "cpu": "hyper_parallel_cpu:CpuPlatform",

@@ -10,7 +10,7 @@ import pytest
 
 from hyper_parallel.cli import main
 from hyper_parallel.cli import train as train_command
-from hyper_parallel.train.run_folder import RunFolder
+from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.watch.display import Display
 from tests.ranks import free_port
 from tests.train.runs import ROOT, Workspace

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hyper_parallel.cli import main
 from hyper_parallel.distributed import sockets
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.run.trainer import Trainer
 
 FAULTY_STEP = 8
 

@@ -8,8 +8,8 @@ from hyper_parallel.cli import train as train_command
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.build import open_model
+from hyper_parallel.train.models.flops import flops_per_token
 from hyper_parallel.train.models.weights import build_on_meta
-from hyper_parallel.train.trainer import flops_per_token
 from tests.train.runs import ROOT, TEXT, Workspace
 from tests.train.test_fine_tuning import base, chats, weights_in
 from tests.train.test_models import exported

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from benchmarks.replay import fake_job, narrow_config, start_trainer
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.forecast.report import make_report
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.ranks.job import Job
 from tests.legs import leg_platform
 from tests.plan.measured import differences, measure_step
 from tests.ranks import cached_mesh, run_ranks

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hyper_parallel.platform.contract import run_contract
-from hyper_parallel.train import loop
 from hyper_parallel.train.export import export
+from hyper_parallel.train.run import loop
 from hyper_parallel.train.watch.monitor import Monitor
 from tests.legs import leg_platform
 from tests.platform.test_check_command import check

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from hyper_parallel.distributed.mesh import make_mesh
 from hyper_parallel.platform import interface
-from hyper_parallel.train import job
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.data.documents import built_in_text
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.loop import train
+from hyper_parallel.train.ranks import job
+from hyper_parallel.train.run.loop import train
 from tests.legs import leg_platform
 from tests.ranks import run_ranks
 
@@ -68,7 +68,11 @@ class Workspace:
         return sorted(path.name for path in (self.path / name / "checkpoints").iterdir())
 
     def contents(self, name="run"):
-        files = (file for file in (self.path / name).rglob("*") if file.is_file() and file.name != ".lock")
+        files = (
+            file
+            for file in (self.path / name).rglob("*")
+            if file.is_file() and not file.name.endswith(".lock")
+        )
         return {file: file.read_bytes() for file in files}
 
 

@@ -15,7 +15,7 @@ from hyper_parallel.train.checkpoint import writer
 from hyper_parallel.train.checkpoint.manifest import find_damage
 from hyper_parallel.train.checkpoint.writer import ShardWriter, Written
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.run.trainer import Trainer
 from tests.ranks import cached_mesh, run_ranks
 from tests.train.test_checkpoints import full_disk_on_rank_one
 

@@ -17,12 +17,12 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 from hyper_parallel.train.checkpoint.manifest import Manifest
+from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
-from hyper_parallel.train.files import checksum
-from hyper_parallel.train.run_folder import RunFolder
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.files.writing import checksum
+from hyper_parallel.train.run.trainer import Trainer
 from tests.train.runs import Workspace
 
 EVERY_TWO = "checkpoint.every=2"

@@ -5,9 +5,9 @@ import pytest
 
 from hyper_parallel.train.config.load import dump_config, load_config, schema_fields
 from hyper_parallel.train.config.reference import with_reference
-from hyper_parallel.train.config_section import Section
 from hyper_parallel.train.errors import ConfigError
-from hyper_parallel.train.schedule import ScheduleConfig
+from hyper_parallel.train.optimizer.schedule import ScheduleConfig
+from hyper_parallel.train.settings.section import Section
 from tests.train.runs import ROOT
 
 CLEAN = "seed: 3\ntrain:\n  steps: 7\nsample:\n  prompt: café\n"

@@ -1,4 +1,5 @@
 import codecs
+import contextlib
 import gzip
 import json
 import socket
@@ -206,7 +207,7 @@ def test_hosts_whose_locks_do_not_meet_build_one_whole_cache(work, monkeypatch):
             seen.append(corpus_of(work.config()))
         return write(folder, *arguments)
 
-    monkeypatch.setattr(cache_folder.fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(cache_folder, "FileLock", contextlib.nullcontext)
     monkeypatch.setattr(cache, "_write", write_while_another_host_finishes)
     ours, theirs = corpus_of(work.config()), seen[1]
     batches = [Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len).inputs.tolist() for corpus in (ours, theirs)]

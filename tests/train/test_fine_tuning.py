@@ -8,12 +8,12 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hyper_parallel.train import loss as losses
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.data.sequences import IGNORED, Batch
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
-from hyper_parallel.train.loop import train
+from hyper_parallel.train.models import loss as losses
+from hyper_parallel.train.run.loop import train
 from tests.legs import leg_platform
 from tests.ranks import run_ranks
 from tests.train.reference import held_out_loss, plain_training

@@ -8,17 +8,17 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from hyper_parallel.hsdp.structure import find_blocks
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
 from hyper_parallel.train.export import folder as exporting
-from hyper_parallel.train.job import Job
 from hyper_parallel.train.models import initial
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.initial import initial_weights
 from hyper_parallel.train.models.weights import build_on_meta
-from hyper_parallel.train.parallel import find_blocks
-from hyper_parallel.train.tensor_parallel import plan_tensor_parallel
+from hyper_parallel.train.parallelize.tensor import plan_tensor_parallel
+from hyper_parallel.train.ranks.job import Job
 from tests.legs import leg_platform
 from tests.ranks import cached_mesh, run_ranks
 from tests.train.own_models import Toy

@@ -10,8 +10,8 @@ from hyper_parallel.optim import Dion2, Muon, muon_param_groups
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.decoder import Decoder
-from hyper_parallel.train.optimizer import build_optimizer
-from hyper_parallel.train.qk_logits import QKLogits, largest_logits
+from hyper_parallel.train.optimizer.build import build_optimizer
+from hyper_parallel.train.optimizer.qk_logits import QKLogits, largest_logits
 from tests.optim.families import tiny_model
 from tests.train.own_models import Toy
 from tests.train.reference import held_out_loss, plain_training

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from hyper_parallel.hsdp.structure import find_blocks
 from hyper_parallel.platform import Platform
 
 
@@ -56,22 +57,11 @@ def shard_model(
     lines = [f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}" for name, tensor in tensors.items()]
     agreement.require_same(f"the {type(model).__name__}", lines)
     copy_from_first_rank(tensors.values(), platform)
-    for module in [*dict.fromkeys(find_blocks(model)), model]:
+    for module in [*find_blocks(model), model]:
         fully_shard(module, mesh=mesh, **options)
     # It calls an encoder, or the model within peft's wrapper, without calling the root.
     if hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")
-
-
-def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of lists that have layers of their own."""
-    for child in module.children():
-        has_layers = any(True for layer in child.children() for _ in layer.parameters())
-        has_forward = type(child).forward is not nn.Module.forward
-        if isinstance(module, nn.ModuleList | nn.Sequential) and has_layers and has_forward:
-            yield child
-        else:
-            yield from find_blocks(child)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -27,7 +27,11 @@ class OnHost:
         if on_device.params:
             self._function.prepare(on_device)
         if on_host.params:
-            staged = [self._staging(wire) for wire in on_host.wire] if parts.is_sent else on_host.wire
+            staged = (
+                [self._platform._empty_on_host(wire) for wire in on_host.wire]
+                if parts.is_sent
+                else on_host.wire
+            )
             self._function.prepare(replace(on_host, wire=staged))
             for wire, source in zip(on_host.wire, staged, strict=True) if parts.is_sent else ():
                 wire.copy_(source, non_blocking=True)
@@ -69,11 +73,7 @@ class OnHost:
             self._later.popleft()[1]()
 
     def _download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [self._staging(tensor).copy_(tensor, non_blocking=True) for tensor in tensors]
-
-    def _staging(self, like: torch.Tensor) -> torch.Tensor:
-        pinned = self._platform.capabilities.pinned_memory
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
+        return [self._platform._empty_on_host(tensor).copy_(tensor, non_blocking=True) for tensor in tensors]
 
     def _split(self, parts: Parts) -> tuple[Parts, Parts]:
         def where(is_offloaded: bool) -> Parts:

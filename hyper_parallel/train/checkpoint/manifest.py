@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from hyper_parallel.train.checkpoint.tensors import Damaged, TensorReader
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import checksum, write_atomically
+from hyper_parallel.train.files.writing import checksum, write_atomically
 
 FORMAT_VERSION = 1
 

@@ -22,8 +22,8 @@ from hyper_parallel.train.checkpoint.manifest import (
 )
 from hyper_parallel.train.checkpoint.writer import NotFinite, ShardWriter, Written
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import sync, writing
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.files.writing import sync, writing
+from hyper_parallel.train.ranks.job import Job
 
 T = TypeVar("T")
 _FULL_DISK_FIX = "The earlier checkpoints are intact. Make room, and run the same command again."

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hyper_parallel.train.checkpoint.manifest import find_damage, list_checkpoints
 from hyper_parallel.train.checkpoint.tensors import TensorReader
-from hyper_parallel.train.config_section import Count, FilePath, Section, Size
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.settings.section import Count, FilePath, Section, Size
 
 
 class CheckpointConfig(Section):

@@ -32,7 +32,7 @@ from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.platform import Platform
 from hyper_parallel.train.checkpoint.tensors import read_metadata
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import checksum, sync
+from hyper_parallel.train.files.writing import checksum, sync
 
 
 class NotFinite(TrainError):
@@ -72,8 +72,7 @@ class ShardWriter:
         """Copies of `shards` in host memory, which is kept for the next snapshot."""
         for name, shard in self.shards(tensors).items():
             if name not in self._copies:
-                pinned = platform.capabilities.pinned_memory and shard.device.type != "cpu"
-                self._copies[name] = torch.empty(shard.shape, dtype=shard.dtype, pin_memory=pinned)
+                self._copies[name] = platform._empty_on_host(shard)
             self._copies[name].copy_(shard, non_blocking=True)
         platform.synchronize()
         return self._copies

@@ -18,10 +18,10 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.config_section import Conflict, Section
 from hyper_parallel.train.errors import ConfigError, TrainError
-from hyper_parallel.train.text import check_text, open_text
-from hyper_parallel.train.yaml_tree import MAX_CHARACTERS, MAX_DEPTH, KeyPath, parse_yaml, unquoted
+from hyper_parallel.train.files.text import check_text, open_text
+from hyper_parallel.train.settings.section import Conflict, Section
+from hyper_parallel.train.settings.yaml_tree import MAX_CHARACTERS, MAX_DEPTH, KeyPath, parse_yaml, unquoted
 
 _MOST_ERRORS = 10
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from hyper_parallel.train.config.load import schema_fields
-from hyper_parallel.train.config_section import Section
+from hyper_parallel.train.settings.section import Section
 
 _START, _END = "<!-- generated from the schema -->\n", "<!-- end of the generated part -->\n"
 _HEADER = "| key | default | meaning |\n|---|---|---|\n"

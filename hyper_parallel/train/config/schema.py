@@ -7,8 +7,15 @@ from typing import Any
 from pydantic import field_validator, model_validator
 
 from hyper_parallel.distributed.mesh import fill_mesh_sizes
+from hyper_parallel.layout import divisors
 from hyper_parallel.train.checkpoint.store import CheckpointConfig
-from hyper_parallel.train.config_section import (
+from hyper_parallel.train.data.config import DataConfig
+from hyper_parallel.train.models.config import ModelConfig
+from hyper_parallel.train.optimizer.build import OptimizerConfig
+from hyper_parallel.train.optimizer.schedule import ScheduleConfig
+from hyper_parallel.train.parallelize.balancing import MoeConfig
+from hyper_parallel.train.parallelize.config import ParallelConfig, PrecisionConfig
+from hyper_parallel.train.settings.section import (
     Conflict,
     Count,
     FilePath,
@@ -17,14 +24,8 @@ from hyper_parallel.train.config_section import (
     Section,
     Size,
 )
-from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.models.config import ModelConfig
-from hyper_parallel.train.moe import MoeConfig
-from hyper_parallel.train.optimizer import OptimizerConfig
-from hyper_parallel.train.parallel import ParallelConfig, PrecisionConfig
-from hyper_parallel.train.sample import SampleConfig
-from hyper_parallel.train.schedule import ScheduleConfig
 from hyper_parallel.train.watch.monitor import LogConfig
+from hyper_parallel.train.watch.sample import SampleConfig
 
 FORMAT_VERSION = 1
 
@@ -137,7 +138,7 @@ class Config(Section):
             raise Conflict(f"parallel.{'shard' if given.shard else 'replicate'}", str(error)) from error
         for axis, size in (("expert", given.expert), ("context", given.context)):
             if shard % size:
-                fits = ", ".join(str(n) for n in range(1, shard + 1) if shard % n == 0)
+                fits = ", ".join(map(str, divisors(shard)))
                 raise Conflict(
                     f"parallel.{axis}",
                     f"parallel.{axis}={size} must divide the {shard} rank(s) that shard. "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
@@ -13,9 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import checksum, sync, write_atomically, writing
+from hyper_parallel.train.files.writing import checksum, sync, write_atomically, writing
 
 _LISTING = "files.json"
 
@@ -27,8 +27,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> None:
     """
     with writing(folder, "Make room there, or set data.cache_dir."):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(folder.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(folder.with_suffix(".lock")):
             if is_intact(folder):
                 return
             partial = folder.with_name(f".{folder.name}.{socket.gethostname()}.partial")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from hyper_parallel.train.config_section import BelowOne, Conflict, FilePath, Items, Positive, Section, Size
+from hyper_parallel.train.settings.section import BelowOne, Conflict, FilePath, Items, Positive, Section, Size
 
 
 @dataclass(frozen=True)

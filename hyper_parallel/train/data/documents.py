@@ -15,7 +15,7 @@ from hyper_parallel.train.data.forms import Content, content_of
 from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.data.sources import format_of
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.text import NotText, check_text, open_text
+from hyper_parallel.train.files.text import NotText, check_text, open_text
 
 PIECE_SIZE = 2**16
 # Places where tokenizers split anyway, best first: between two lines, before a word, anywhere.

@@ -10,7 +10,7 @@ import torch
 
 from hyper_parallel.train.data.corpus import Corpus, Source
 from hyper_parallel.train.data.sequences import Batch, Row
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.ranks.job import Job
 
 
 @dataclass(frozen=True)

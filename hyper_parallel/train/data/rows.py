@@ -16,7 +16,7 @@ from typing import IO, Any
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.forms import Row
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.text import check_text, open_text
+from hyper_parallel.train.files.text import check_text, open_text
 
 Rows = Iterator[tuple[str, Row]]
 

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from hyper_parallel.train.checkpoint.manifest import Manifest, find_damage
+from hyper_parallel.train.checkpoint.run_folder import run_and_checkpoints
 from hyper_parallel.train.checkpoint.store import newest_whole
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export.tensors import ExportedTensors
-from hyper_parallel.train.files import edit_json, save_safetensors, writing
+from hyper_parallel.train.files.writing import edit_json, save_safetensors, writing
 from hyper_parallel.train.models.export_layout import FOLDER, Entry, dtype_name
-from hyper_parallel.train.run_folder import run_and_checkpoints
 
 FILE_BYTES = 2**31
 """The size of a weights file, where no base checkpoint decides it. An export holds one file in memory."""
@@ -97,19 +98,16 @@ def _write_weights(tensors: ExportedTensors, folder: Path) -> None:
 
 def _files_of(entries: dict[str, Entry]) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {}
-    unplaced: list[list[str]] = []
-    filled = FILE_BYTES
     for key, entry in entries.items():
         if entry.file:
             files.setdefault(entry.file, []).append(key)
-            continue
-        if not unplaced or filled + _bytes(entry) > FILE_BYTES:
-            unplaced, filled = [*unplaced, []], 0
-        unplaced[-1].append(key)
-        filled += _bytes(entry)
-    for number, keys in enumerate(unplaced, 1):
-        files[f"model{f'-{number:05d}-of-{len(unplaced):05d}' * (len(unplaced) > 1)}.safetensors"] = keys
-    return files
+    split = split_state_dict_into_shards_factory(
+        {key: entry for key, entry in entries.items() if not entry.file},
+        get_storage_size=_bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=FILE_BYTES,
+    )
+    return files | {file: keys for file, keys in split.filename_to_tensors.items() if keys}
 
 
 def _bytes(entry: Entry) -> int:

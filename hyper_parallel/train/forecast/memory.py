@@ -11,7 +11,7 @@ from math import prod
 from hyper_parallel.optim.matrices import Matrices
 from hyper_parallel.train.forecast.outline import Weight
 from hyper_parallel.train.forecast.plans import Plans
-from hyper_parallel.train.loss import chunk_rows
+from hyper_parallel.train.models.loss import chunk_rows
 
 _STATE_BYTES = 4
 # The loss works in fp32, and its backward holds the log-probabilities and two gradients of their size.

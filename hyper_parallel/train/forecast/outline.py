@@ -21,13 +21,14 @@ from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.abilities import find_head
 from hyper_parallel.train.models.build import open_model
+from hyper_parallel.train.models.flops import flops_per_token
 from hyper_parallel.train.models.tuning import build_model
-from hyper_parallel.train.moe import build_balancing
-from hyper_parallel.train.optimizer import parameter_groups
-from hyper_parallel.train.parallel import DTYPES, blocks_for, check_axes
-from hyper_parallel.train.qk_logits import QKLogits
-from hyper_parallel.train.tensor_parallel import plan_tensor_parallel
-from hyper_parallel.train.trainer import flops_per_token
+from hyper_parallel.train.optimizer.build import parameter_groups
+from hyper_parallel.train.optimizer.qk_logits import QKLogits
+from hyper_parallel.train.parallelize.apply import blocks_for, check_axes
+from hyper_parallel.train.parallelize.balancing import build_balancing
+from hyper_parallel.train.parallelize.tensor import plan_tensor_parallel
+from hyper_parallel.train.settings.section import DTYPES
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
+from hyper_parallel.layout import divisors
 from hyper_parallel.platform import Platform
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.forecast.devices import Device
@@ -60,8 +61,8 @@ def rank_meshes(config: Config, outline: Outline, platform: Platform, device: De
     for context in (size for size in outline.context_sizes if size >= config.parallel.context):
         if any(candidate.fits for candidate in candidates):
             break
-        for shard in (size for size in _divisors(data_ranks) if size % context == 0):
-            for expert in _divisors(gcd(shard, experts or 1)):
+        for shard in (size for size in divisors(data_ranks) if size % context == 0):
+            for expert in divisors(gcd(shard, experts or 1)):
                 plans = make_plans(
                     _on_mesh(config, data_ranks // shard, shard, expert, context), outline, platform
                 )
@@ -128,10 +129,6 @@ def _savings(outline: Outline) -> Iterator[tuple[str, Any]]:
     yield "parallel.bucket_bytes", _BUCKET_BYTES
     yield "precision.param", "bf16"
     yield "parallel.offload", True
-
-
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _data_ranks(config: Config) -> int:

@@ -7,7 +7,6 @@ from math import prod
 
 from hyper_parallel.optim.redistribute import PlanSummary
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.config_section import Conflict
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.forecast.devices import Device, platform_to_plan_for
 from hyper_parallel.train.forecast.memory import Memory, forecast_memory
@@ -28,6 +27,8 @@ from hyper_parallel.train.forecast.traffic import (
     forecast_flows,
     forecast_meetings,
 )
+from hyper_parallel.train.models.export_layout import dtype_name
+from hyper_parallel.train.settings.section import Conflict
 
 FORMAT_VERSION = 1
 
@@ -104,7 +105,7 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         model=outline.name,
         parameter_count=sum(prod(weight.shape) for weight in outline.weights),
         platform=name,
-        compute_dtype=str(plans.compute_dtype).removeprefix("torch."),
+        compute_dtype=dtype_name(plans.compute_dtype),
         world_size=world_size,
         mesh=plans.mesh | {axis: n for axis, n in config.parallel if axis in ("expert", "context") and n > 1},
         seq_len=config.data.seq_len,

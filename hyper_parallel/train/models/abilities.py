@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.train.errors import ConfigError
-from hyper_parallel.train.job import Job
-from hyper_parallel.train.loss import in_place_of
+from hyper_parallel.train.models.loss import in_place_of
 from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.ranks.job import Job
 
 _LENGTH = 16
 # Shares of the difference between the logits of unrelated texts. At the same places, equal texts come out

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from hyper_parallel.train.config_section import (
+from hyper_parallel.train.settings.section import (
     BelowOne,
     Conflict,
     FolderOrName,

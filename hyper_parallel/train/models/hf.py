@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from hyper_parallel.parallel.context import check_context
 from hyper_parallel.train.data.tokenizer import MissingTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
-from hyper_parallel.train.files import edit_json
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.files.writing import edit_json
 from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
+from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
 from hyper_parallel.train.models.source import ModelSource, argument_names
 from hyper_parallel.train.models.weights import Weights, build_on_meta, grown
+from hyper_parallel.train.ranks.job import Job
 
 
 class HfModel(ModelSource):
@@ -93,7 +94,7 @@ class HfModel(ModelSource):
 
     @property
     def stored_dtype(self) -> str:
-        return str(self._architecture.dtype or torch.float32).removeprefix("torch.")
+        return dtype_name(self._architecture.dtype or torch.float32)
 
     def grow_vocabulary(self, size: int) -> None:
         self._text.vocab_size = size

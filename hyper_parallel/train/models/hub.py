@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -72,14 +73,20 @@ def stop_tokens_in(config: dict[str, Any]) -> list[int]:
 
 def list_files(name: str, revision: str | None, is_wanted: Callable[[str], bool]) -> dict[str, Path]:
     """Those files of a model that are wanted, by their names in it. Offline, those in the hub's cache."""
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import hf_hub_download, list_repo_files
 
     root = Path(name)
     if not root.is_dir():
         root = (find_file(name, revision, "config.json") or root).parent
-        with suppress(Exception):
-            for filename in filter(is_wanted, list_repo_files(name, revision=revision)):
-                find_file(name, revision, filename)
+        try:
+            listed = list_repo_files(name, revision=revision)
+        except Exception as error:
+            listed, cause = [], type(error).__name__
+            warnings.warn(
+                f"Cannot list {name} ({cause}). An export gets its cached files only.", stacklevel=1
+            )
+        for filename in filter(is_wanted, listed):
+            hf_hub_download(name, filename, revision=revision)
     found = {file.relative_to(root).as_posix(): file for file in (*root.glob("*"), *root.glob("*/*"))}
     return {filename: file for filename, file in found.items() if is_wanted(filename) and file.is_file()}
 

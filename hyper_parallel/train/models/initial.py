@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.weights import Weights, real_parameters
-from hyper_parallel.train.seeds import seed_generators
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.ranks.seeds import seed_generators
 
 _PASS_ELEMENTS = 2**26
 _MOST_PASSES = 32
@@ -57,9 +58,7 @@ def draw_share(construct: Callable[[], nn.Module], seed: int, number: int, share
 
 
 def _from_all_ranks(drawn: dict[str, Tensor], job: Job) -> Iterator[tuple[str, Tensor]]:
-    listing = [
-        (name, weight.shape, str(weight.dtype).removeprefix("torch.")) for name, weight in drawn.items()
-    ]
+    listing = [(name, weight.shape, dtype_name(weight.dtype)) for name, weight in drawn.items()]
     for rank, weights in job.agreement.gather("the drawing of weights", listing).items():
         for name, shape, dtype in weights:
             weight = torch.empty(shape, dtype=getattr(torch, dtype), device=job.platform.device)

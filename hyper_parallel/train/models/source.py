@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
-from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hub import load_tokenizer
 from hyper_parallel.train.models.initial import initial_weights
 from hyper_parallel.train.models.weights import Weights
+from hyper_parallel.train.ranks.job import Job
 
 
 class ModelSource(ABC):

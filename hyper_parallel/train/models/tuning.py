@@ -14,7 +14,7 @@ from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.config import LoraConfig
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.weights import Weights, build_on_meta
-from hyper_parallel.train.seeds import seed_generators
+from hyper_parallel.train.ranks.seeds import seed_generators
 
 _WRAPPED = ".base_layer."
 

@@ -1,1 +1,1 @@
-"""Watching a run: metrics, the terminal, the loss curve, TensorBoard and the profiler."""
+"""Watching a run: metrics, the terminal, the curves, TensorBoard, the profiler and a sample."""

@@ -1,64 +1,59 @@
-"""The loss curve, as an SVG file and as a line of text. Neither needs a plotting library."""
+"""A run's curves: as a picture, and the loss as a line of text."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from statistics import fmean
+import io
+from collections.abc import Iterable
+from typing import Any
 
-Points = Sequence[tuple[float, float]]
+import numpy as np
 
-_WIDTH, _HEIGHT, _MARGIN = 720, 420, 56
+Curves = dict[str, np.ndarray]
+"""For each field of the metrics, rows of (step, value)."""
+
+_PANELS = {
+    "loss": ("loss", "val_loss"),
+    "gradient norm": ("grad_norm",),
+    "learning rate": ("lr",),
+    "tokens/s": ("tokens_per_s",),
+}
+_MOST_POINTS = 1000
 _BARS = "▁▂▃▄▅▆▇█"
 
 
-def loss_svg(training: Points, validation: Points) -> str:
-    curves = [("training", "#2563eb", _averaged(training, 1000)), ("validation", "#ea580c", validation)]
-    points = [point for _, _, curve in curves for point in curve]
-    steps = _ticks(0, max(step for step, _ in points), least_spacing=1)
-    losses = _ticks(min(loss for _, loss in points), max(loss for _, loss in points), least_spacing=1e-4)
-
-    def x(step: float) -> str:
-        return f"{_MARGIN + step / steps[-1] * (_WIDTH - 2 * _MARGIN):.1f}"
-
-    def y(loss: float) -> str:
-        return f"{_MARGIN + (losses[-1] - loss) / (losses[-1] - losses[0]) * (_HEIGHT - 2 * _MARGIN):.1f}"
-
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
-        'font-family="sans-serif" font-size="12" text-anchor="middle">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 14}">step</text><text x="{_MARGIN - 22}" y="36">loss</text>',
-    ]
-    for loss in losses:
-        parts.append(f'<path d="M{_MARGIN} {y(loss)}H{_WIDTH - _MARGIN}" stroke="#ddd"/>')
-        parts.append(f'<text x="{_MARGIN - 22}" y="{y(loss)}" dy="4">{loss:g}</text>')
-    parts += [f'<text x="{x(step)}" y="{_HEIGHT - _MARGIN + 18}">{step:,.0f}</text>' for step in steps]
-    for number, (label, colour, curve) in enumerate(curves):
-        if curve:
-            line = " ".join(f"{x(step)},{y(loss)}" for step, loss in curve)
-            parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
-            parts.append(f'<circle cx="{x(curve[-1][0])}" cy="{y(curve[-1][1])}" r="3" fill="{colour}"/>')
-            parts.append(f'<text x="{_WIDTH - 180 + 90 * number}" y="36" fill="{colour}">{label}</text>')
-    return "\n".join([*parts, "</svg>\n"])
+def curves_of(rows: Iterable[dict[str, Any]]) -> Curves:
+    points: dict[str, list[tuple[int, float]]] = {field: [] for panel in _PANELS.values() for field in panel}
+    for row in rows:
+        for field in points.keys() & row.keys():
+            points[field].append((row["step"], row[field]))
+    return {field: np.array(curve, dtype=float) for field, curve in points.items() if curve}
 
 
-def sparkline(training: Points, width: int = 40) -> str:
-    losses = [loss for _, loss in _averaged(training, width)]
-    low, span = min(losses), max(losses) - min(losses) or 1
-    return "".join(_BARS[round((loss - low) / span * (len(_BARS) - 1))] for loss in losses)
+def as_svg(curves: Curves) -> str:
+    # Rank 0 alone pays for the import. Without pyplot, it needs no display and may run on any thread.
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 6.5))
+    figure.subplots_adjust(left=0.07, right=0.98, bottom=0.08, top=0.94, hspace=0.35)
+    for axes, (title, fields) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
+        for field in filter(curves.__contains__, fields):
+            points = _averaged(curves[field], _MOST_POINTS)
+            axes.plot(*points.T, marker="o", markersize=3, markevery=[-1], label=field, gid=field)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+        if len(axes.lines) > 1:
+            axes.legend()
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg := io.StringIO(), format="svg")
+    return svg.getvalue()
 
 
-def _averaged(points: Points, most: int) -> Points:
-    size = math.ceil(len(points) / most)
-    groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [(fmean(step for step, _ in group), fmean(loss for _, loss in group)) for group in groups]
+def sparkline(points: np.ndarray, width: int = 40) -> str:
+    values = _averaged(points, width)[:, 1]
+    heights = (values - values.min()) / (np.ptp(values) or 1)
+    return "".join(_BARS[round(height * (len(_BARS) - 1))] for height in heights)
 
 
-def _ticks(low: float, high: float, least_spacing: float) -> list[float]:
-    """Round numbers that enclose the range."""
-    rough = max((high - low) / 8, least_spacing)
-    power = 10.0 ** math.floor(math.log10(rough))
-    spacing = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    first = math.floor(low / spacing)
-    return [count * spacing for count in range(first, max(math.ceil(high / spacing), first + 1) + 1)]
+def _averaged(points: np.ndarray, most: int) -> np.ndarray:
+    return np.array([group.mean(0) for group in np.array_split(points, min(most, len(points)))])

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.train.files import sync, writing
+from hyper_parallel.train.files.writing import sync, writing
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, model_validator
 
-from hyper_parallel.train.config_section import Conflict, Items, Positive, Section, Size
-from hyper_parallel.train.files import sync, write_atomically, writing
-from hyper_parallel.train.job import Job
-from hyper_parallel.train.run_folder import RunFolder
+from hyper_parallel.train.checkpoint.run_folder import RunFolder
+from hyper_parallel.train.files.writing import sync, write_atomically, writing
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.settings.section import Conflict, Items, Positive, Section, Size
 from hyper_parallel.train.watch.display import Display
-from hyper_parallel.train.watch.loss_curve import loss_svg, sparkline
+from hyper_parallel.train.watch.loss_curve import Curves, as_svg, curves_of, sparkline
 from hyper_parallel.train.watch.metrics import StepMetrics, append_metrics, read_metrics
 from hyper_parallel.train.watch.wandb_log import open_wandb
 
@@ -46,13 +47,10 @@ class LogConfig(Section):
 
 class Monitor:
     def __init__(self, config: LogConfig, folder: RunFolder, display: Display, job: Job, steps: int) -> None:
-        self._config, self._folder, self._display, self._job, self._steps = (
-            config,
-            folder,
-            display,
-            job,
-            steps,
-        )
+        self._config, self._folder, self._display = config, folder, display
+        self._job, self._steps = job, steps
+        self._painter = ThreadPoolExecutor(1, "curves")
+        self._drawing: Future[Curves] | None = None
         self._tensorboard: Any = None
         self._wandb: Any = None
 
@@ -107,13 +105,26 @@ class Monitor:
         if self._tensorboard is not None:
             self._tensorboard.flush()
 
-    def draw_curve(self) -> None:
-        training, validation = [], []
-        for row in read_metrics(self._folder.metrics) if self._job.is_main else ():
-            training.append((row["step"], row["loss"]))
-            validation += [(row["step"], row["val_loss"])] if "val_loss" in row else []
-        if training:
+    def redraw(self) -> None:
+        """On a thread, so that no step waits for it. It is left out while the last one is under way."""
+        if self._job.is_main and (self._drawing is None or self._drawing.done()):
+            if self._drawing is not None:
+                self._drawing.result()
+            self._drawing = self._painter.submit(self._draw)
+
+    def show_curve(self) -> None:
+        """When the run ends."""
+        self.close()
+        if self._job.is_main and (loss := self._draw().get("loss")) is not None:
+            self._display.say(
+                f"Loss {loss[0, 1]:.3f} {sparkline(loss)} {loss[-1, 1]:.3f}  {self._folder.loss_curve}"
+            )
+
+    def close(self) -> None:
+        self._painter.shutdown()
+
+    def _draw(self) -> Curves:
+        if curves := curves_of(read_metrics(self._folder.metrics)):
             with writing(self._folder.loss_curve):
-                write_atomically(self._folder.loss_curve, loss_svg(training, validation))
-            first, last = training[0][1], training[-1][1]
-            self._display.say(f"Loss {first:.3f} {sparkline(training)} {last:.3f}  {self._folder.loss_curve}")
+                write_atomically(self._folder.loss_curve, as_svg(curves))
+        return curves

@@ -5,9 +5,9 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
+from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import write_atomically, writing
-from hyper_parallel.train.run_folder import RunFolder
+from hyper_parallel.train.files.writing import write_atomically, writing
 
 
 def open_wandb(project: str | None, folder: RunFolder, config: dict[str, Any], resumes: bool) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from hyper_parallel.train.config_section import Count, NonNegative, Section
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.tokenizer import Tokenizer
+from hyper_parallel.train.settings.section import Count, NonNegative, Section
 
 _PROMPT_TOKENS = 16
 

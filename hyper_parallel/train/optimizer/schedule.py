@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from hyper_parallel.train.config_section import Count, Fraction, Section
+from hyper_parallel.train.settings.section import Count, Fraction, Section
 
 
 class ScheduleConfig(Section):

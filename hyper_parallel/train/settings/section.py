@@ -7,9 +7,12 @@ import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
+import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from hyper_parallel.train.yaml_tree import Unquoted, parse_yaml
+from hyper_parallel.train.settings.yaml_tree import Unquoted, parse_yaml
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 _Item = TypeVar("_Item")
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?\d){0,30})")

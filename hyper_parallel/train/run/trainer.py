@@ -21,17 +21,18 @@ from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
 from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
-from hyper_parallel.train.job import Job
-from hyper_parallel.train.loss import chunked_loss, in_place_of, whole_loss
 from hyper_parallel.train.models.abilities import Abilities, find_head, split_context, try_abilities
+from hyper_parallel.train.models.flops import flops_per_token
+from hyper_parallel.train.models.loss import chunked_loss, in_place_of, whole_loss
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.models.weights import allocate
-from hyper_parallel.train.moe import active_shares, build_balancing
-from hyper_parallel.train.optimizer import build_optimizer
-from hyper_parallel.train.parallel import blocks_for, parallelize
-from hyper_parallel.train.qk_logits import QKLogits
-from hyper_parallel.train.seeds import seed_generators
+from hyper_parallel.train.optimizer.build import build_optimizer
+from hyper_parallel.train.optimizer.qk_logits import QKLogits
+from hyper_parallel.train.parallelize.apply import blocks_for, parallelize
+from hyper_parallel.train.parallelize.balancing import build_balancing
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.ranks.seeds import seed_generators
 from hyper_parallel.train.watch.metrics import StepMetrics
 
 
@@ -199,15 +200,6 @@ class Trainer:
             )
         with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden).view(1, 1, 1)):
             return self.source.output(self.model, batch.inputs, positions, plain).sum()
-
-
-def flops_per_token(model: nn.Module, source: ModelSource, seq_len: int) -> int:
-    """6 for each weight that a token meets, or 4 if it is frozen; 12 for each attention dim and position."""
-    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
-    weights = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1]
-    shares = active_shares(model, source.experts_per_token)
-    products = sum((6 if p.requires_grad else 4) * p.numel() * shares.get(p, 1) for p in weights)
-    return round(products) + 12 * source.attention_width * seq_len
 
 
 def check_finite(step: int, values: dict[str, float]) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from hyper_parallel.train.data.corpus import Source
 from hyper_parallel.train.data.preview import preview
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.models.export_layout import dtype_name
+from hyper_parallel.train.run.trainer import Trainer
 
 
 def summary(trainer: Trainer) -> str:
     config, corpus, parallel = trainer.config, trainer.corpus, trainer.config.parallel
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
     trained = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
-    dtype = str(trainer.policy.param_dtype).removeprefix("torch.")
+    dtype = dtype_name(trainer.policy.param_dtype)
     held_out = {source.name: len(source.sequences) for source in corpus.validation}
     size = f"{parameters:,} parameters" + f" ({trained:,} trained)" * (trained < parameters)
     loss = "whole" if trainer.abilities.head is None else "chunked"

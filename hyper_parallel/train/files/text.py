@@ -11,16 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+import chardet
+
 from hyper_parallel.train.errors import TrainError
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_HEAD_BYTES = 1024
 # Undecodable bytes become NUL, which no text holds, so that the reader can tell their line.
 codecs.register_error("hyper_parallel.nul", lambda error: ("\0", cast(UnicodeDecodeError, error).end))
 
@@ -34,7 +30,9 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
     """`path` with its line endings as \\n. A byte-order mark overrules `encoding`. See `check_text`."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as raw:
-            yield io.TextIOWrapper(raw, _detect(raw.peek(64)[:64]) or encoding, "hyper_parallel.nul")
+            yield io.TextIOWrapper(
+                raw, _other_unicode(raw.peek(_HEAD_BYTES)) or encoding, "hyper_parallel.nul"
+            )
     except (OSError, EOFError, zlib.error) as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise TrainError(f"Cannot read {path}: {cause}.") from error
@@ -49,12 +47,9 @@ def check_text(text: str, path: Path, first_line: int) -> None:
         )
 
 
-def _detect(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if min(even, odd) == 0 and max(even, odd) > len(head) // 4:
-        return "utf-16-be" if even else "utf-16-le"
-    return None
+def _other_unicode(head: bytes) -> str | None:
+    """What a byte-order mark, or the zeros of UTF-16 or UTF-32, show. Code pages are never guessed."""
+    # A file of a few characters is too little to go by, unless it is repeated.
+    sample = (head * 8)[:_HEAD_BYTES]
+    found = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+    return None if found == "utf-8" else found

@@ -30,7 +30,9 @@ from hyper_parallel.optim import (
 )
 from hyper_parallel.optim.muon.coefficients import NAMED, Iteration
 from hyper_parallel.optim.muon.rule import Rule
-from hyper_parallel.train.config_section import (
+from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.settings.options import section_of
+from hyper_parallel.train.settings.section import (
     BelowOne,
     Conflict,
     Items,
@@ -41,8 +43,6 @@ from hyper_parallel.train.config_section import (
     inline,
     switched,
 )
-from hyper_parallel.train.errors import ConfigError
-from hyper_parallel.train.option_sections import section_of
 
 _Triple = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
 NewtonSchulzConfig: Any = section_of(NewtonSchulz)

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from hyper_parallel.train.job import Job
+from hyper_parallel.train.ranks.job import Job
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # Schedulers and launchers may each pass one signal on, so two close together count as one.

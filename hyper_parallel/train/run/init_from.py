@@ -9,14 +9,14 @@ import torch
 
 from hyper_parallel.train.checkpoint.changes import other_model
 from hyper_parallel.train.checkpoint.manifest import Manifest, list_checkpoints
+from hyper_parallel.train.checkpoint.run_folder import RunFolder, run_and_checkpoints
 from hyper_parallel.train.checkpoint.store import Checkpoints
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.models.tuning import base_name, is_adapter, new_adapters
 from hyper_parallel.train.models.weights import fill, grown
-from hyper_parallel.train.run_folder import RunFolder, run_and_checkpoints
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.run.trainer import Trainer
 
 
 def check_earlier_stage(config: Config) -> None:

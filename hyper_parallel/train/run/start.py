@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hyper_parallel.train.checkpoint.changes import compare
 from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, list_checkpoints
+from hyper_parallel.train.checkpoint.run_folder import RunFolder, run_and_checkpoints
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.checkpoint.store import Checkpoints
 from hyper_parallel.train.checkpoint.tensors import Damaged
@@ -16,14 +17,13 @@ from hyper_parallel.train.config.load import dump_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import write_atomically, writing
-from hyper_parallel.train.init_from import load_earlier_stage
-from hyper_parallel.train.model_files import write_model_files
+from hyper_parallel.train.files.writing import write_atomically, writing
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import base_name, with_adapters
 from hyper_parallel.train.models.weights import fill
-from hyper_parallel.train.run_folder import RunFolder, run_and_checkpoints
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.run.init_from import load_earlier_stage
+from hyper_parallel.train.run.model_files import write_model_files
+from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
 
 _LENGTHS = ("train.steps", "train.epochs")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from math import gcd
 
 from torch import nn
 from torch.distributed.tensor import Replicate
@@ -15,6 +16,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
+from hyper_parallel.layout import divisors
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.source import ModelSource
 
@@ -40,9 +42,7 @@ def plan_tensor_parallel(source: ModelSource, model: nn.Module, size: int) -> di
         raise ConfigError(f"{source.name} declares no tensor-parallel plan. Set parallel.tensor=1.")
     if any(heads % size for heads in source.head_counts):
         counts = " and ".join(map(str, source.head_counts))
-        fits = [
-            n for n in range(1, min(source.head_counts) + 1) if not any(h % n for h in source.head_counts)
-        ]
+        fits = divisors(gcd(*source.head_counts))
         raise ConfigError(
             f"parallel.tensor={size} must divide the query and key heads of {source.name} ({counts}). "
             f"These would: {', '.join(map(str, fits))}."

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hyper_parallel.parallel import RouterBalance
 from hyper_parallel.parallel.expert import find_experts
-from hyper_parallel.train.config_section import NonNegative, Section
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.settings.section import NonNegative, Section
 
 
 class MoeConfig(Section):
@@ -54,11 +53,3 @@ def build_balancing(
     if config.bias_rate and not routers.has_biases:
         raise ConfigError(f"moe.bias_rate: the routers of {source.name} have no bias. Use moe.balance_loss.")
     return Balancing(routers, weight, config.bias_rate)
-
-
-def active_shares(model: nn.Module, experts_per_token: int) -> dict[torch.Tensor, float]:
-    """For each stack of experts' weights, the share that one token uses."""
-    stacks = find_experts(model).values() if experts_per_token else ()
-    return {
-        weight: experts_per_token / stack.num_experts for stack in stacks for weight in stack.parameters()
-    }

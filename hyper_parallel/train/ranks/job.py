@@ -76,9 +76,7 @@ class Job:
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[float]]:
         """Start a download. Its result waits for that alone, and not for what has been queued since."""
-        pinned = self.platform.capabilities.pinned_memory
-        on_host = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=pinned)
-        on_host.copy_(values, non_blocking=True)
+        on_host = self.platform._empty_on_host(values).copy_(values, non_blocking=True)
         arrived = self.platform.current_stream().record_event()
 
         def read() -> list[float]:

@@ -12,8 +12,7 @@ from typing import Any, ClassVar, Literal, get_type_hints
 import torch
 from pydantic import Field, ValidationInfo, create_model, field_validator
 
-from hyper_parallel.train.config_section import Count, Section
-from hyper_parallel.train.parallel import DTYPES
+from hyper_parallel.train.settings.section import DTYPES, Count, Section
 
 _DTYPE = Literal["auto", "fp32", "bf16"]
 _TYPED_AS: dict[Any, Any] = {int: Count, int | None: Count | None, torch.dtype | None: _DTYPE}

@@ -6,10 +6,10 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from hyper_parallel.train.files import edit_json
+from hyper_parallel.train.files.writing import edit_json
 from hyper_parallel.train.models.export_layout import FOLDER
 from hyper_parallel.train.models.hub import stop_tokens_in
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.run.trainer import Trainer
 
 
 def write_model_files(trainer: Trainer, folder: Path) -> None:

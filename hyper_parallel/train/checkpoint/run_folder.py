@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
 import socket
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from hyper_parallel.train.checkpoint.manifest import list_checkpoints
 from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.files import sync, write_atomically, writing
+from hyper_parallel.train.files.writing import sync, write_atomically, writing
 
 FORMAT_VERSION = 2
 """Of the folder's layout, the rows of `metrics.jsonl`, and the rules that turn a config into a run."""
@@ -58,18 +58,26 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder. The system lets go when the process ends, however it ends."""
+        lock, holder = FileLock(self.path / ".lock", _SECONDS_FOR_LOCK), self.path / ".holder.lock"
         with writing(self.path, "Choose another output_dir."):
             self._refuse_strangers()
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                lock.acquire()
+            except Timeout:
+                who = f" ({holder.read_text()})" if holder.exists() else ""
+                raise TrainError(
+                    f"Another run is using {self.path}{who}. Stop it, or choose another output_dir."
+                ) from None
         try:
             with writing(self.path):
-                self._lock(lock)
+                holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
                 if not self.marker.exists():
                     self.mark(FORMAT_VERSION)
             yield
         finally:
-            os.close(lock)
+            holder.unlink(missing_ok=True)
+            lock.release()
 
     def check_free(self) -> None:
         """Fail as `claimed` would, before a second run takes any of the first one's memory."""
@@ -117,22 +125,6 @@ class RunFolder:
         for path in (self.config, self.metrics, self.checkpoints, self.model_files, self.loss_curve):
             if path.exists():
                 raise TrainError(f"{path} is not from a run of ours. Move it, or choose another output_dir.")
-
-    def _lock(self, lock: int) -> None:
-        deadline = time.monotonic() + _SECONDS_FOR_LOCK
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    holder = os.read(lock, 200).decode(errors="replace")
-                    raise TrainError(
-                        f"Another run is using {self.path} ({holder}). Stop it, or choose another output_dir."
-                    ) from None
-                time.sleep(0.1)
-        os.ftruncate(lock, 0)
-        os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
 def run_and_checkpoints(path: Path) -> tuple[RunFolder, list[Path]]:

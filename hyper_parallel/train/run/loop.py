@@ -10,22 +10,22 @@ from pathlib import Path
 
 from hyper_parallel.distributed.lifeline import Lifeline
 from hyper_parallel.platform import Platform
+from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
 from hyper_parallel.train.errors import Diverged, TrainError
-from hyper_parallel.train.init_from import check_earlier_stage
-from hyper_parallel.train.job import Job
 from hyper_parallel.train.models.build import open_model
-from hyper_parallel.train.run_folder import RunFolder
-from hyper_parallel.train.sample import generate_sample
-from hyper_parallel.train.signals import StopRequest
-from hyper_parallel.train.start import fit_vocabulary, start_or_resume
-from hyper_parallel.train.summary import summary
-from hyper_parallel.train.trainer import Trainer
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.ranks.signals import StopRequest
+from hyper_parallel.train.run.init_from import check_earlier_stage
+from hyper_parallel.train.run.start import fit_vocabulary, start_or_resume
+from hyper_parallel.train.run.summary import summary
+from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.display import Display
 from hyper_parallel.train.watch.metrics import StepMetrics
 from hyper_parallel.train.watch.monitor import Monitor
+from hyper_parallel.train.watch.sample import generate_sample
 
 
 def train(config: Config, platform: Platform) -> int | None:
@@ -56,9 +56,9 @@ def train(config: Config, platform: Platform) -> int | None:
         display.say(summary(trainer))
         saver = start_or_resume(trainer, folder, display.say)
         monitor = Monitor(config.log, folder, display, job, trainer.steps)
-        with closing(saver):
+        with closing(saver), closing(monitor):
             stop_signal = _run_steps(trainer, saver, monitor)
-        monitor.draw_curve()
+        monitor.show_curve()
         if stop_signal:
             display.say(f"Stopped and saved at step {trainer.progress.step}. The same command resumes.")
         elif text := generate_sample(
@@ -89,8 +89,9 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
             if is_last or _due(step, config.checkpoint.every):
                 monitor.flush()
                 saver.save(trainer.state(), trainer.progress, config.checkpoint.background and not is_last)
-            if is_last:
-                break
+                if is_last:
+                    break
+                monitor.redraw()
         return stop.signal or stop.agreed()
 
 

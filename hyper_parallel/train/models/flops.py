@@ -1,0 +1,18 @@
+"""The arithmetic of training on one token, for MFU and for `plan`."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from hyper_parallel.parallel.expert import find_experts
+from hyper_parallel.train.models.source import ModelSource
+
+
+def flops_per_token(model: nn.Module, source: ModelSource, seq_len: int) -> int:
+    """6 for each weight that a token meets, or 4 if it is frozen; 12 for each attention dim and position."""
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    weights = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1]
+    stacks = find_experts(model).values() if source.experts_per_token else ()
+    shares = {p: source.experts_per_token / stack.num_experts for stack in stacks for p in stack.parameters()}
+    products = sum((6 if p.requires_grad else 4) * p.numel() * shares.get(p, 1) for p in weights)
+    return round(products) + 12 * source.attention_width * seq_len

@@ -1,0 +1,62 @@
+"""The `parallel` and `precision` sections."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import model_validator
+
+from hyper_parallel import MixedPrecisionPolicy
+from hyper_parallel.platform import Capabilities, Platform
+from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.settings.section import DTYPES, Conflict, Count, Positive, Section, Size
+
+
+class ParallelConfig(Section):
+    replicate: Size | None = None
+    """Copies of the sharded model. By default 1, or the ranks that are left if `shard` is given."""
+    shard: Size | None = None
+    """Ranks that share one copy of the weights and optimizer state. By default the ranks that are left."""
+    tensor: Size = 1
+    """Ranks that split each layer's matrix products, and see the same batch."""
+    expert: Size = 1
+    """Of the ranks that shard, how many divide each layer's experts, and send each other tokens."""
+    context: Size = 1
+    """Of the ranks that shard, how many hold a stretch each of the same sequences."""
+    reshard_after_forward: bool = True
+    """Free a block's gathered weights after its forward pass. If false, more memory and fewer gathers."""
+    bucket_bytes: Count | None = None
+    """The size of a gradient bucket. By default that of `fully_shard`; 0 reduces each gradient alone."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, in place of keeping its activations."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
+    offload: bool = False
+    """Keep sharded weights, gradients and optimizer state in host memory."""
+    timeout: Positive = 600.0
+    """Seconds that a rank waits for the others before it gives up."""
+
+    @model_validator(mode="after")
+    def _check(self) -> ParallelConfig:
+        if self.tensor > 1 and self.expert * self.context > 1:
+            raise Conflict(
+                "tensor", "parallel.tensor is not offered with parallel.expert or parallel.context."
+            )
+        return self
+
+    def check_fits(self, platform: Platform) -> None:
+        if self.compile and not platform.capabilities.compile:
+            raise ConfigError(
+                f"parallel.compile needs a compiler, and the platform {platform.name} has none here. "
+                "Set parallel.compile=false."
+            )
+
+
+class PrecisionConfig(Section):
+    param: Literal["auto", "fp32", "bf16"] = "auto"
+    """The dtype of forward and backward. `auto` is the device's faster one. Master weights are fp32."""
+    reduce: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which gradients are summed over ranks."""
+
+    def policy(self, capabilities: Capabilities) -> MixedPrecisionPolicy:
+        return MixedPrecisionPolicy(DTYPES.get(self.param, capabilities.matmul_dtype), DTYPES[self.reduce])

@@ -1,0 +1,1 @@
+"""What all ranks do as one: fail, draw random numbers, and stop."""
