@@ -1,5 +1,5 @@
 # A mixture of 128 experts with the sizes of Qwen3-30B-A3B. It needs the `hf` extra, and no download.
-#   hyper-parallel plan configs/qwen3_30b_a3b.yaml --world-size 256
+#   hyper-parallel plan configs/qwen3_30b_a3b.yaml --world-size 256 --device h100
 # To train it, also give data.path and a model.tokenizer of at most 151,936 tokens.
 model:
   hf: configs/qwen3_30b_a3b

@@ -15,7 +15,7 @@ _INTRODUCTION = """# API reference
 
 These names, and no others, are public. The page is generated from the source. The guides explain them:
 [HSDP](hsdp.md), [Muon](muon.md), [the Trainer](trainer.md) and [platforms](platforms.md). Commands and YAML
-keys are in [training.md](training.md) and [scaling.md](scaling.md).
+keys are in [reference.md](reference.md) and [scaling.md](scaling.md).
 """
 
 

@@ -49,7 +49,7 @@ def _readme_example():
             return super().forward(x).square().mean()
 
     model, untrained = pair(Model)
-    (code,) = _python_blocks("README.md")
+    code, _ = _python_blocks("README.md")
     exec(code, {"model": model, "batches": [batch()] * 20})
     assert isinstance(model.head.weight, torch.distributed.tensor.DTensor)
     assert model(batch()) < 0.8 * untrained(batch())
@@ -57,6 +57,23 @@ def _readme_example():
 
 def test_the_readmes_library_example_trains():
     run_ranks(2, _readme_example, fresh=True)
+
+
+def _readme_trainer(folder):
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model, tokens = LlamaForCausalLM(LlamaConfig(vocab_size=8, **sizes)), torch.arange(8)
+    args = TrainingArguments(folder, use_cpu=True, learning_rate=0.05, max_steps=10, save_strategy="no")
+    data = [{"input_ids": tokens, "labels": tokens}] * 16
+    exec(_python_blocks("README.md")[1], {"Trainer": Trainer, "model": model, "args": args, "data": data})
+    assert isinstance(model.lm_head.weight, torch.distributed.tensor.DTensor)
+    assert model(tokens[None], labels=tokens[None]).loss < 1
+
+
+@pytest.mark.slow
+def test_the_readmes_trainer_example_trains(tmp_path):
+    run_ranks(2, _readme_trainer, str(tmp_path), fresh=True)
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ _FORMAT = 1
 
 
 @dataclass
-class Report:
+class CheckReport:
     """The file, and what `--json` prints. `error` is why the checks could not run, or go on."""
 
     format: int = _FORMAT
@@ -67,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = Report(platform=args.platform, world_size=world_size(args), versions=_versions())
+    report = CheckReport(platform=args.platform, world_size=world_size(args), versions=_versions())
     try:
         platform = get_platform(args.platform)
         if should_launch(args):
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if report.ok else 1
 
 
-def _check(platform: Platform, report: Report, timeout: int, text: _Text) -> None:
+def _check(platform: Platform, report: CheckReport, timeout: int, text: _Text) -> None:
     report.platform = platform.name
     text.line(", ".join(f"{name} {version}" for name, version in report.versions.items()))
     mesh = platform.init_mesh(timeout=timeout)
@@ -128,7 +128,7 @@ class _Text:
         if not self._silent:
             print(text, flush=True)
 
-    def devices(self, report: Report) -> None:
+    def devices(self, report: CheckReport) -> None:
         hosts = len({rank["host"] for rank in report.ranks})
         self.line(f"platform {report.platform}: {report.world_size} rank(s) on {hosts} host(s)")
         hidden = {"host", *report.versions}
@@ -198,7 +198,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _publish(report: Report, args: argparse.Namespace) -> None:
+def _publish(report: CheckReport, args: argparse.Namespace) -> None:
     if not _is_first_rank():
         return
     text = json.dumps(asdict(report), indent=2)

@@ -68,16 +68,16 @@ class Rank:
                     for piece in one.pieces if one.sent else ():
                         self.wire(piece).copy_(piece.block.of(self.shards[piece.param]))
                 # With fewer hops than its peers, a rank would start its collectives in another order.
-                assert len(bucket.gather) == len(schedule.team.split_axes)
-                assert len(bucket.scatter) == len(schedule.team.axes)
+                assert len(bucket.gather) == len(schedule.submesh.split_axes)
+                assert len(bucket.scatter) == len(schedule.submesh.axes)
                 yield from self.travel(bucket.gather)
                 for batch in bucket.batches if bucket.assemble.copies else ():
                     self.span(batch.span).zero_()
                 self.move(bucket.assemble)
                 for batch in bucket.batches:
-                    job = batch.jobs[0]
-                    for matrix in self.span(batch.span).view(-1, padded(job.rows), padded(job.columns)):
-                        self.seen[str(matrix[: job.rows, : job.columns].tolist())] += 1
+                    task = batch.tasks[0]
+                    for matrix in self.span(batch.span).view(-1, padded(task.rows), padded(task.columns)):
+                        self.seen[str(matrix[: task.rows, : task.columns].tolist())] += 1
                     self.span(batch.span).neg_()
                 self.move(bucket.assemble.reversed())
                 yield from self.travel(bucket.scatter)
@@ -175,7 +175,7 @@ def test_each_element_goes_to_one_owner_and_comes_back(seed):
             torch.equal(result, -shard) for result, shard in zip(rank.results, rank.shards, strict=True)
         )
     for axis in range(len(sizes)) if pipeline.transport == "all_to_all" else ():
-        crossing = [m for m in geometry if axis in ParamSpec(m, MUON).team.split_axes]
+        crossing = [m for m in geometry if axis in ParamSpec(m, MUON).submesh.split_axes]
         assert sent[axis] == 2 * sum(prod(m.shape) for m in crossing), "once there and once back"
 
 

@@ -167,8 +167,6 @@ def test_the_shipped_configs_train_and_plan(work, capsys, monkeypatch):
     work.file = ROOT / "configs/tiny_moe.yaml"
     output = work.train(f"model.hf={ROOT}/configs/tiny_moe", "train.steps=12", "sample.tokens=1", ranks=2)
     assert "expert 2" in output and work.column("loss")[-1] < 0.7 * work.column("loss")[0]
-    assert main(["plan", "configs/qwen3_30b_a3b.yaml", "--world-size=256"]) == 0
-    assert "30,532," in capsys.readouterr().out
-    assert main(["plan", "configs/tiny_moe.yaml", "--world-size=4", "--device=h100"]) == 0
+    assert main(["plan", "configs/qwen3_30b_a3b.yaml", "--world-size=256", "--device=h100"]) == 0
     plan = capsys.readouterr().out
-    assert "The fastest that fits" in plan and "parallel.expert=" in plan
+    assert "30,532," in plan and "The fastest that fits" in plan and "parallel.expert=" in plan

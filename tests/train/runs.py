@@ -15,6 +15,7 @@ from hyper_parallel.train.data.documents import built_in_text
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.ranks import job
 from hyper_parallel.train.run.loop import train
+from hyper_parallel.train.watch import monitor
 from tests.legs import leg_platform
 from tests.ranks import run_ranks
 
@@ -93,7 +94,9 @@ def _reusing_meshes():
 
 
 def _train(file, overrides, within):
-    with contextlib.redirect_stdout(io.StringIO()) as output, within(), _reusing_meshes():
+    # Drawing takes longer than most of these runs.
+    undrawn = mock.patch.object(monitor, "as_svg", lambda curves: "<svg/>")
+    with contextlib.redirect_stdout(io.StringIO()) as output, undrawn, within(), _reusing_meshes():
         try:
             train(load_config(file, overrides, dist.get_world_size()), leg_platform())
         except TrainError as error:

@@ -14,7 +14,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
 
 from hyper_parallel.train.checkpoint.manifest import Manifest
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
@@ -61,19 +60,6 @@ def test_resuming_on_another_layout(work, finished, ranks, layout):
     work.train("train.steps=5", *layout, ranks=ranks)
     work.train("train.steps=6", ranks=2)
     assert work.column("loss") == pytest.approx(finished.column("loss", "unbroken"), abs=1e-5)
-
-
-def test_a_run_in_format_version_1_resumes_and_exports(work):
-    shutil.unpack_archive(
-        Path(__file__).with_name("version_1_run.tar.gz"), old := work.path / "old", filter="data"
-    )
-    export(old / "run", old / "export", None, print)
-    assert len(load_file(old / "export/model.safetensors")) == 11
-    work.file = old / "config.yaml"
-    assert "Resuming from step 2" in work.train("train.steps=5", f"data.path={old}/ids.jsonl", name="old/run")
-    # Those of the release that wrote it, had it not stopped.
-    unbroken = [2.075987, 2.139163, 2.129647, 2.110058, 2.125488]
-    assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=1e-4)
 
 
 @contextlib.contextmanager

@@ -196,7 +196,7 @@ def test_schedules(name, factors):
 
 def test_the_documented_reference_is_the_schema():
     assert all(field.description or isinstance(field.default, Section) for _, field in schema_fields())
-    page = (ROOT / "docs/training.md").read_text("utf-8")
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
     assert page == with_reference(page), (
-        "Run: python -m hyper_parallel.train.config.reference docs/training.md"
+        "Run: python -m hyper_parallel.train.config.reference docs/reference.md"
     )

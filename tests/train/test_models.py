@@ -15,6 +15,7 @@ from hyper_parallel.train.export import folder as exporting
 from hyper_parallel.train.models import initial
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.config import ModelConfig
+from hyper_parallel.train.models.hub import list_files
 from hyper_parallel.train.models.initial import initial_weights
 from hyper_parallel.train.models.weights import build_on_meta
 from hyper_parallel.train.parallelize.tensor import plan_tensor_parallel
@@ -229,3 +230,22 @@ def _draw_together(shape):
 def test_each_share_is_drawn_by_one_rank_with_the_values_of_one_process(shape):
     drawn, shares = zip(*run_ranks(math.prod(shape), _draw_together, shape), strict=True)
     assert sum(drawn) == shares[0] > 2 and max(drawn) <= 1 + shares[0] // len(drawn)
+
+
+def test_a_file_that_does_not_download_is_not_left_out_in_silence(tmp_path, monkeypatch):
+    def download(name, filename, revision):
+        if filename == "LICENSE":
+            raise OSError("The connection broke.")
+        (tmp_path / filename).touch()
+        return tmp_path / filename
+
+    def unreachable(name, revision):
+        raise ConnectionError
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name, revision: ["config.json", "LICENSE"])
+    with pytest.raises(OSError, match="connection broke"):
+        list_files("org/model", None, bool)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", unreachable)
+    with pytest.warns(UserWarning, match="cached files only"):
+        assert list(list_files("org/model", None, bool)) == ["config.json"]

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import xml.etree.ElementTree as ElementTree
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.decoder import Decoder
 from hyper_parallel.train.optimizer.build import build_optimizer
 from hyper_parallel.train.optimizer.qk_logits import QKLogits, largest_logits
+from hyper_parallel.train.run.trainer import Trainer
+from hyper_parallel.train.watch import monitor
+from hyper_parallel.train.watch.loss_curve import as_svg
 from tests.optim.families import tiny_model
 from tests.train.own_models import Toy
 from tests.train.reference import held_out_loss, plain_training
@@ -233,9 +237,38 @@ def test_watching_a_run(work):
     assert rows[0]["mfu"] == pytest.approx(rows[0]["tokens_per_s"] * (6 * weights + 12 * 64 * 16) / 2e9)
     assert rows[0]["peak_memory_bytes"] > 4 * weights
     assert load_config(run / "resolved_config.yaml") == work.config(*settings, name="[red]run", ranks=2)
-    curves = ElementTree.parse(run / "loss.svg").findall("{*}polyline")
-    assert [len(curve.get("points").split()) for curve in curves] == [4, 2]
     logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in logged] == pytest.approx([row["loss"] for row in rows])
     for rank in range(2):
         assert "muon.apply" in (run / "traces" / f"step-2-rank-{rank}.json").read_text()
+
+
+def drawn_points(run):
+    svg = ElementTree.parse(run / "loss.svg")
+    fields = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s")
+    return [svg.find(f".//{{*}}g[@id='{field}']/{{*}}path").get("d").count("L") + 1 for field in fields]
+
+
+@contextlib.contextmanager
+def drawing_and_failing_at_step_four():
+    step = Trainer.step
+
+    def failing_step(trainer):
+        if trainer.progress.step == 3:
+            raise TrainError("The power is cut.")
+        return step(trainer)
+
+    with mock.patch.object(Trainer, "step", failing_step), drawing():
+        yield
+
+
+def drawing():
+    return mock.patch.object(monitor, "as_svg", as_svg)
+
+
+def test_the_curves_are_drawn_at_a_checkpoint_and_at_the_end(work):
+    with pytest.raises(TrainError, match="power is cut"):
+        work.train("checkpoint.every=3", within=drawing_and_failing_at_step_four)
+    assert drawn_points(work.path / "run") == [3, 1, 3, 3, 3]
+    work.train(within=drawing)
+    assert drawn_points(work.path / "run") == [4, 2, 4, 4, 4]

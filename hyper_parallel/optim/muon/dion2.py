@@ -57,11 +57,11 @@ class Dion2(Rule):
             copy_all(out, momenta)
 
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
-        job, whole, places = batch.jobs[0], batch.matrices, batch.vectors
-        lines, (_, rows, columns) = job.work.lines, job.lines_shape
-        assert lines is not None and isinstance(job.work.method, Method)
+        task, whole, places = batch.tasks[0], batch.matrices, batch.vectors
+        lines, (_, rows, columns) = task.work.lines, task.lines_shape
+        assert lines is not None and isinstance(task.work.method, Method)
         dim, other = (1, 2) if lines.are_rows else (2, 1)
-        norms = torch.abs(whole, out=batch.spare).sum(other, dtype=torch.float32)[:, : job.work.vector]
+        norms = torch.abs(whole, out=batch.spare).sum(other, dtype=torch.float32)[:, : task.work.vector]
         chosen = norms.sort(descending=True, stable=True).indices[:, : lines.count].sort().values
         counting = torch.arange(1, lines.count + 1, dtype=places.dtype, device=places.device)
         places.scatter_(1, chosen, counting.expand_as(chosen))
@@ -71,7 +71,7 @@ class Dion2(Rule):
         target = picked.narrow(dim, 0, lines.count)
         torch.gather(whole, dim, chosen.unsqueeze(other).expand_as(target), out=target)
         picked.narrow(dim, lines.count, shape[dim] - lines.count).zero_()
-        step.orthogonalizer.run(picked, spare, job.work.method)
+        step.orthogonalizer.run(picked, spare, task.work.method)
         return picked, rows, columns
 
     def _after_update(self, step: Step, parts: Parts) -> None:

@@ -14,7 +14,7 @@ from hyper_parallel.optim.elementwise import upload
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import ZERO_NORM, Orthogonalizer, frobenius
 from hyper_parallel.optim.muon.rule import Rule, Step
-from hyper_parallel.optim.redistribute.function import Batch, Job, Work
+from hyper_parallel.optim.redistribute.function import Batch, Task, Work
 
 _ROW_MOMENT = "row_second_moment"
 
@@ -38,8 +38,8 @@ class NorMuon(Rule):
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
         update, rows, columns = super()._orthogonalize(step, batch)
         moments = batch.vectors
-        for job, own in zip(batch.jobs, moments.split([job.count for job in batch.jobs]), strict=True):
-            state = _moments_of(step, job)
+        for task, own in zip(batch.tasks, moments.split([task.count for task in batch.tasks]), strict=True):
+            state = _moments_of(step, task)
             own.view_as(state).copy_(upload(state, own.device))
         norms = torch.linalg.vector_norm(update, dim=-1).float()
         moments.lerp_(norms[:, :rows].square().div_(columns), 1 - self.beta)
@@ -48,13 +48,13 @@ class NorMuon(Rule):
         scale.mul_(frobenius(norms) / frobenius(norms * scale).clamp_(min=ZERO_NORM))
         return update.mul_(scale.to(update.dtype).unsqueeze(-1)), rows, columns
 
-    def _take_vectors(self, step: Step, job: Job, vectors: torch.Tensor) -> None:
-        state = _moments_of(step, job)
+    def _take_vectors(self, step: Step, task: Task, vectors: torch.Tensor) -> None:
+        state = _moments_of(step, task)
         state.copy_(vectors.view_as(state))
 
 
-def _moments_of(step: Step, job: Job) -> torch.Tensor:
-    shards = step.shards[job.param]
-    stacked = job.size[0] if shards.param.matrices.stacked else 1
-    state = local_tensor(shards.state[_ROW_MOMENT]).narrow(0, job.local_first, stacked)
-    return state.narrow(1, job.local_row, job.vector_numel // stacked)
+def _moments_of(step: Step, task: Task) -> torch.Tensor:
+    shards = step.shards[task.param]
+    stacked = task.size[0] if shards.param.matrices.stacked else 1
+    state = local_tensor(shards.state[_ROW_MOMENT]).narrow(0, task.local_first, stacked)
+    return state.narrow(1, task.local_row, task.vector_numel // stacked)

@@ -21,7 +21,7 @@ from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.hooks import HookCalls
 from hyper_parallel.optim.muon.newton_schulz import Method, Orthogonalizer
 from hyper_parallel.optim.params import Param
-from hyper_parallel.optim.redistribute.function import Batch, Job, Parts, Work
+from hyper_parallel.optim.redistribute.function import Batch, Parts, Task, Work
 
 SCALINGS = (None, "original", "match_rms_adamw", "spectral")
 MOMENTUM = "momentum_buffer"
@@ -108,12 +108,12 @@ class Rule:
 
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
         """Returns the padded result, with its true numbers of rows and columns."""
-        job = batch.jobs[0]
-        assert isinstance(job.work.method, Method)
-        step.orthogonalizer.run(batch.matrices, batch.spare, job.work.method)
-        return batch.matrices, job.rows, job.columns
+        task = batch.tasks[0]
+        assert isinstance(task.work.method, Method)
+        step.orthogonalizer.run(batch.matrices, batch.spare, task.work.method)
+        return batch.matrices, task.rows, task.columns
 
-    def _take_vectors(self, step: Step, job: Job, vectors: torch.Tensor) -> None:
+    def _take_vectors(self, step: Step, task: Task, vectors: torch.Tensor) -> None:
         pass
 
     def _after_update(self, step: Step, parts: Parts) -> None:
@@ -171,9 +171,9 @@ class RuleFunction:
             shards.param.tensor.grad = None
 
     def compute(self, batch: Batch) -> None:
-        job, hooks = batch.jobs[0], self._hooks.hooks
+        task, hooks = batch.tasks[0], self._hooks.hooks
         if hooks.before_orthogonalize:
-            matrices = batch.matrices[:, : job.rows, : job.columns]
+            matrices = batch.matrices[:, : task.rows, : task.columns]
             self._hooks.on_matrices(hooks.before_orthogonalize, self._owners(batch), matrices)
         result, rows, columns = self._rule._orthogonalize(self._step, batch)
         if hooks.after_orthogonalize:
@@ -183,8 +183,8 @@ class RuleFunction:
         if batch.lines is not None:
             batch.lines.copy_(result[:, :rows, :columns])
 
-    def take_vectors(self, job: Job, vectors: torch.Tensor) -> None:
-        self._rule._take_vectors(self._step, job, vectors)
+    def take_vectors(self, task: Task, vectors: torch.Tensor) -> None:
+        self._rule._take_vectors(self._step, task, vectors)
 
     def finish(self, parts: Parts) -> None:
         weights, masters = [], []
@@ -212,7 +212,7 @@ class RuleFunction:
         return self._hooks.direction(shards.param, shards.grad, shards.momentum, shards.group)
 
     def _owners(self, batch: Batch) -> list[Param]:
-        return [self._step.shards[job.param].param for job in batch.jobs for _ in range(job.count)]
+        return [self._step.shards[task.param].param for task in batch.tasks for _ in range(task.count)]
 
 
 def _cautious_factors(

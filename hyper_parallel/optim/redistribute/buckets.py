@@ -1,7 +1,7 @@
 """One rank's part in a bucket: where its pieces lie, how they travel, and the batches that it owns.
 
 Pieces go to their owner one mesh axis at a time, over the mesh's own groups. After `level` hops a rank
-holds a table: a row for each rank along those axes, and in each row that rank's pieces of the jobs
+holds a table: a row for each rank along those axes, and in each row that rank's pieces of the tasks
 that go this way. The way back is the way there in reverse, then across the replicas.
 """
 
@@ -19,7 +19,7 @@ from hyper_parallel.layout import Block, StridedCopy, merge_copies
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.elementwise import runs
 from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.redistribute.function import Job
+from hyper_parallel.optim.redistribute.function import Task
 from hyper_parallel.optim.redistribute.hops import (
     IDLE,
     Collective,
@@ -32,21 +32,21 @@ from hyper_parallel.optim.redistribute.hops import (
 )
 from hyper_parallel.optim.redistribute.lines import WayBack
 from hyper_parallel.optim.redistribute.owners import ALIGNMENT
-from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Team
+from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Submesh
 
 
 @dataclass(frozen=True)
 class Piece:
     """A block of a local shard, and where it lies on the wire."""
 
-    job: Job
+    task: Task
     block: Block
     offset: int
     region: int = 0
 
     @property
     def param(self) -> int:
-        return self.job.param
+        return self.task.param
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class Pass:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    jobs: tuple[Job, ...]
+    tasks: tuple[Task, ...]
     span: Span
 
 
 @dataclass(frozen=True)
 class Bucket:
-    jobs: tuple[Job, ...]
+    tasks: tuple[Task, ...]
     """Of all owners, in the order of their vectors."""
     passes: tuple[Pass, ...]
     gather: tuple[Hop, ...]
@@ -81,41 +81,43 @@ class Bucket:
 class LinesBack:
     """Of a bucket whose results are lines. Its `scatter` crosses the replicas, then goes `back`'s way."""
 
-    offsets: dict[Job, int]
-    """In their region, of the jobs that this rank computes, or gets from the other replicas."""
-    ways: dict[Job, WayBack]
+    offsets: dict[Task, int]
+    """In their region, of the tasks that this rank computes, or gets from the other replicas."""
+    ways: dict[Task, WayBack]
     back: Bucket
-    """Its parameters are the places of the jobs in their bucket."""
+    """Its parameters are the places of the tasks in their bucket."""
     passes: tuple[Pass, ...]
     """Where the results are read from."""
 
 
 class Router:
-    """Lays out the buckets of one team, for the rank that `specs` are seen from."""
+    """Lays out the buckets of one submesh, for the rank that `specs` are seen from."""
 
-    def __init__(self, specs: Mapping[int, ParamSpec], team: Team, settings: Settings, region: int) -> None:
-        self.specs, self.team, self.settings, self.region = specs, team, settings, region
+    def __init__(
+        self, specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings, region: int
+    ) -> None:
+        self.specs, self.submesh, self.settings, self.region = specs, submesh, settings, region
         first = next(iter(specs.values()))
-        self.sizes = tuple(first.matrices.layout.mesh_shape[axis] for axis in team.axes)
-        self.me = tuple(first.coordinate[axis] for axis in team.axes)
-        self.copies = len(team.copy_axes)
+        self.sizes = tuple(first.matrices.layout.mesh_shape[axis] for axis in submesh.axes)
+        self.me = tuple(first.coordinate[axis] for axis in submesh.axes)
+        self.copies = len(submesh.copy_axes)
         # A model has few distinct shapes, so each is laid over the ranks once.
         self._table_blocks = cache(self._blocks_by_row)
         self._table_sizes = cache(
             lambda *key: [sum(b.numel for b in row) for row in self._table_blocks(*key)]
         )
 
-    def route(self, bucket: Sequence[Job]) -> Bucket:
-        jobs = sorted(bucket, key=lambda job: job.owner)
-        by_replica = groupby(jobs, lambda job: job.owner[: self.copies])
+    def route(self, bucket: Sequence[Task]) -> Bucket:
+        tasks = sorted(bucket, key=lambda task: task.owner)
+        by_replica = groupby(tasks, lambda task: task.owner[: self.copies])
         lengths = {replica: self._row_lengths(list(owned), 0)[0] for replica, owned in by_replica}
-        starts, share = self.share(lengths, Span(0, 0, self.region), bool(jobs[0].work.vector))
+        starts, share = self.share(lengths, Span(0, 0, self.region), bool(tasks[0].work.vector))
         table = Span(0, starts.get(self.me[: self.copies], 0), 0)
         transport = by_all_to_all if self.settings.pipeline.transport == "all_to_all" else by_gather_broadcast
         gather: list[Hop] = []
         scatter: list[Hop] = []
-        for level in range(len(self.team.split_axes)):
-            if not (held := self._held(jobs, level)):
+        for level in range(len(self.submesh.split_axes)):
+            if not (held := self._held(tasks, level)):
                 gather.append(IDLE)
                 scatter.insert(0, IDLE)
                 continue
@@ -125,65 +127,65 @@ class Router:
             gather.append(there)
             scatter.insert(0, back)
             table = Span(region, 0, 0)
-        assemble, batches = self._batches(jobs, table)
-        passes = self.passes(self._pieces(jobs, starts))
-        return Bucket(tuple(jobs), passes, tuple(gather), assemble, batches, (*scatter, *share))
+        assemble, batches = self._batches(tasks, table)
+        passes = self.passes(self._pieces(tasks, starts))
+        return Bucket(tuple(tasks), passes, tuple(gather), assemble, batches, (*scatter, *share))
 
-    def _held(self, jobs: Sequence[Job], level: int) -> list[Job]:
-        return [job for job in jobs if job.owner[: self.copies + level] == self.me[: self.copies + level]]
+    def _held(self, tasks: Sequence[Task], level: int) -> list[Task]:
+        return [task for task in tasks if task.owner[: self.copies + level] == self.me[: self.copies + level]]
 
-    def _key(self, job: Job, level: int) -> tuple[Matrices, Shape, Shape, Shape, int]:
-        spec = self.specs[job.param]
-        return spec.matrices, spec.coordinate, job.start, job.size, level
+    def _key(self, task: Task, level: int) -> tuple[Matrices, Shape, Shape, Shape, int]:
+        spec = self.specs[task.param]
+        return spec.matrices, spec.coordinate, task.start, task.size, level
 
     def _blocks_by_row(
         self, matrices: Matrices, coordinate: Shape, start: Shape, size: Shape, level: int
     ) -> list[list[Block]]:
-        axes, at, rows = self.team.split_axes[:level][::-1], list(coordinate), []
+        axes, at, rows = self.submesh.split_axes[:level][::-1], list(coordinate), []
         for places in product(*(range(matrices.layout.mesh_shape[axis]) for axis in axes)):
             for axis, place in zip(axes, places, strict=True):
                 at[axis] = place
             rows.append([part for block in matrices.blocks(tuple(at)) if (part := block.within(start, size))])
         return rows
 
-    def _row_lengths(self, jobs: Sequence[Job], level: int) -> list[int]:
+    def _row_lengths(self, tasks: Sequence[Task], level: int) -> list[int]:
         lengths = [0] * prod(self.sizes[self.copies : self.copies + level])
-        for key, count in Counter(self._key(job, level) for job in jobs).items():
+        for key, count in Counter(self._key(task, level) for task in tasks).items():
             sizes = self._table_sizes(*key)
             lengths = list(map(add, lengths, sizes if count == 1 else [count * size for size in sizes]))
         return lengths
 
-    def _by_receiver(self, held: Sequence[Job], level: int) -> dict[int, list[Job]]:
-        return {to: list(jobs) for to, jobs in groupby(held, lambda job: job.owner[self.copies + level])}
+    def _by_receiver(self, held: Sequence[Task], level: int) -> dict[int, list[Task]]:
+        return {to: list(tasks) for to, tasks in groupby(held, lambda task: task.owner[self.copies + level])}
 
-    def _repack(self, held: Sequence[Job], level: int, region: int) -> Move:
+    def _repack(self, held: Sequence[Task], level: int, region: int) -> Move:
         """Cut a table into one for each receiver of the next hop."""
         receivers = self._by_receiver(held, level)
         if level == 0 or len(receivers) == 1:
             return Move()
         sources = list(accumulate(self._row_lengths(held, level), initial=0))
         copies, target = [], 0
-        for jobs in receivers.values():
+        for tasks in receivers.values():
             rows = []
-            for row, length in enumerate(self._row_lengths(jobs, level)):
+            for row, length in enumerate(self._row_lengths(tasks, level)):
                 if length:
                     rows.append(StridedCopy.run(length, sources[row], target))
                     sources[row], target = sources[row] + length, target + length
             copies += merge_copies(rows)
         return Move.merged(region, copies)
 
-    def _exchange(self, held: Sequence[Job], level: int, start: Span) -> Exchange:
+    def _exchange(self, held: Sequence[Task], level: int, start: Span) -> Exchange:
         members, me = self.sizes[self.copies + level], self.me[self.copies + level]
         sent, columns = [0] * members, {}
-        for receiver, jobs in self._by_receiver(held, level).items():
-            sent[receiver] = sum(self._row_lengths(jobs, level))
+        for receiver, tasks in self._by_receiver(held, level).items():
+            sent[receiver] = sum(self._row_lengths(tasks, level))
             if receiver == me or self.settings.pipeline.transport == "gather_broadcast":
-                rows = self._row_lengths(jobs, level + 1)
+                rows = self._row_lengths(tasks, level + 1)
                 each = len(rows) // members
                 columns[receiver] = (
                     rows if each == 1 else [sum(rows[at : at + each]) for at in range(0, len(rows), each)]
                 )
-        axis = self.team.split_axes[level]
+        axis = self.submesh.split_axes[level]
         return Exchange(axis, me, columns, tuple(sent), start._replace(length=sum(sent)))
 
     def share(
@@ -205,7 +207,7 @@ class Router:
                 output = Span(room.region, first, sizes[depth] * strides[depth])
                 mine = Span(room.region, first + me[depth] * strides[depth], strides[depth])
                 hops.append(
-                    Hop(Move(), (Collective("all_gather", self.team.copy_axes[depth], output, mine),))
+                    Hop(Move(), (Collective("all_gather", self.submesh.copy_axes[depth], output, mine),))
                 )
             return {replica: sum(map(mul, replica, strides)) for replica in lengths}, hops
 
@@ -217,39 +219,41 @@ class Router:
                 span = Span(room.region, starts[replicas[0]], sum(lengths[replica] for replica in replicas))
                 # The vectors ride on this hop, even to a rank whose shards are empty.
                 if span.length or has_vectors:
-                    calls.append(Collective("broadcast", self.team.copy_axes[depth], span, source=source))
+                    calls.append(Collective("broadcast", self.submesh.copy_axes[depth], span, source=source))
             hops.append(Hop(Move(), tuple(calls)))
         return starts, hops
 
-    def _pieces(self, jobs: Sequence[Job], starts: Mapping[Shape, int]) -> Iterator[Piece]:
+    def _pieces(self, tasks: Sequence[Task], starts: Mapping[Shape, int]) -> Iterator[Piece]:
         offsets = dict(starts)
-        for job in jobs:
-            for block in self._table_blocks(*self._key(job, 0))[0]:
+        for task in tasks:
+            for block in self._table_blocks(*self._key(task, 0))[0]:
                 for part in block.cut(self.settings.pass_elements):
-                    yield Piece(job, part, offsets[job.owner[: self.copies]])
-                    offsets[job.owner[: self.copies]] += part.numel
+                    yield Piece(task, part, offsets[task.owner[: self.copies]])
+                    offsets[task.owner[: self.copies]] += part.numel
 
     def passes(self, pieces: Iterable[Piece]) -> tuple[Pass, ...]:
         alike: dict[tuple[int, int, int, bool], list[Piece]] = {}
         for piece in pieces:
-            job, is_sent = piece.job, piece.job.owner[: self.copies] == self.me[: self.copies]
-            alike.setdefault((self.specs[job.param].group, job.rows, job.columns, is_sent), []).append(piece)
+            task, is_sent = piece.task, piece.task.owner[: self.copies] == self.me[: self.copies]
+            alike.setdefault((self.specs[task.param].group, task.rows, task.columns, is_sent), []).append(
+                piece
+            )
         return tuple(
             Pass(tuple(pieces[run]), key[-1])
             for key, pieces in alike.items()
             for run in runs([piece.block.numel for piece in pieces], self.settings.pass_elements)
         )
 
-    def _batches(self, jobs: Sequence[Job], table: Span) -> tuple[Move, tuple[BatchPlan, ...]]:
-        level = len(self.team.split_axes)
-        if not (owned := self._held(jobs, level)):
+    def _batches(self, tasks: Sequence[Task], table: Span) -> tuple[Move, tuple[BatchPlan, ...]]:
+        level = len(self.submesh.split_axes)
+        if not (owned := self._held(tasks, level)):
             return Move(), ()
         sources = list(accumulate(self._row_lengths(owned, level), initial=table.offset))
         copies, target = [], 0
-        for job in owned:
-            strides, pieces = self.specs[job.param].matrices.batch_strides(job.rows), []
-            corner = target - sum(map(mul, job.start, strides))
-            for row, blocks in enumerate(self._table_blocks(*self._key(job, level))):
+        for task in owned:
+            strides, pieces = self.specs[task.param].matrices.batch_strides(task.rows), []
+            corner = target - sum(map(mul, task.start, strides))
+            for row, blocks in enumerate(self._table_blocks(*self._key(task, level))):
                 for block in blocks:
                     at = corner + sum(map(mul, block.start, strides))
                     pieces.append(
@@ -257,20 +261,20 @@ class Router:
                     )
                     sources[row] += block.numel
             copies += merge_copies(pieces)
-            target += job.padded_numel
+            target += task.padded_numel
 
         in_place = (
             table.offset % ALIGNMENT == 0
-            and all(job.padded_numel == prod(job.size) for job in owned)
+            and all(task.padded_numel == prod(task.size) for task in owned)
             and all(c.source_offset == table.offset + c.target_offset for c in copies)
             and all(c.source_strides == c.target_strides for c in copies)
         )
         region, offset = (table.region, table.offset) if in_place else (1 - table.region, 0)
         batches = []
-        for _, same in groupby(owned, lambda job: (job.rows, job.columns, job.work)):
+        for _, same in groupby(owned, lambda task: (task.rows, task.columns, task.work)):
             equal = list(same)
-            for run in runs([job.count for job in equal], equal[0].batch_limit):
-                length = sum(job.padded_numel for job in equal[run])
+            for run in runs([task.count for task in equal], equal[0].batch_limit):
+                length = sum(task.padded_numel for task in equal[run])
                 batches.append(BatchPlan(tuple(equal[run]), Span(region, offset, length)))
                 offset += length
         return Move() if in_place else Move.merged(table.region, copies), tuple(batches)

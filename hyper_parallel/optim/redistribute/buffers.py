@@ -17,7 +17,7 @@ import torch.distributed as dist
 from hyper_parallel.layout.blocks import Block, Shape
 from hyper_parallel.optim.matrices import padded
 from hyper_parallel.optim.redistribute.buckets import BatchPlan, Bucket, LinesBack, Pass, Piece
-from hyper_parallel.optim.redistribute.function import Batch, Job, Parts
+from hyper_parallel.optim.redistribute.function import Batch, Parts, Task
 from hyper_parallel.optim.redistribute.hops import IDLE, LINES, VECTORS, Collective, Hop, Move, Span
 from hyper_parallel.optim.redistribute.schedule import Schedule
 from hyper_parallel.platform import Collectives, Handle
@@ -38,7 +38,7 @@ class BoundBucket:
     """Its fields in the order of their use."""
 
     plan: Bucket
-    jobs_by_param: Counter[int]
+    tasks_by_param: Counter[int]
     inputs: list[Parts]
     all_vectors: torch.Tensor
     gather: list[BoundHop]
@@ -48,7 +48,7 @@ class BoundBucket:
     scatter: list[BoundHop]
     expand: Actions
     results: list[Parts]
-    vectors: list[tuple[Job, torch.Tensor]]
+    vectors: list[tuple[Task, torch.Tensor]]
 
 
 class Buffers:
@@ -100,21 +100,21 @@ class _Binder:
         collectives: Collectives,
         groups: Sequence[dist.ProcessGroup],
     ) -> None:
-        self._specs, self._copy_axes = schedule.specs, len(schedule.team.copy_axes)
+        self._specs, self._copy_axes = schedule.specs, len(schedule.submesh.copy_axes)
         self._bucket, self._slot, self._collectives, self._groups = bucket, slot, collectives, groups
-        starts = accumulate((job.vector_numel for job in bucket.jobs), initial=0)
-        self._vector_starts = dict(zip(bucket.jobs, starts, strict=False))
+        starts = accumulate((task.vector_numel for task in bucket.tasks), initial=0)
+        self._vector_starts = dict(zip(bucket.tasks, starts, strict=False))
 
     def bind(self) -> BoundBucket:
         bucket = self._bucket
         batches, inputs = list(map(self._batch, bucket.batches)), list(map(self._parts, bucket.passes))
         is_padded = [
-            batch.matrices.shape[1:] != (batch.jobs[0].rows, batch.jobs[0].columns) for batch in batches
+            batch.matrices.shape[1:] != (batch.tasks[0].rows, batch.tasks[0].columns) for batch in batches
         ]
         zeroing = [batch.matrices.zero_ for batch, needs in zip(batches, is_padded, strict=True) if needs]
         bound = BoundBucket(
             plan=bucket,
-            jobs_by_param=Counter(job.param for job in bucket.jobs),
+            tasks_by_param=Counter(task.param for task in bucket.tasks),
             inputs=inputs,
             all_vectors=self._slot[VECTORS],
             gather=list(map(self._hop, bucket.gather or [IDLE])),
@@ -124,85 +124,90 @@ class _Binder:
             scatter=list(map(self._hop, bucket.scatter)),
             expand=[],
             results=inputs,
-            vectors=[(job, self._vectors([job])) for job in bucket.jobs if job.work.vector],
+            vectors=[(task, self._vectors([task])) for task in bucket.tasks if task.work.vector],
         )
         return self._with_lines(bound, bucket.lines) if bucket.lines else bound
 
     def _with_lines(self, bound: BoundBucket, lines: LinesBack) -> BoundBucket:
-        jobs, spreading = self._bucket.jobs, Actions()
+        tasks, spreading = self._bucket.tasks, Actions()
         for batch in lines.back.batches:
-            targets = self._padded(batch.span, batch.jobs[0]).split([dense.count for dense in batch.jobs])
-            for dense, target in zip(batch.jobs, targets, strict=True):
+            targets = self._padded(batch.span, batch.tasks[0]).split([dense.count for dense in batch.tasks])
+            for dense, target in zip(batch.tasks, targets, strict=True):
                 spreading.append(
-                    self._spread_on_owner(jobs[dense.param], target[:, : dense.rows, : dense.columns], lines)
+                    self._spread_on_owner(tasks[dense.param], target[:, : dense.rows, : dense.columns], lines)
                 )
         bound.scatter[self._copy_axes].before[:0] = [
             *spreading,
             *self._copies(lines.back.assemble.reversed()),
         ]
 
-        arrivals: dict[Job, Piece] = {}
+        arrivals: dict[Task, Piece] = {}
         for piece in sorted((p for each in lines.back.passes for p in each.pieces), key=lambda p: p.offset):
-            arrivals.setdefault(jobs[piece.param], piece)
+            arrivals.setdefault(tasks[piece.param], piece)
         pieces = [piece for each in lines.passes for piece in each.pieces if piece.region]
-        expand = [self._spread_on_shard(piece, arrivals[piece.job].offset, lines) for piece in pieces]
+        expand = [self._spread_on_shard(piece, arrivals[piece.task].offset, lines) for piece in pieces]
         results = [
-            replace(self._parts(each), places=[self._places(piece.job, piece.block) for piece in each.pieces])
+            replace(
+                self._parts(each), places=[self._places(piece.task, piece.block) for piece in each.pieces]
+            )
             for each in lines.passes
         ]
         return replace(bound, disassemble=[], expand=expand, results=results)
 
-    def _spread_on_owner(self, job: Job, target: torch.Tensor, lines: LinesBack) -> Callable[[], object]:
-        assert job.work.lines is not None
-        source, dim = self._lines([job], lines), 1 if job.work.lines.are_rows else 2
-        if lines.ways[job].dim is None:
-            return partial(_spread, target, source, dim, self._vectors([job]).unsqueeze(3 - dim))
+    def _spread_on_owner(self, task: Task, target: torch.Tensor, lines: LinesBack) -> Callable[[], object]:
+        assert task.work.lines is not None
+        source, dim = self._lines([task], lines), 1 if task.work.lines.are_rows else 2
+        if lines.ways[task].dim is None:
+            return partial(_spread, target, source, dim, self._vectors([task]).unsqueeze(3 - dim))
         return partial(target.unflatten(dim, (-1, source.size(dim))).copy_, source.unsqueeze(dim))
 
     def _spread_on_shard(self, piece: Piece, arrival: int, lines: LinesBack) -> Callable[[], object]:
-        way = lines.ways[piece.job]
+        way = lines.ways[piece.task]
         assert way.dim is not None
         (held,) = way.matrices.blocks(self._specs[piece.param].coordinate)
-        block = held.within(way.job.start, way.job.size)
+        block = held.within(way.task.start, way.task.size)
         assert block is not None
         source = self._span(Span(0, arrival, block.numel)).view(block.size)
         for dim in set(range(source.dim())) - {way.dim}:
             source = source.narrow(dim, piece.block.start[dim] - block.start[dim], piece.block.size[dim])
-        return partial(_spread, self._wire(piece), source, way.dim, self._places(piece.job, piece.block))
+        return partial(_spread, self._wire(piece), source, way.dim, self._places(piece.task, piece.block))
 
-    def _places(self, job: Job, block: Block) -> torch.Tensor:
-        assert job.work.lines is not None
-        strides = self._specs[job.param].matrices.line_strides(job.work.lines.are_rows, job.rows)
-        offset = self._vector_starts[job] + sum(map(mul, map(sub, block.start, job.start), strides))
+    def _places(self, task: Task, block: Block) -> torch.Tensor:
+        assert task.work.lines is not None
+        strides = self._specs[task.param].matrices.line_strides(task.work.lines.are_rows, task.rows)
+        offset = self._vector_starts[task] + sum(map(mul, map(sub, block.start, task.start), strides))
         size = [n if stride else 1 for n, stride in zip(block.size, strides, strict=True)]
         return self._slot[VECTORS][offset:].as_strided(size, strides)
 
     def _batch(self, batch: BatchPlan) -> Batch:
-        job, spare, lines = (
-            batch.jobs[0],
+        task, spare, lines = (
+            batch.tasks[0],
             Span(1 - batch.span.region, 0, batch.span.length),
             self._bucket.lines,
         )
-        buffers = self._padded(batch.span, job), self._padded(spare, job)
+        buffers = self._padded(batch.span, task), self._padded(spare, task)
         return Batch(
-            batch.jobs, *buffers, self._vectors(batch.jobs), self._lines(batch.jobs, lines) if lines else None
+            batch.tasks,
+            *buffers,
+            self._vectors(batch.tasks),
+            self._lines(batch.tasks, lines) if lines else None,
         )
 
-    def _padded(self, span: Span, job: Job) -> torch.Tensor:
-        return self._span(span).view(-1, padded(job.rows), padded(job.columns))
+    def _padded(self, span: Span, task: Task) -> torch.Tensor:
+        return self._span(span).view(-1, padded(task.rows), padded(task.columns))
 
-    def _vectors(self, jobs: Sequence[Job]) -> torch.Tensor:
-        shape = sum(job.count for job in jobs), jobs[0].work.vector
-        return self._span(Span(VECTORS, self._vector_starts[jobs[0]], prod(shape))).view(shape)
+    def _vectors(self, tasks: Sequence[Task]) -> torch.Tensor:
+        shape = sum(task.count for task in tasks), tasks[0].work.vector
+        return self._span(Span(VECTORS, self._vector_starts[tasks[0]], prod(shape))).view(shape)
 
-    def _lines(self, jobs: Sequence[Job], lines: LinesBack) -> torch.Tensor:
-        span = Span(LINES, lines.offsets[jobs[0]], sum(job.lines_numel for job in jobs))
-        return self._span(span).view(-1, *jobs[0].lines_shape[1:])
+    def _lines(self, tasks: Sequence[Task], lines: LinesBack) -> torch.Tensor:
+        span = Span(LINES, lines.offsets[tasks[0]], sum(task.lines_numel for task in tasks))
+        return self._span(span).view(-1, *tasks[0].lines_shape[1:])
 
     def _parts(self, each: Pass) -> Parts:
         params, blocks = [piece.param for piece in each.pieces], [piece.block for piece in each.pieces]
-        job = each.pieces[0].job
-        return Parts(params, blocks, list(map(self._wire, each.pieces)), job.rows, job.columns, each.sent)
+        task = each.pieces[0].task
+        return Parts(params, blocks, list(map(self._wire, each.pieces)), task.rows, task.columns, each.sent)
 
     def _wire(self, piece: Piece) -> torch.Tensor:
         return self._span(Span(piece.region, piece.offset, piece.block.numel)).view(piece.block.size)

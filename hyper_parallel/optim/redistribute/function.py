@@ -40,7 +40,7 @@ WorkOf = Callable[[int, int], Work]
 
 
 @dataclass(frozen=True)
-class Job:
+class Task:
     """Some equal matrices of one parameter, with one owner: `size` elements from `start`."""
 
     param: int
@@ -55,11 +55,11 @@ class Job:
     """No rank holds more of its elements than this."""
     first_row: int = 0
     local_first: int = 0
-    """Its place among the matrices of the stack that its team has."""
+    """Its place among the matrices of the stack that its submesh has."""
     local_row: int = 0
     """Likewise among the rows."""
     owner: Shape = ()
-    """Coordinates along the team's `axes`."""
+    """Coordinates along the submesh's `axes`."""
 
     @property
     def flops(self) -> int:
@@ -109,7 +109,7 @@ class Parts:
 class Batch:
     """Whole (out, in) matrices on their owner, zero-padded to multiples of 16."""
 
-    jobs: tuple[Job, ...]
+    tasks: tuple[Task, ...]
     matrices: torch.Tensor
     spare: torch.Tensor
     """Scratch of the same shape."""
@@ -133,8 +133,8 @@ class MatrixFunction(Protocol):
     def compute(self, batch: Batch) -> None:
         """On the owner: leave the result in `matrices`, or else in `lines`, and fill in `vectors`."""
 
-    def take_vectors(self, job: Job, vectors: torch.Tensor) -> None:
-        """On each rank of the team, if the work has any."""
+    def take_vectors(self, task: Task, vectors: torch.Tensor) -> None:
+        """On each rank of the submesh, if the work has any."""
 
     def finish(self, parts: Parts) -> None:
         """On each rank's shards, with the result on the wire."""

@@ -14,31 +14,31 @@ from math import prod
 
 from hyper_parallel.layout import Layout, Split
 from hyper_parallel.optim.matrices import Matrices, MatrixView
-from hyper_parallel.optim.redistribute.function import Job, Lines, Work
+from hyper_parallel.optim.redistribute.function import Lines, Task, Work
 
 
 @dataclass(frozen=True)
 class WayBack:
-    """A job's result as a dense tensor, which is scattered as any other."""
+    """A task's result as a dense tensor, which is scattered as any other."""
 
     matrices: Matrices
-    job: Job
+    task: Task
     dim: int | None
     """The dim along which it holds the chosen lines, once for each rank. None if it is the whole result."""
 
 
-def way_back(job: Job, matrices: Matrices, copy_axes: int) -> WayBack:
-    lines = job.work.lines
+def way_back(task: Task, matrices: Matrices, copy_axes: int) -> WayBack:
+    lines = task.work.lines
     assert lines is not None
-    job = replace(job, owner=job.owner[copy_axes:], work=Work(0))
-    if (found := _of_lines(matrices, lines, job.rows if lines.are_rows else job.columns)) is None:
-        return WayBack(matrices, job, None)
+    task = replace(task, owner=task.owner[copy_axes:], work=Work(0))
+    if (found := _of_lines(matrices, lines, task.rows if lines.are_rows else task.columns)) is None:
+        return WayBack(matrices, task, None)
     compact, dim = found
-    start, size = list(job.start), list(job.size)
+    start, size = list(task.start), list(task.size)
     start[dim], size[dim] = 0, compact.shape[dim]
-    job = replace(job, rows=size[dim]) if lines.are_rows else replace(job, columns=size[dim])
-    job = replace(job, start=tuple(start), size=tuple(size), share=compact.largest_share(tuple(size)))
-    return WayBack(compact, job, dim)
+    task = replace(task, rows=size[dim]) if lines.are_rows else replace(task, columns=size[dim])
+    task = replace(task, start=tuple(start), size=tuple(size), share=compact.largest_share(tuple(size)))
+    return WayBack(compact, task, dim)
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hyper_parallel.optim.redistribute.function import Batch, Job, MatrixFunction, Parts
+from hyper_parallel.optim.redistribute.function import Batch, MatrixFunction, Parts, Task
 from hyper_parallel.platform import Event, Platform
 
 
@@ -42,10 +42,10 @@ class OnHost:
     def compute(self, batch: Batch) -> None:
         self._function.compute(batch)
 
-    def take_vectors(self, job: Job, vectors: torch.Tensor) -> None:
-        if job.param not in self._offloaded:
-            return self._function.take_vectors(job, vectors)
-        self._on_arrival(partial(self._function.take_vectors, job, *self._download([vectors])))
+    def take_vectors(self, task: Task, vectors: torch.Tensor) -> None:
+        if task.param not in self._offloaded:
+            return self._function.take_vectors(task, vectors)
+        self._on_arrival(partial(self._function.take_vectors, task, *self._download([vectors])))
 
     def finish(self, parts: Parts) -> None:
         on_device, on_host = self._split(parts)

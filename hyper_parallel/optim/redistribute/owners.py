@@ -1,4 +1,4 @@
-"""Who orthogonalises which matrix, and in which bucket. All ranks of a team get the same answer."""
+"""Who orthogonalises which matrix, and in which bucket. All ranks of a submesh get the same answer."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from math import ceil, prod
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.optim.elementwise import PASS_BYTES_PER_ELEMENT
 from hyper_parallel.optim.matrices import Matrices, padded
-from hyper_parallel.optim.redistribute.function import Job, Work
+from hyper_parallel.optim.redistribute.function import Task, Work
 from hyper_parallel.optim.redistribute.lines import way_back
-from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Team
+from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Submesh
 
 ALIGNMENT = 256
 """Buffers start at a multiple of this many elements."""
@@ -34,7 +34,7 @@ _Needs = Counter[tuple[str, Shape]]
 class Assignment:
     """A bucket in flight has a slot: two regions that data moves between, and two for vectors and lines."""
 
-    buckets: tuple[tuple[Job, ...], ...]
+    buckets: tuple[tuple[Task, ...], ...]
     lookahead: int
     slots: int
     region_elements: int
@@ -46,42 +46,48 @@ class Assignment:
     budget_bytes: int
 
 
-def assign(specs: Mapping[int, ParamSpec], team: Team, settings: Settings) -> Assignment:
-    mesh_shape = next(iter(specs.values())).matrices.layout.mesh_shape
-    sizes = tuple(mesh_shape[axis] for axis in team.axes)
-    planner = _Planner(specs, team, sizes, settings)
-    return planner.into_buckets(_balance(planner.jobs(), sizes))
+def assign(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> Assignment:
+    planner = _Planner(specs, submesh, settings)
+    return planner.into_buckets(_balance(planner.tasks(), planner.sizes))
 
 
-def _balance(jobs: list[Job], sizes: Shape) -> list[Job]:
+def owned_tasks(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> list[Task]:
+    """Those of `assign`, without the work of putting them into buckets."""
+    planner = _Planner(specs, submesh, settings)
+    return _balance(planner.tasks(), planner.sizes)
+
+
+def _balance(tasks: list[Task], sizes: Shape) -> list[Task]:
     """Longest first, each to the rank with the least work so far."""
     loads = [(0, owner) for owner in product(*map(range, sizes))]
     owned = []
-    for job in sorted(jobs, key=lambda job: (-job.flops, job.rows, job.columns)):
+    for task in sorted(tasks, key=lambda task: (-task.flops, task.rows, task.columns)):
         load, owner = loads[0]
-        heapq.heapreplace(loads, (load + max(1, job.flops), owner))
-        owned.append(replace(job, owner=owner))
+        heapq.heapreplace(loads, (load + max(1, task.flops), owner))
+        owned.append(replace(task, owner=owner))
     return owned
 
 
-def _smallest_first(buckets: list[list[Job]]) -> list[list[Job]]:
+def _smallest_first(buckets: list[list[Task]]) -> list[list[Task]]:
     """Nothing hides the first gather, or the last scatter, whose bucket is the cheapest already.
 
     The others stay in order: each hides its neighbours' transfers, which works best among equals.
     """
-    first = min(range(len(buckets) - 1), key=lambda at: sum(job.padded_numel for job in buckets[at]))
+    first = min(range(len(buckets) - 1), key=lambda at: sum(task.padded_numel for task in buckets[at]))
     return [buckets[first], *buckets[:first], *buckets[first + 1 :]]
 
 
 class _Planner:
-    def __init__(self, specs: Mapping[int, ParamSpec], team: Team, sizes: Shape, settings: Settings) -> None:
-        self.copy_axes, self.sizes, self.ranks = len(team.copy_axes), sizes, prod(sizes)
+    def __init__(self, specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> None:
+        mesh_shape = next(iter(specs.values())).matrices.layout.mesh_shape
+        sizes = tuple(mesh_shape[axis] for axis in submesh.axes)
+        self.copy_axes, self.sizes, self.ranks = len(submesh.copy_axes), sizes, prod(sizes)
         self.specs, self.settings, self.pipeline = specs, settings, settings.pipeline
         self.budget, self.itemsize = settings.pipeline.memory_budget_bytes, settings.dtype.itemsize
 
-    def jobs(self) -> list[Job]:
+    def tasks(self) -> list[Task]:
         work_of = cache(lambda work, rows, columns: work(rows, columns))
-        jobs: list[Job] = []
+        tasks: list[Task] = []
         for param, spec in self.specs.items():
             matrices, local_row = spec.matrices, 0
             parts = matrices.row_parts(spec.coordinate) if prod(matrices.shape) else []
@@ -91,27 +97,27 @@ class _Planner:
                 one = self._first_matrix(param, matrices, rows, work)
                 # Heads lie in a batch as they do in the parameter, if no padding parts them.
                 can_join = not matrices.stacked and rows == padded(rows) and not work.lines
-                step = self._matrices_per_job(one, len(first_rows)) if can_join else 1
+                step = self._matrices_per_task(one, len(first_rows)) if can_join else 1
                 for at in range(0, len(first_rows), step):
                     joined = len(first_rows[at : at + step])
                     fused = replace(one, first_row=first_rows[at], local_row=local_row, count=joined)
-                    jobs += self._along_the_stack(fused, spec)
+                    tasks += self._along_the_stack(fused, spec)
                     local_row += joined * rows
-        return jobs
+        return tasks
 
-    def _first_matrix(self, param: int, matrices: Matrices, rows: int, work: Work) -> Job:
+    def _first_matrix(self, param: int, matrices: Matrices, rows: int, work: Work) -> Task:
         limit = min(
             self.settings.kernels.batch_bytes // (padded(rows) * padded(matrices.columns) * self.itemsize),
             self.budget // 8 // max(1, work.workspace_bytes),
         )
         start, size = matrices.box(0, 1, 0, rows)
         limit = max(1, limit) if self.settings.batched else 1
-        return Job(param, start, size, 1, rows, matrices.columns, work, limit, matrices.largest_share(size))
+        return Task(param, start, size, 1, rows, matrices.columns, work, limit, matrices.largest_share(size))
 
-    def _along_the_stack(self, fused: Job, spec: ParamSpec) -> Iterator[Job]:
+    def _along_the_stack(self, fused: Task, spec: ParamSpec) -> Iterator[Task]:
         done = 0
         for first, length in spec.matrices.stack_runs(spec.coordinate):
-            step = self._matrices_per_job(fused, length)
+            step = self._matrices_per_task(fused, length)
             for at in range(first, first + length, step):
                 count = min(step, first + length - at)
                 start, size = spec.matrices.box(at, count, fused.first_row, fused.count * fused.rows)
@@ -121,14 +127,14 @@ class _Planner:
                 )
                 done += count
 
-    def into_buckets(self, jobs: list[Job]) -> Assignment:
-        temporaries = self._temporary_bytes(jobs)
-        capacity, lookahead, serial_for_budget = self._capacity(jobs, temporaries)
-        buckets: list[list[Job]] = []
-        wanted = self._wanted(jobs)
+    def into_buckets(self, tasks: list[Task]) -> Assignment:
+        temporaries = self._temporary_bytes(tasks)
+        capacity, lookahead, serial_for_budget = self._capacity(tasks, temporaries)
+        buckets: list[list[Task]] = []
+        wanted = self._wanted(tasks)
         needs, count, largest = _Needs(), 0, 0
-        for job in jobs:
-            own = self._needs(job)
+        for task in tasks:
+            own = self._needs(task)
             # Once each owner has work, a small matrix need not wait for the room that a large one takes.
             limit = (
                 min(capacity, wanted)
@@ -136,16 +142,20 @@ class _Planner:
                 else capacity
             )
             full = any(needs[key] + need > limit for key, need in own.items())
-            if not buckets or full or count + job.count > (self.pipeline.max_bucket_matrices or float("inf")):
+            if (
+                not buckets
+                or full
+                or count + task.count > (self.pipeline.max_bucket_matrices or float("inf"))
+            ):
                 buckets.append([])
                 needs, count = _Needs(), 0
-            buckets[-1].append(job)
+            buckets[-1].append(task)
             needs.update(own)
-            count += job.count
+            count += task.count
             largest = max(largest, *(needs[key] for key in own))
         # Some slack lets replicas with slightly unequal results share them in one padded all-gather.
         region = _aligned(min(capacity, largest * 5 // 4) if self.copy_axes else largest)
-        vectors = _aligned(max((sum(job.vector_numel for job in bucket) for bucket in buckets), default=0))
+        vectors = _aligned(max((sum(task.vector_numel for task in bucket) for bucket in buckets), default=0))
         lines = _aligned(max(map(self._line_elements, buckets), default=0))
         lookahead = min(lookahead, max(0, len(buckets) - 1))
         slots = min(_slots(lookahead), len(buckets))
@@ -162,13 +172,13 @@ class _Planner:
             budget_bytes=int(self.budget),
         )
 
-    def _line_elements(self, bucket: Sequence[Job]) -> int:
+    def _line_elements(self, bucket: Sequence[Task]) -> int:
         by_shard: Counter[Shape] = Counter()
-        for job in bucket:
-            by_shard[job.owner[self.copy_axes :]] += job.lines_numel
+        for task in bucket:
+            by_shard[task.owner[self.copy_axes :]] += task.lines_numel
         return max(by_shard.values())
 
-    def _matrices_per_job(self, one: Job, length: int) -> int:
+    def _matrices_per_task(self, one: Task, length: int) -> int:
         """Neighbours stay together to save host time, but few enough to balance and to fit."""
         if length == 1:
             return 1
@@ -176,74 +186,77 @@ class _Planner:
         balancing = length // (4 * self.ranks) if self.ranks > 1 else length
         return max(1, min(one.batch_limit, fitting, balancing, self.pipeline.max_bucket_matrices or length))
 
-    def _needs(self, job: Job) -> _Needs:
-        needs = self._route_needs(job, "there", self.copy_axes, self.sizes)
-        if job.work.vector:
-            needs["vectors", ()] = job.vector_numel * _ELEMENTS_PER_NUMBER
-        if job.work.lines:
-            back = way_back(job, self.specs[job.param].matrices, self.copy_axes).job
+    def _needs(self, task: Task) -> _Needs:
+        needs = self._route_needs(task, "there", self.copy_axes, self.sizes)
+        if task.work.vector:
+            needs["vectors", ()] = task.vector_numel * _ELEMENTS_PER_NUMBER
+        if task.work.lines:
+            back = way_back(task, self.specs[task.param].matrices, self.copy_axes).task
             needs += self._route_needs(back, "back", 0, self.sizes[self.copy_axes :])
         return needs
 
-    def _route_needs(self, job: Job, way: str, copy_axes: int, sizes: Shape) -> _Needs:
-        needs = _Needs({(f"shards {way}", ()): job.share, (f"batches {way}", job.owner): job.padded_numel})
-        held, numel = job.share, prod(job.size)
+    def _route_needs(self, task: Task, way: str, copy_axes: int, sizes: Shape) -> _Needs:
+        needs = _Needs({(f"shards {way}", ()): task.share, (f"batches {way}", task.owner): task.padded_numel})
+        held, numel = task.share, prod(task.size)
         for axis in range(copy_axes, len(sizes)):
             if self.pipeline.transport == "gather_broadcast":
-                needs[f"gathered {way}", job.owner[:axis]] = held * sizes[axis]
+                needs[f"gathered {way}", task.owner[:axis]] = held * sizes[axis]
             held = min(numel, held * sizes[axis])
-            needs[f"hop {axis} {way}", job.owner[: axis + 1]] = held
+            needs[f"hop {axis} {way}", task.owner[: axis + 1]] = held
         return needs
 
-    def _temporary_bytes(self, jobs: Sequence[Job]) -> int:
+    def _temporary_bytes(self, tasks: Sequence[Task]) -> int:
         counts: Counter[tuple[int, int, Work, Shape]] = Counter()
         workspace = 0
-        for job in jobs:
-            key = job.rows, job.columns, job.work, job.owner
-            counts[key] += job.count
-            workspace = max(workspace, min(counts[key], job.batch_limit) * job.work.workspace_bytes)
-        elements = min(self.settings.pass_elements, sum(job.share for job in jobs))
+        for task in tasks:
+            key = task.rows, task.columns, task.work, task.owner
+            counts[key] += task.count
+            workspace = max(workspace, min(counts[key], task.batch_limit) * task.work.workspace_bytes)
+        elements = min(self.settings.pass_elements, sum(task.share for task in tasks))
         return workspace + elements * PASS_BYTES_PER_ELEMENT
 
-    def _capacity(self, jobs: list[Job], temporaries: int) -> tuple[int, int, bool]:
+    def _capacity(self, tasks: list[Task], temporaries: int) -> tuple[int, int, bool]:
         """The size of a region, the look-ahead, and whether the budget forbids any."""
-        has_vectors, has_lines = any(job.work.vector for job in jobs), any(job.work.lines for job in jobs)
+        has_vectors, has_lines = (
+            any(task.work.vector for task in tasks),
+            any(task.work.lines for task in tasks),
+        )
         per_element = (2 + has_lines) * self.itemsize + has_vectors * 4 / _ELEMENTS_PER_NUMBER
         spare = has_vectors * 4 * ALIGNMENT
 
         def fitting(lookahead: int, room: int) -> int:
             return int((room // _slots(lookahead) - spare) / per_element) // ALIGNMENT * ALIGNMENT
 
-        floor = max((self._need([job]) for job in jobs), default=0)
+        floor = max((self._need([task]) for task in tasks), default=0)
         # Work for every owner in each bucket matters more than overlap.
         one_each = max(
-            floor, self._need(jobs[: min(self.ranks, self.pipeline.max_bucket_matrices or self.ranks)])
+            floor, self._need(tasks[: min(self.ranks, self.pipeline.max_bucket_matrices or self.ranks)])
         )
         asked = self.pipeline.lookahead if self.pipeline.overlap and self.ranks > 1 else 0
-        is_worth_it = asked and len(jobs) > self.ranks and one_each <= _LARGEST_OVERLAPPED_BUCKET * floor
+        is_worth_it = asked and len(tasks) > self.ranks and one_each <= _LARGEST_OVERLAPPED_BUCKET * floor
         if is_worth_it and self.pipeline._budget_may_grow:
             self.budget = max(
                 self.budget, temporaries + _slots(1) * ceil(_aligned(one_each) * per_element + spare)
             )
         room = self.budget - temporaries
-        lookahead = next((n for n in range(min(asked, len(jobs)), 0, -1) if fitting(n, room) >= one_each), 0)
+        lookahead = next((n for n in range(min(asked, len(tasks)), 0, -1) if fitting(n, room) >= one_each), 0)
         # Half of the budget is left to the matrices that fill the waits, unless it is needed.
-        capacity = max(min(self._wanted(jobs), fitting(lookahead, room - self.budget // 2)), one_each)
+        capacity = max(min(self._wanted(tasks), fitting(lookahead, room - self.budget // 2)), one_each)
         return (
             max(floor, min(capacity, fitting(lookahead, room))),
             lookahead,
-            asked > 0 == lookahead < len(jobs) - 1,
+            asked > 0 == lookahead < len(tasks) - 1,
         )
 
-    def _wanted(self, jobs: Sequence[Job]) -> int:
+    def _wanted(self, tasks: Sequence[Task]) -> int:
         kernels = self.settings.kernels
         smallest = max(kernels.min_bucket_bytes, kernels.batch_bytes * (self.ranks == 1))
-        return max(self._need(jobs) // _BUCKETS_WANTED, smallest // self.itemsize)
+        return max(self._need(tasks) // _BUCKETS_WANTED, smallest // self.itemsize)
 
-    def _need(self, jobs: Sequence[Job]) -> int:
+    def _need(self, tasks: Sequence[Task]) -> int:
         needs = _Needs()
-        for job in jobs:
-            needs.update(self._needs(job))
+        for task in tasks:
+            needs.update(self._needs(task))
         return max(needs.values(), default=0)
 
 

@@ -94,7 +94,7 @@ class ScheduleRun:
             for buffers in filter(None, (self._buffers, self._filler)):
                 stack.enter_context(buffers.allocated())
             stack.enter_context(self._drained_on_error())
-            if not self._buffers.schedule.team.axes:
+            if not self._buffers.schedule.submesh.axes:
                 for bucket in self._buckets:
                     self._run_locally(bucket)
             elif self._lookahead:

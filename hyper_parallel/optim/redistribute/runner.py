@@ -69,7 +69,7 @@ class Runner:
 
     def _bind(self, specs: Mapping[int, ParamSpec]) -> _BoundPlan:
         def bind(schedule: Schedule) -> Buffers:
-            groups = self._meshes[schedule.team.mesh]
+            groups = self._meshes[schedule.submesh.mesh]
             return Buffers(schedule, self.settings.dtype, self._device, self._platform.collectives, groups)
 
         plan = make_plan(specs, self.settings)

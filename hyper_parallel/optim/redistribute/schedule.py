@@ -11,14 +11,14 @@ from hyper_parallel.optim.redistribute.buckets import Bucket, LinesBack, Router
 from hyper_parallel.optim.redistribute.hops import IDLE, LINES, VECTORS, Collective, Span
 from hyper_parallel.optim.redistribute.lines import way_back
 from hyper_parallel.optim.redistribute.owners import Assignment, assign
-from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Team
+from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Submesh
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The buckets of one team. They depend on nothing but that team's own parameters."""
+    """The buckets of one submesh. They depend on nothing but that submesh's own parameters."""
 
-    team: Team
+    submesh: Submesh
     specs: Mapping[int, ParamSpec]
     assignment: Assignment
     buckets: tuple[Bucket, ...]
@@ -30,7 +30,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
-    """Teams run one after the other, in one order on all ranks, so that no two can wait for each other."""
+    """Submeshes run in turn, in one order on all ranks, so that no two can wait for each other."""
 
     schedules: tuple[Schedule, ...]
     filler: Schedule | None
@@ -47,53 +47,57 @@ class Plan:
 
 def make_plan(specs: Mapping[int, ParamSpec], settings: Settings) -> Plan:
     """The plan for the parameters that have gradients, given by their indices."""
-    schedules = [_schedule(members, team, settings) for team, members in by_team(specs).items()]
-    shared = [schedule for schedule in schedules if schedule.buckets and schedule.team.axes]
-    local = [schedule for schedule in schedules if schedule.buckets and not schedule.team.axes]
+    schedules = [_schedule(members, submesh, settings) for submesh, members in by_submesh(specs).items()]
+    shared = [schedule for schedule in schedules if schedule.buckets and schedule.submesh.axes]
+    local = [schedule for schedule in schedules if schedule.buckets and not schedule.submesh.axes]
     room = shared[0].assignment.budget_bytes if shared and settings.pipeline.overlap else 0
     if shared and local and shared[0].scratch_bytes + local[0].scratch_bytes <= room:
         return Plan(tuple(shared), local[0])
     return Plan((*shared, *local), None)
 
 
-def by_team(specs: Mapping[int, ParamSpec]) -> dict[Team, dict[int, ParamSpec]]:
-    teams: dict[Team, dict[int, ParamSpec]] = {}
+def by_submesh(specs: Mapping[int, ParamSpec]) -> dict[Submesh, dict[int, ParamSpec]]:
+    submeshes: dict[Submesh, dict[int, ParamSpec]] = {}
     for param, spec in specs.items():
-        teams.setdefault(spec.team, {})[param] = spec
-    return {team: teams[team] for team in sorted(teams, key=astuple)}
+        submeshes.setdefault(spec.submesh, {})[param] = spec
+    return {submesh: submeshes[submesh] for submesh in sorted(submeshes, key=astuple)}
 
 
-def _schedule(specs: Mapping[int, ParamSpec], team: Team, settings: Settings) -> Schedule:
-    assignment = assign(specs, team, settings)
-    router = Router(specs, team, settings, assignment.region_elements)
-    buckets = [router.route(jobs) for jobs in assignment.buckets]
-    buckets = [_with_lines(each, router, assignment) if each.jobs[0].work.lines else each for each in buckets]
-    return Schedule(team, specs, assignment, tuple(map(_with_vectors, buckets)))
+def _schedule(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> Schedule:
+    assignment = assign(specs, submesh, settings)
+    router = Router(specs, submesh, settings, assignment.region_elements)
+    buckets = [router.route(tasks) for tasks in assignment.buckets]
+    buckets = [
+        _with_lines(each, router, assignment) if each.tasks[0].work.lines else each for each in buckets
+    ]
+    return Schedule(submesh, specs, assignment, tuple(map(_with_vectors, buckets)))
 
 
 def _with_lines(bucket: Bucket, router: Router, assignment: Assignment) -> Bucket:
     """Put the way that `lines.py` describes in the place of the usual way back."""
     copies, specs = router.copies, router.specs
-    through_here = [job for job in bucket.jobs if job.owner[copies:] == router.me[copies:]]
+    through_here = [task for task in bucket.tasks if task.owner[copies:] == router.me[copies:]]
     lengths: Counter[Shape] = Counter()
-    for job in through_here:
-        lengths[job.owner[:copies]] += job.lines_numel
+    for task in through_here:
+        lengths[task.owner[:copies]] += task.lines_numel
     starts, share = router.share(lengths, Span(LINES, 0, assignment.line_elements), has_vectors=True)
     offsets = {}
-    for job in through_here:
-        offsets[job] = starts[job.owner[:copies]]
-        starts[job.owner[:copies]] += job.lines_numel
+    for task in through_here:
+        offsets[task] = starts[task.owner[:copies]]
+        starts[task.owner[:copies]] += task.lines_numel
 
-    ways = {job: way_back(job, specs[job.param].matrices, copies) for job in bucket.jobs}
-    dense = {at: replace(specs[job.param], matrices=ways[job].matrices) for at, job in enumerate(bucket.jobs)}
-    back = Router(dense, replace(router.team, copy_axes=()), router.settings, router.region).route(
-        [replace(ways[job].job, param=at) for at, job in enumerate(bucket.jobs)]
+    ways = {task: way_back(task, specs[task.param].matrices, copies) for task in bucket.tasks}
+    dense = {
+        at: replace(specs[task.param], matrices=ways[task].matrices) for at, task in enumerate(bucket.tasks)
+    }
+    back = Router(dense, replace(router.submesh, copy_axes=()), router.settings, router.region).route(
+        [replace(ways[task].task, param=at) for at, task in enumerate(bucket.tasks)]
     )
     # Whole results are read where they arrive. Lines are first spread out, into the other region.
-    pieces = [replace(p, job=bucket.jobs[p.param]) for each in back.passes for p in each.pieces]
-    pieces = [piece for piece in pieces if ways[piece.job].dim is None]
+    pieces = [replace(p, task=bucket.tasks[p.param]) for each in back.passes for p in each.pieces]
+    pieces = [piece for piece in pieces if ways[piece.task].dim is None]
     pieces += [
-        replace(p, region=1) for each in bucket.passes for p in each.pieces if ways[p.job].dim is not None
+        replace(p, region=1) for each in bucket.passes for p in each.pieces if ways[p.task].dim is not None
     ]
     lines = LinesBack(offsets, ways, back, router.passes(pieces))
     return replace(bucket, scatter=(*share, *(back.scatter or [IDLE])), lines=lines)
@@ -101,7 +105,7 @@ def _with_lines(bucket: Bucket, router: Router, assignment: Assignment) -> Bucke
 
 def _with_vectors(bucket: Bucket) -> Bucket:
     """They are summed along each axis that the results travel on."""
-    if not (length := sum(job.vector_numel for job in bucket.jobs)):
+    if not (length := sum(task.vector_numel for task in bucket.tasks)):
         return bucket
     scatter = [
         replace(

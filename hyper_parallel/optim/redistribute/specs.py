@@ -28,7 +28,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Team:
+class Submesh:
     """The ranks that share the work on some matrices: those along `axes` of a mesh, through this rank."""
 
     mesh: int = 0
@@ -55,11 +55,11 @@ class ParamSpec:
     """Parameters of one group share their hyperparameters, and so their foreach kernels."""
 
     @property
-    def team(self) -> Team:
+    def submesh(self) -> Submesh:
         layout = self.matrices.layout
         axes = [a for a, n in enumerate(layout.mesh_shape) if n > 1 and a not in self.matrices.local_axes]
         if not axes:
-            return Team()
+            return Submesh()
         # The last axis goes first: it is the one within a node.
         split_axes = tuple(axis for axis in reversed(axes) if layout.splits[axis])
-        return Team(self.mesh, split_axes, tuple(axis for axis in axes if not layout.splits[axis]))
+        return Submesh(self.mesh, split_axes, tuple(axis for axis in axes if not layout.splits[axis]))

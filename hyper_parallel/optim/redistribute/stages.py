@@ -12,7 +12,7 @@ from hyper_parallel.optim.redistribute.function import MatrixFunction
 class Stages:
     def __init__(self, function: MatrixFunction, buckets: Iterable[BoundBucket]) -> None:
         self.function = function
-        self._unprepared = Counter(job.param for bucket in buckets for job in bucket.plan.jobs)
+        self._unprepared = Counter(task.param for bucket in buckets for task in bucket.plan.tasks)
         self._unfinished = self._unprepared.copy()
 
     def prepare(self, bucket: BoundBucket) -> None:
@@ -28,8 +28,8 @@ class Stages:
         run(bucket.expand)
         for parts in bucket.results:
             self.function.finish(parts)
-        for job, vectors in bucket.vectors:
-            self.function.take_vectors(job, vectors)
+        for task, vectors in bucket.vectors:
+            self.function.take_vectors(task, vectors)
         for param in _done(self._unfinished, bucket):
             self.function.finished(param)
 
@@ -40,6 +40,6 @@ def run(actions: Actions) -> None:
 
 
 def _done(remaining: Counter[int], bucket: BoundBucket) -> Sequence[int]:
-    """The parameters whose last jobs are in `bucket`."""
-    remaining.subtract(bucket.jobs_by_param)
-    return [param for param in bucket.jobs_by_param if not remaining[param]]
+    """The parameters whose last tasks are in `bucket`."""
+    remaining.subtract(bucket.tasks_by_param)
+    return [param for param in bucket.tasks_by_param if not remaining[param]]

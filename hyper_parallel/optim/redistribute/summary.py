@@ -16,8 +16,8 @@ from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.matrices import Matrices, MatrixView
 from hyper_parallel.optim.redistribute.function import WorkOf
 from hyper_parallel.optim.redistribute.hops import VECTORS, Collective
-from hyper_parallel.optim.redistribute.owners import assign
-from hyper_parallel.optim.redistribute.schedule import by_team, make_plan
+from hyper_parallel.optim.redistribute.owners import owned_tasks
+from hyper_parallel.optim.redistribute.schedule import by_submesh, make_plan
 from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings
 
 
@@ -78,13 +78,13 @@ def summarize_plan(
         specs[index] = ParamSpec(Matrices(layout, view), work, at, meshes.index(axes))
 
     plan = make_plan(specs, settings)
-    shared = [schedule for schedule in plan.schedules if schedule.team.axes]
+    shared = [schedule for schedule in plan.schedules if schedule.submesh.axes]
     calls: Counter[int] = Counter()
     sent: Counter[int] = Counter()
     for schedule in shared:
         for hop in (hop for bucket in schedule.buckets for hop in bucket.gather + bucket.scatter):
             for call in hop.calls:
-                axis = meshes[schedule.team.mesh][call.axis]
+                axis = meshes[schedule.submesh.mesh][call.axis]
                 itemsize = 4 if call.output.region == VECTORS else settings.dtype.itemsize
                 calls[axis] += 1
                 sent[axis] += _bytes_sent(call, itemsize, sizes[axis], coordinate[axis])
@@ -114,21 +114,28 @@ def _flops_by_rank(
     specs: Mapping[int, ParamSpec], meshes: Sequence[Shape], sizes: Shape, settings: Settings
 ) -> tuple[int, ...]:
     flops, strides = [0] * prod(sizes), contiguous_strides(sizes)
-    for team, members in by_team(specs).items():
-        axes = [meshes[team.mesh][axis] for axis in team.axes]
-        team_strides = [strides[axis] for axis in axes]
-        # There is one such team for each place along the other axes. They differ only by `local_axes`.
-        stacks = {meshes[spec.mesh][axis] for spec in members.values() for axis in spec.matrices.local_axes}
-        known: dict[Shape, Counter[int]] = {}
+    for submesh, members in by_submesh(specs).items():
+        axes = [meshes[submesh.mesh][axis] for axis in submesh.axes]
+        submesh_strides = [strides[axis] for axis in axes]
+        # Each place along the other axes has such a submesh. Equal amounts of work are split alike.
+        kinds = {(spec.matrices, spec.mesh) for spec in members.values()}
+        known: dict[tuple[Shape, ...], Counter[int]] = {}
         for corner in product(*(range(1 if axis in axes else size) for axis, size in enumerate(sizes))):
-            if (key := tuple(corner[axis] for axis in stacks)) not in known:
-                seen = {
-                    i: replace(s, coordinate=tuple(corner[a] for a in meshes[s.mesh]))
-                    for i, s in members.items()
-                }
+            at = [tuple(corner[axis] for axis in mesh) for mesh in meshes]
+            if (key := tuple(_amounts(matrices, at[mesh]) for matrices, mesh in kinds)) not in known:
+                seen = {index: replace(spec, coordinate=at[spec.mesh]) for index, spec in members.items()}
                 known[key] = Counter()
-                for job in (job for bucket in assign(seen, team, settings).buckets for job in bucket):
-                    known[key][sum(map(mul, job.owner, team_strides))] += job.flops
+                for task in owned_tasks(seen, submesh, settings):
+                    known[key][sum(map(mul, task.owner, submesh_strides))] += task.flops
             for offset, work in known[key].items():
                 flops[sum(map(mul, corner, strides)) + offset] += work
     return tuple(flops)
+
+
+def _amounts(matrices: Matrices, coordinate: Shape) -> Shape:
+    """The rows of each part and the length of each run of matrices that a place works on."""
+    return (
+        *(rows for _, rows in matrices.row_parts(coordinate)),
+        0,
+        *(n for _, n in matrices.stack_runs(coordinate)),
+    )

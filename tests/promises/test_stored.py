@@ -1,22 +1,34 @@
-"""What commit 3e864bd stored, under rules that differ today, goes on as that commit would have."""
+"""What commit 3e864bd stored opens, and goes on as that commit would have."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from hyper_parallel.optim import MatrixView, Muon, NewtonSchulz, muon_param_groups
+from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.export import export
 from tests.train.own_models import Unusual
 
 
 @pytest.fixture
-def old(work):
-    archive = Path(__file__).with_name("version_1_groups.tar.gz")
-    shutil.unpack_archive(archive, work.path / "old", filter="data")
-    return work.path / "old"
+def old(unpack):
+    return unpack("groups")
+
+
+def test_a_run_resumes_and_exports(work, unpack):
+    old = unpack("run")
+    assert load_config(old / "run/resolved_config.yaml").model == load_config(old / "config.yaml").model
+    export(old / "run", old / "export", None, print)
+    assert len(load_file(old / "export/model.safetensors")) == 11
+    work.file = old / "config.yaml"
+    assert "Resuming from step 2" in work.train("train.steps=5", f"data.path={old}/ids.jsonl", name="old/run")
+    # Those of the release that wrote it, had it not stopped.
+    unbroken = [2.075987, 2.139163, 2.129647, 2.110058, 2.125488]
+    assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=1e-4)
 
 
 def test_a_run_keeps_its_groups_and_a_new_one_gets_todays(work, old):
@@ -58,10 +70,8 @@ def test_a_state_that_does_not_load_leaves_todays_groups(old):
     assert optimizer.state_dict()["param_groups"] == before
 
 
-def test_a_run_on_chats_keeps_its_files_masks_packing_and_date_without_its_cache(work):
-    shutil.unpack_archive(
-        Path(__file__).with_name("version_1_chats.tar.gz"), old := work.path / "old", filter="data"
-    )
+def test_a_run_on_chats_keeps_its_files_masks_packing_and_date_without_its_cache(work, unpack):
+    old = unpack("chats")
     work.file, settings = old / "config.yaml", [f"data.path={old}/data", f"model.tokenizer={old}/tokenizer"]
     assert "Resuming from step 2" in work.train(*settings, "train.steps=5", name="old/run", ranks=2)
     unbroken = [5.771547, 5.73783, 5.647629, 5.606649, 5.250413]

@@ -1,0 +1,21 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.train.runs import Workspace
+
+
+@pytest.fixture
+def work(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def unpack(tmp_path):
+    def unpack(name):
+        archive = Path(__file__).with_name(f"version_1_{name}.tar.gz")
+        shutil.unpack_archive(archive, tmp_path / "old", filter="data")
+        return tmp_path / "old"
+
+    return unpack

@@ -1,0 +1,107 @@
+"""A program written against a release keeps working."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hyper_parallel.train.config.load import load_config
+from tests.promises import surface
+from tests.train.runs import ROOT
+
+_SURFACES = sorted(Path(__file__).with_name("surfaces").glob("*.json"))
+# Unless it is given, it now grows to overlap the largest matrices.
+_DEFAULTS_THAT_KEEP_RESULTS = {"optimizer.pipeline.memory_budget_bytes"}
+
+
+@pytest.fixture(scope="module")
+def today():
+    return surface.describe()
+
+
+@pytest.fixture(params=_SURFACES, ids=lambda path: path.stem)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def test_nothing_is_gone(released, today):
+    assert [key for part, entries in released.items() for key in entries if key not in today[part]] == []
+
+
+def test_every_call_still_binds_and_means_the_same(released, today):
+    for name, before in released["names"].items():
+        now = today["names"][name]
+        for kind in ("choices", "errors"):
+            assert set(before.get(kind, ())) <= set(now.get(kind, ())), name
+        assert set(now.get("abstract", ())) <= set(before.get("abstract", ())), f"backends lack it: {name}"
+        if "arguments" not in before:
+            continue
+        positional = [argument for argument in before["arguments"] if "POSITIONAL" in argument[1]]
+        assert [a[:2] for a in now["arguments"][: len(positional)]] == [a[:2] for a in positional], name
+        old, new = ({key: default for key, _, default in each["arguments"]} for each in (before, now))
+        assert old.keys() <= new.keys(), name
+        assert all(new[key] == default for key, default in old.items() if default != "required"), name
+        assert all(old.get(key) == default for key, default in new.items() if default == "required"), name
+
+
+def test_flags_keep_their_values_and_no_new_one_is_required(released, today):
+    for flag, now in today["flags"].items():
+        before = released["flags"].get(flag, now | {"required": False})
+        assert set(before["choices"]) <= set(now["choices"]) and now["required"] <= before["required"], flag
+        assert (now["nargs"], now["default"]) == (before["nargs"], before["default"]), flag
+
+
+def test_yaml_keys_keep_their_defaults_and_choices(released, tmp_path):
+    (file := tmp_path / "c.yaml").write_text("seed: 0")
+
+    def value_of(key, *overrides):
+        values = load_config(file, overrides).model_dump(mode="json")
+        for part in key.split("."):
+            values = values[part]
+        return values
+
+    for key, before in released["yaml"].items():
+        typed = f"{key}={json.dumps(before['default'])}".replace('"', "")
+        assert value_of(key, typed) == value_of(key) or key in _DEFAULTS_THAT_KEEP_RESULTS, key
+        for choice in before["choices"]:
+            assert value_of(key, f"{key}={choice}") == choice
+
+
+def test_plans_json_keeps_its_version_and_types(released, today):
+    assert released["plan"].items() <= today["plan"].items()
+
+
+def test_the_first_releases_configs_load(unpack):
+    configs = list(unpack("programs").glob("configs/*.yaml"))
+    assert len(configs) == 5 and all(load_config(config).train.steps for config in configs)
+
+
+def _python(*words, cwd):
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (cwd, ROOT, ROOT / "platforms")))}
+    command = [sys.executable, "-m", *words]
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | paths, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_first_releases_script_still_agrees_with_fsdp2(unpack):
+    launcher = "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    output = _python(*launcher, "from_fsdp2.py", cwd=unpack("programs") / "examples")
+    theirs, ours = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) to (\S+)", output))
+    assert ours == pytest.approx(theirs, abs=2e-6)
+
+
+@pytest.mark.slow
+def test_a_backend_of_the_first_release_passes_todays_check(unpack):
+    (info := unpack("programs") / "examples/new_backend/toy-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[hyper_parallel.platforms]\ntoy = hyper_parallel_toy:ToyPlatform")
+    output = _python("hyper_parallel", "check", "--platform=toy", "--nproc=2", "--json", cwd=info.parent)
+    assert (json.loads(output)["ok"], json.loads(output)["platform"]) == (True, "toy")
