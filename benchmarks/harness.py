@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
@@ -51,12 +51,16 @@ def run(measure: Callable[[DeviceMesh], Iterable[Row]], nproc: int = 2) -> None:
     """Print the rows that `measure(mesh)` gives on rank 0 of a (1, ranks) mesh.
 
     Outside torchrun, this starts the same `python -m` command on `nproc` ranks, with one thread each.
+    `--fp32` multiplies in that dtype even where bf16 is faster.
     """
     if "WORLD_SIZE" not in os.environ:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         module = sys.modules["__main__"].__spec__.name
         command = [sys.executable, *launcher, f"--nproc-per-node={nproc}", "-m", "--", module, *sys.argv[1:]]
         sys.exit(subprocess.run(command, env=_QUIET_RANKS | os.environ).returncode)
+    if "--fp32" in sys.argv:
+        sys.argv.remove("--fp32")
+        get_platform().capabilities = replace(get_platform().capabilities, matmul_dtype=torch.float32)
     rows = list(measure(get_platform().init_mesh()))
     if dist.get_rank() == 0:
         print_rows(rows)

@@ -102,7 +102,7 @@ def _training(mesh: DeviceMesh) -> Iterator[Row]:
     losses = [float(workload.forward_backward(model)()) for model in (ours, theirs)]
     torch.testing.assert_close(*losses, rtol=0.05, atol=0.05)
     detail = f"ours {seconds['ours']:.2f}, FSDP2 with torch's Muon {seconds['FSDP2']:.2f} s"
-    yield Row("Training step: speed / FSDP2's", seconds["FSDP2"] / seconds["ours"], detail, at_least=1.5)
+    yield Row("Training step: speed / FSDP2's", seconds["FSDP2"] / seconds["ours"], detail, at_least=2.6)
 
 
 def _training_step(workload: Workload, model: nn.Module, optimizers: list[torch.optim.Optimizer]) -> Step:

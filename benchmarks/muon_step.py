@@ -1,7 +1,7 @@
 """Muon's whole step, beside the textbook iteration and other Muons: `python -m benchmarks.muon_step`.
 
 The textbook share is the plain iteration on one rank's share of the matrices, with no communication and
-no update, in the faster of bf16 and fp32: what a perfect distribution of the usual algorithm would cost.
+no update, in the platform's faster dtype: what a perfect distribution of the usual algorithm would cost.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from torch.distributed.tensor import Replicate, Shard
 from benchmarks.harness import Row, count_calls, in_fast_dtype, run, take_turns
 from benchmarks.muon_workloads import WORKLOADS, Shapes, layers, parameters, sharded, textbook
 from hyper_parallel import get_platform
-from hyper_parallel.distributed.host import HostChannel
 from hyper_parallel.optim import Dion2, MatrixView, Muon, NewtonSchulz, Pipeline
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
@@ -75,14 +74,7 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True) -> Iterator[Row]:
     shapes, device = WORKLOADS[name], get_platform().device
     by_cost = sorted(shapes, key=sorted)
     share = [torch.randn(shape, device=device) for shape in by_cost[dist.get_rank() :: dist.get_world_size()]]
-    # On a CPU without bf16 instructions a trial at full size could take minutes.
-    sample = share[-1][:256, :256].contiguous() if device.type == "cpu" else share[-1]
-    trial = {str(dtype): partial(textbook, sample, dtype) for dtype in (torch.float32, torch.bfloat16)}
-    # Every rank must come to the same choices.
-    trial_seconds = HostChannel([dist.group.WORLD], "trial").gather(take_turns(trial, rounds=3))[0]
-    dtype = (
-        torch.float32 if trial_seconds["torch.float32"] < trial_seconds["torch.bfloat16"] else torch.bfloat16
-    )
+    dtype = get_platform().capabilities.matmul_dtype
 
     steps = {
         "share": lambda: [textbook(matrix, dtype) for matrix in share],

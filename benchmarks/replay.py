@@ -33,7 +33,7 @@ from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
 from hyper_parallel.train.forecast.report import make_report
 from hyper_parallel.train.models.build import open_model
-from hyper_parallel.train.models.weights import build_on_meta, fill
+from hyper_parallel.train.models.weights import allocate, build_on_meta, fill
 from hyper_parallel.train.optimizer.build import build_optimizer
 from hyper_parallel.train.parallelize.apply import parallelize
 from hyper_parallel.train.ranks.job import Job
@@ -138,14 +138,20 @@ def _replay(replicate: int, shard: int, cache_dir: str, steps: int) -> tuple[flo
     return seconds[0], statistics.median(seconds[1:])
 
 
+def _at_full_size(job: Job, shard: int) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    config = load_config(LLAMA_8B, [f"parallel.shard={shard}"], job.size)
+    source = open_model(config.model)
+    model = build_on_meta(source.construct)
+    parallelize(source, model, job, config.parallel, config.precision.policy(job.platform.capabilities))
+    if shard == job.size:
+        allocate(model, job.platform.device, job.platform.device)
+    return model, build_optimizer(model, config.optimizer)
+
+
 def _shard_at_full_size(replicate: int, shard: int) -> float:
-    config, start = load_config(LLAMA_8B, [f"parallel.shard={shard}"], replicate * shard), time.perf_counter()
+    start = time.perf_counter()
     with fake_job(replicate, shard) as job:
-        source = open_model(config.model)
-        model = build_on_meta(source.construct)
-        policy = config.precision.policy(job.platform.capabilities)
-        parallelize(source, model, job, config.parallel, policy)
-        build_optimizer(model, config.optimizer)
+        _at_full_size(job, shard)
         return time.perf_counter() - start
 
 
@@ -175,14 +181,12 @@ def _fake_job_rows() -> Iterator[Row]:
 
 
 def _start_and_save_rows(ranks: int) -> Iterator[Row]:
-    """Of the 8B model, sharded over all ranks. It saves one layer, the embedding and the head."""
-    with tempfile.TemporaryDirectory() as cache_dir, fake_job(1, ranks) as job:
-        config = load_config(
-            LLAMA_8B, [f"parallel.shard={ranks}", f"data.cache_dir={cache_dir}", "model.layers=1"], ranks
-        )
-        source = open_model(config.model)
-        corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda _: None)
-        state = Trainer(config, source, corpus, job).state()
+    """Of the 8B model, sharded over all ranks."""
+    with fake_job(1, ranks) as job:
+        model, optimizer = _at_full_size(job, ranks)
+        state = {f"model.{name}": weight for name, weight in model.named_parameters()}
+        for name, weight in model.named_parameters():
+            state |= {f"optimizer.{name}.{key}": value for key, value in optimizer.state[weight].items()}
         with torch.no_grad():
             for tensor in state.values():
                 tensor.zero_()

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from hyper_parallel import get_platform
 from hyper_parallel.cli.config_arguments import add_config_arguments, config_from
-from hyper_parallel.cli.launch import add_nproc_argument, launch, should_launch, world_size
+from hyper_parallel.cli.launch import add_nproc_argument, is_rank, launch, should_launch, world_size
+from hyper_parallel.platform import Platform
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
+from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.sources import find_sources
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.weights import build_on_meta
@@ -26,11 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = config_from(args, world_size(args))
     platform = get_platform(config.platform)
-    config.parallel.check_fits(platform)
     folder = RunFolder(Path(config.output_dir or ""))
-    for origin in filter(None, (*config.data.origins(), config.data.validation_origin())):
-        find_sources(origin, folder.rules_begun_with())
-    check_earlier_stage(config)
+    if not is_rank():
+        _check_early(config, platform, folder)
     if os.environ.get("RANK", "0") == "0":
         folder.check_free()
     if should_launch(args):
@@ -40,3 +40,11 @@ def run(args: argparse.Namespace) -> int:
         return launch(args)
     stop_signal = train(config, platform)
     return 128 + stop_signal if stop_signal else 0
+
+
+def _check_early(config: Config, platform: Platform, folder: RunFolder) -> None:
+    """What the run would find too, but only after it has started its ranks or loaded a tokenizer."""
+    config.parallel.check_fits(platform)
+    for origin in filter(None, (*config.data.origins(), config.data.validation_origin())):
+        find_sources(origin, folder.rules_begun_with())
+    check_earlier_stage(config)

@@ -53,7 +53,7 @@ class HostChannel:
 
     def union(self, bits: int) -> int:
         """The bitwise OR of every rank's `bits`."""
-        return int(self.merge(hex(bits), lambda ours, theirs: hex(int(ours, 16) | int(theirs, 16))), 16)
+        return int(self.merge(hex(bits), either_mask), 16)
 
     def gather(self, value: Any) -> dict[int, Any]:
         """Every rank's JSON `value`, by global rank. For set-up and error messages, not for each step."""
@@ -116,3 +116,8 @@ class _Route:
         received = bytearray(size)
         self._gloo.recv([torch.frombuffer(received, dtype=torch.uint8)], peer, topic).wait(timeout)
         return bytes(received)
+
+
+def either_mask(ours: str, theirs: str) -> str:
+    """Masks travel in hex, since Python refuses to read very long decimal numbers."""
+    return hex(int(ours, 16) | int(theirs, 16))

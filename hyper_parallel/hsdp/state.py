@@ -23,6 +23,8 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import _torch_compat as compat
+from hyper_parallel.distributed.agreement import same_or_none
+from hyper_parallel.distributed.host import either_mask
 from hyper_parallel.hsdp.comm.all_gather import Piece
 from hyper_parallel.hsdp.comm.context import outside_autograd, profiled
 from hyper_parallel.hsdp.comm.gradients import Gradients
@@ -564,8 +566,7 @@ def finish_gathers(registry: Registry[HSDPState]) -> None:
 
 
 def _combine_reductions(ours: list, theirs: list) -> list:
-    facts = ours[0] if ours[0] == theirs[0] else None
-    return [facts, ours[1] or theirs[1], hex(int(ours[2], 16) | int(theirs[2], 16))]
+    return [same_or_none(ours[0], theirs[0]), ours[1] or theirs[1], either_mask(ours[2], theirs[2])]
 
 
 def _tell(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.agreement import Agreement, same_or_none
+from hyper_parallel.distributed.host import either_mask
 from hyper_parallel.distributed.mesh import meeting_order
 from hyper_parallel.optim.hyperparameters import Hyperparameters
 from hyper_parallel.optim.params import UNNAMED, Param, Ranks
@@ -37,7 +38,7 @@ class _News(NamedTuple):
 
     @staticmethod
     def combine(ours: Sequence[Any], theirs: Sequence[Any]) -> _News:
-        heard, named, informed = (hex(int(ours[at], 16) | int(theirs[at], 16)) for at in (2, 3, 4))
+        heard, named, informed = (either_mask(ours[at], theirs[at]) for at in (2, 3, 4))
         problem, linked = _first(ours[0], theirs[0]), ours[1] or theirs[1]
         return _News(problem, linked, heard, named, informed, max(ours[5], theirs[5]))
 

@@ -51,7 +51,14 @@ class Kernels:
 
         All are batches of matrices whose sizes are multiples of 16. `out` overlaps none of the others.
         """
-        if not beta and alpha == 1:
+        if out.is_cpu and out.dtype == torch.bfloat16 and out.numel() * left.size(2) == 16**3:
+            # torch gives a lone product of the least size to another kernel, which rounds differently.
+            added = out if addend is None else addend
+            pair = torch.baddbmm(
+                added, left.expand(2, -1, -1), right.expand(2, -1, -1), beta=beta, alpha=alpha
+            )
+            out.copy_(pair[:1])
+        elif not beta and alpha == 1:
             torch.bmm(left, right, out=out)
         else:
             torch.baddbmm(out if addend is None else addend, left, right, beta=beta, alpha=alpha, out=out)

@@ -161,7 +161,9 @@ class Mixed(Block):
         self.steps = nn.Parameter(torch.arange(5), requires_grad=False)
 
     def forward(self, x):
-        return super().forward(x) * self.steps.sum() / 10
+        # Unscaled, so wide a layer diverges in one step, and rounding then decides the gradients.
+        hidden = torch.tanh(self.down(x)) / self.down.out_features**0.5
+        return (x + self.up(hidden)) * self.steps.sum() / 10
 
 
 def _with_custom_collectives(shape, returns_work):

@@ -194,6 +194,19 @@ def test_symmetric_products_in_blocks(dtype):
     run_ranks(2, _large, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("inner", [16, 32])
+def test_a_product_does_not_depend_on_its_batch(dtype, inner):
+    torch.manual_seed(0)
+    left, right = torch.randn(2, 2000, 16, inner).to(dtype)
+    addend, together, alone = torch.randn(3, 2000, 16, 16).to(dtype)
+    for factors in ((0.0, 1.0), (1.7, 1.3)):
+        leg_platform().kernels.product(together, left, right.mT, addend, *factors)
+        for one in zip(*(each.split(1) for each in (alone, left, right.mT, addend)), strict=True):
+            leg_platform().kernels.product(*one, *factors)
+        assert torch.equal(alone, together)
+
+
 def _stages():
     mesh = init_device_mesh(
         leg_platform().device.type, (2, 2, 2), mesh_dim_names=("stage", "replicate", "shard")

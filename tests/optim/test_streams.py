@@ -131,7 +131,8 @@ def _step(sizes):
 def _offloaded_step():
     weight = torch.nn.Parameter(torch.ones(16, 16).pin_memory())
     weight.grad = torch.eye(16)
-    Muon([weight]).step()
+    # The simulator would take the cast of a bf16 result for an upload.
+    Muon([weight], newton_schulz=NewtonSchulz(dtype=torch.float32)).step()
 
 
 def test_every_wait_is_needed():

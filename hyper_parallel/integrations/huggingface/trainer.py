@@ -88,9 +88,8 @@ class ShardedTrainer(Trainer):
                 "The optimizer in `optimizers` holds the parameters that sharding replaces. "
                 "Pass optimizer_cls_and_kwargs instead, or override create_optimizer."
             )
-        if is_sharded and any(
-            (options.replicate, options.shard, options.mp_policy, self.args.ddp_bucket_cap_mb)
-        ):
+        settings = options.replicate, options.shard, options.mp_policy, self.args.ddp_bucket_cap_mb
+        if is_sharded and any(setting is not None for setting in settings):
             raise ValueError(
                 "The model is sharded already. Remove replicate, shard, mp_policy and ddp_bucket_cap_mb."
             )
