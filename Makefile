@@ -17,6 +17,8 @@ BENCH := $(VENV)/.bench
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# Tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint bench gpu test-torch-npu test-triton test-clients test-slow test-second-device test-cluster lint-workflows

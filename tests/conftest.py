@@ -4,6 +4,7 @@ Each other leg runs those marked `every_platform`, under its checks.
 """
 
 import os
+import signal
 
 import pytest
 
@@ -26,6 +27,9 @@ def pytest_configure(config):
         os.environ[VARIABLE] = platform_of_leg(leg, config.getoption("--need-hardware")).name
     except PlatformUnavailable as error:
         raise pytest.UsageError(str(error)) from None
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        # Ranks would inherit that from nohup, and tests send them the signal. A handler is not inherited.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     # Tests start up to 8 ranks, whatever the host has.
     os.environ.setdefault("HYPER_PARALLEL_SHARE_GPUS", "1")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hyper_parallel import CPUOffloadPolicy, fully_shard, get_platform
-from hyper_parallel.optim import Dion2, Muon, MuonHooks, NorMuon, Pipeline, muon_param_groups
+from hyper_parallel.optim import Dion2, Muon, MuonHooks, NewtonSchulz, NorMuon, Pipeline, muon_param_groups
 from hyper_parallel.optim.clipping import clip_grad_norm_
 from hyper_parallel.optim.muon.rule import RuleFunction
 from hyper_parallel.optim.redistribute.pipeline import Transfer

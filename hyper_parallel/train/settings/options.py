@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, ClassVar, Literal, get_type_hints
 
 import torch
-from pydantic import Field, ValidationInfo, create_model, field_validator
+from pydantic import ConfigDict, Field, ValidationInfo, create_model, field_validator
 
 from hyper_parallel.train.settings.section import DTYPES, Count, Section
 
@@ -19,6 +19,8 @@ _TYPED_AS: dict[Any, Any] = {int: Count, int | None: Count | None, torch.dtype |
 
 
 class Options(Section):
+    # A generated class has no source, and pydantic's search for it would slow every start.
+    model_config = ConfigDict(use_attribute_docstrings=False)
     built: ClassVar[type]
 
     def build(self) -> Any:
