@@ -22,6 +22,22 @@ class CpuKernels(Kernels):
         # Below this, the calls and the mirroring cost what the blocks save.
         return min(12, size // 96) if size >= 256 else 1
 
+    def product(
+        self,
+        out: torch.Tensor,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        addend: torch.Tensor | None = None,
+        beta: float = 0.0,
+        alpha: float = 1.0,
+    ) -> None:
+        """A BLAS divides a sum among the threads that its batch leaves idle, so those get no batches."""
+        if torch.compiler.is_compiling() or torch.get_num_threads() == 1:
+            return super().product(out, left, right, addend, beta, alpha)
+        batches = out, left, right, out if addend is None else addend
+        for one in zip(*(batch.split(1) for batch in batches), strict=True):
+            super().product(*one, beta, alpha)
+
     def symmetric_product(
         self,
         out: torch.Tensor,

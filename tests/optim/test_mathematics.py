@@ -198,6 +198,17 @@ def test_views_are_their_separate_matrices():
     assert torch.equal(flat, torch.cat([update(experts[0]).flatten(), torch.zeros(5)]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_batch_is_its_separate_matrices_with_any_number_of_threads(dtype, threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    step = functools.partial(update, newton_schulz=NewtonSchulz(dtype=dtype))
+    for shape in (16, 4096), (128, 384):
+        experts = data("e", (3, *shape), 0)
+        assert torch.equal(step(experts), torch.stack([step(expert) for expert in experts]))
+
+
 def test_normuon():
     param = nn.Parameter(torch.zeros(50, 20))
     optimizer = Muon([param], lr=1.0, weight_decay=0, momentum=0, normuon=NorMuon(), newton_schulz=PRECISE)
