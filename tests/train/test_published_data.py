@@ -59,6 +59,9 @@ def texts(*words):
         ("b.json", ("\n" + json.dumps(ROWS, ensure_ascii=False)).encode("utf-16")),
         ("b.json.gz", gzip.compress(json.dumps(ROWS).encode())),
         ("b.csv", CSV),
+        ("b.csv", CSV.replace("input", "Input").replace("output", "OUTPUT") + "  \n"),
+        ("b.csv", 'instruction, input, output\n"Say ""é"",\nplease", , 007\na, "b", NA'),
+        ("b.jsonl", jsonl(ROWS).replace('"input"', '"Input "')),
         ("b.csv", (CSV + ",,\n\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("b.csv", 'instruction;input;output\n"Say ""é"",\nplease";;007\na;b;NA'),
         ("b.tsv", 'instruction\tinput\toutput\n"Say ""é"",\nplease"\t\t007\na\tb\tNA\n'.encode("utf-16")),
@@ -69,6 +72,17 @@ def test_every_format_gives_the_tokens_of_jsonl(read, name, content):
     assert tokens_of(read({name: content}, seq_len=64)) == tokens_of(
         read({"a.jsonl": jsonl(ROWS)}, seq_len=64)
     )
+
+
+def test_a_role_is_read_despite_spaces_and_a_misspelt_one_is_named(read):
+    def chat(role):
+        turns = ("user", "a"), (role, "b"), ("user", "c"), ("assistant", "d")
+        rows = [{"messages": [{"role": role, "content": text} for role, text in turns]}]
+        return read({f"{len(role)}.jsonl": jsonl(rows)}, seq_len=64)
+
+    spaced, misspelt = chat(" Assistant "), chat("asistant")
+    assert bytes(targets_of(spaced.training)) == b"b\nd\n" and not spaced.notes
+    assert bytes(targets_of(misspelt.training)) == b"d\n" and "'asistant' at " in misspelt.notes[0]
 
 
 def test_a_table_of_chats_gains_no_keys_from_other_rows(tmp_path):

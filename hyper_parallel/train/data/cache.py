@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.train.data.cache_folder import build_once, list_files, read_mapped
-from hyper_parallel.train.data.chat import Chat
+from hyper_parallel.train.data.chat import USUAL_ROLES, Chat
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.documents import PIECE_SIZE, built_in_text, read_documents
 from hyper_parallel.train.data.encoding import encode
@@ -120,7 +120,7 @@ def _write(
     folder: Path, sources: Sources, config: DataConfig, tokenizer: Tokenizer, vocab_size: int, rules: Rules
 ) -> CacheFacts:
     facts = CacheFacts(rules.version, "<u2" if vocab_size <= 2**16 else "<u4")
-    dropped, example, empty = 0, "", []
+    dropped, example, empty, odd_role = 0, "", [], ""
     with ExitStack() as stack:
         outputs = [stack.enter_context(open(folder / name, "wb")) for name in _FILES[rules.version]]
         for number, file in enumerate(sources.files or [None]):
@@ -135,7 +135,9 @@ def _write(
                 is_whole = rules.version > 1 and not isinstance(piece.content, str | np.ndarray)
                 facts.tokens, facts.documents = facts.tokens + len(tokens), facts.documents + piece.last
                 facts.whole_documents += is_whole
-                facts.chats += isinstance(piece.content, Chat)
+                if isinstance(piece.content, Chat):
+                    facts.chats += 1
+                    odd_role = odd_role or _describe_odd_role(piece.content, piece.place)
                 facts.largest_token = max(facts.largest_token, int(tokens.max(initial=0)))
                 if encoded.dropped:
                     dropped, example = dropped + 1, example or f"{encoded.dropped[0][:60]!r} at {piece.place}"
@@ -149,12 +151,24 @@ def _write(
             f"Warning: the chat template drops text that was to be learnt from {dropped:,} chat(s), "
             f"such as {example}."
         )
+    if odd_role:
+        facts.notes.append(odd_role)
     if empty:
         facts.notes.append(
             f"{len(empty)} file(s) are empty: {', '.join(empty[:3])}{', …' * (len(empty) > 3)}."
         )
     facts.fingerprint = _fingerprint(folder, rules.version)
     return facts
+
+
+def _describe_odd_role(chat: Chat, place: str) -> str:
+    for message in chat.messages:
+        if message["role"] not in USUAL_ROLES:
+            return (
+                f"Warning: messages of an unusual role, such as {message['role']!r} at {place}, are not "
+                "learnt, and a chat template may drop them. Answers need the role `assistant`."
+            )
+    return ""
 
 
 def _fingerprint(folder: Path, version: int) -> str:

@@ -11,6 +11,7 @@ from hyper_parallel.train.errors import TrainError
 Message = dict[str, Any]
 
 THOUGHTS = ("reasoning_content", "thinking", "reasoning")
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 
 
@@ -72,7 +73,7 @@ def _template_options(row: dict[str, Any], place: str) -> dict[str, Any]:
 def _read_message(given: Any, place: str) -> Message:
     message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
-        message["role"] = _SHAREGPT_ROLES.get(speaker.lower(), speaker)
+        message["role"] = _SHAREGPT_ROLES.get(speaker.strip().lower(), speaker)
         if "value" in message:
             message["function_call" if speaker == "function_call" else "content"] = message.pop("value")
     calls = parsed(message.pop("tool_calls", None)) or parsed(message.pop("function_call", None)) or []
@@ -91,7 +92,7 @@ def _read_message(given: Any, place: str) -> Message:
         raise TrainError(f"{place} must have text as its `content`.")
     if message.get("weight", 1) not in (0, 1):
         raise TrainError(f"{place} has the `weight` {message['weight']!r}. Only 0 and 1 are obeyed.")
-    role = message["role"].lower()
+    role = message["role"].strip().lower()
     return message | {"role": "tool" if role == "function" else role, "content": content}
 
 

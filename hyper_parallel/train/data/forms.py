@@ -33,6 +33,7 @@ Content = str | np.ndarray | Chat | Completion | Encoded
 def content_of(given: Row, place: str, config: DataConfig) -> Content:
     """A field that the config names comes first. Then chats, so that prompts stay out of the loss."""
     row = {key: value for key, value in given.items() if value is not None}
+    row = {key.strip().lower(): value for key, value in row.items()} | row
     content, obeyed = _by_form(row, place, config)
     if content is None:
         has = ", ".join(f"{key} (null)" if value is None else key for key, value in given.items()) or "none"

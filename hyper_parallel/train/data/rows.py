@@ -62,9 +62,12 @@ def read_csv(file: Path, config: DataConfig) -> Rows:
         lines = (line for _, line in _lines(stream, file, LONGEST_ROW))
         header = next((line for line in lines if line.strip()), "")
         delimiter = max(",;\t" if ".csv" in file.name.lower() else "\t,;", key=header.count)
-        table = csv.reader(chain([header], lines), delimiter=delimiter, strict=True)
+        is_spaced = f"{delimiter} " in header
+        table = csv.reader(
+            chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+        )
         names = [name.strip() for name in next(table, [])]
-        for number, cells in enumerate(filter(any, table), 1):
+        for number, cells in enumerate((cells for cells in table if "".join(cells).strip()), 1):
             if len(cells) != len(names):
                 raise TrainError(
                     f"{file}, row {number}: it has {len(cells)} cells, and the header {len(names)}."
