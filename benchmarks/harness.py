@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import platform as host
 import statistics
@@ -162,6 +163,8 @@ def count_calls(step: Step) -> tuple[int, int]:
 def peak_bytes(step: Step) -> int:
     """The most device memory that one call of `step` holds beyond what was held before it."""
     device = get_platform().device.type
+    # Earlier garbage that is freed within the step would lower its peak.
+    gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]

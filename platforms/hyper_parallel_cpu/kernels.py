@@ -19,8 +19,11 @@ class CpuKernels(Kernels):
     def symmetric_blocks(self, size: int, dtype: torch.dtype) -> int:
         if dtype != torch.float32:
             return min(8, max(1, size // 256))
-        # Below this, the calls and the mirroring cost what the blocks save.
-        return min(12, size // 96) if size >= 256 else 1
+        if size < 256:
+            # The calls and the mirroring would cost what the blocks save.
+            return 1
+        # With AVX-512, MKL multiplies thin blocks of long rows at half speed.
+        return min(12, size // (96 if size < 1024 else 192))
 
     def product(
         self,
