@@ -78,8 +78,10 @@ def _forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterat
 
 def _peak_mib(workload: Workload, library: object, mesh: DeviceMesh) -> float:
     """Shards, plus the peak of the first two steps."""
-    # The profiler misses what gloo's threads free, so FSDP2 gets the platform's collectives.
-    model = with_our_collectives(workload.sharded(library, mesh))
+    model = workload.sharded(library, mesh)
+    if library is fsdp2:
+        # The profiler misses what gloo's threads free.
+        with_our_collectives(model)
     step = workload.forward_backward(model)
     shards = sum(param.to_local().nbytes for param in model.parameters())
     return (shards + peak_bytes(lambda: (step(), step()))) / 2**20
