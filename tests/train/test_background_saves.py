@@ -17,7 +17,6 @@ from hyper_parallel.train.checkpoint.writer import ShardWriter, Written
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.run.trainer import Trainer
 from tests.ranks import cached_mesh, run_ranks
-from tests.train.test_checkpoints import full_disk_on_rank_one
 
 SAVES = "train.steps=9", "checkpoint.every=3", "validation.every=0"
 
@@ -61,6 +60,19 @@ def test_training_goes_on_meanwhile_and_the_checkpoint_is_that_of_its_step(work)
     shutil.rmtree(work.path / "run/checkpoints/step-00000009")
     assert "Resuming from step 6" in work.train(*SAVES, ranks=2)
     assert work.column("loss") == work.column("loss", "waiting")
+
+
+@contextlib.contextmanager
+def full_disk_on_rank_one():
+    write = ShardWriter.write
+
+    def write_to_full_device(self, shards, folder, cancelled):
+        if dist.get_rank() == 1:
+            (folder / "__1_0.distcp").symlink_to("/dev/full")
+        return write(self, shards, folder, cancelled)
+
+    with mock.patch.object(ShardWriter, "write", write_to_full_device):
+        yield
 
 
 def test_a_failed_write_stops_the_run_with_its_cause(work):

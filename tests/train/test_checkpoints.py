@@ -18,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 from hyper_parallel.train.checkpoint.manifest import Manifest
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.tensors import TensorReader
+from hyper_parallel.train.checkpoint.writer import ShardWriter
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
 from hyper_parallel.train.files.writing import checksum
@@ -188,17 +189,22 @@ def test_a_newer_format_is_not_taken_for_damage(work):
 
 @contextlib.contextmanager
 def full_disk_on_rank_one():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if dist.get_rank() == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
+    """Only while it writes: the limit holds for the transport's shared memory too."""
+    limits, write = resource.getrlimit(resource.RLIMIT_FSIZE), ShardWriter.write
+
+    def limited_write(*arguments):
+        if dist.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            return write(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with mock.patch.object(ShardWriter, "write", limited_write):
         yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoints(work, finished):
-    # This fills the token cache, which rank 1 might else be the one to write.
     work.train(ranks=2)
     with pytest.raises(TrainError, match="Cannot write .*step-00000006.*intact"):
         work.train("train.steps=6", "checkpoint.keep=1", ranks=2, within=full_disk_on_rank_one)
