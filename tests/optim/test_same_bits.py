@@ -271,14 +271,15 @@ def test_adamw():
     run_ranks(4, _adamw)
 
 
-def _compiled():
+def _compiled(dtype):
     specs = [Spec("wide", (32, 96), (R, S0, S1)), Spec("wide2", (32, 96), (R, S0, S1))]
-    expected = Problem(specs).step(3).weights()
-    problem = Problem(specs, cached_mesh(2, 2, 2), newton_schulz=NewtonSchulz(compile=True))
+    expected = Problem(specs, newton_schulz=NewtonSchulz(dtype=dtype)).step(3).weights()
+    problem = Problem(specs, cached_mesh(2, 2, 2), newton_schulz=NewtonSchulz(dtype=dtype, compile=True))
     problem.step(3).assert_equals(expected, atol=1e-5, rtol=1e-2)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.slow
-def test_compiled():
-    assert sum(run_ranks(8, _compiled)) >= 2
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_compiled(dtype):
+    assert sum(run_ranks(8, _compiled, dtype)) >= 2

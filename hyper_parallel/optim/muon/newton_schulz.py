@@ -141,7 +141,10 @@ def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kerne
         factor, a = z, polynomial(z, r, *first)
         if rest:
             factor, w = others
-            factor.copy_(z).diagonal(dim1=1, dim2=2).add_(a)
+            factor.copy_(z)
+            if a:
+                # A CPU's `add_` would round `a` to bf16 first.
+                factor.diagonal(dim1=1, dim2=2).copy_(z.diagonal(dim1=1, dim2=2).float() + a)
             for triple in rest:
                 product(w, r, z, r, a)
                 product(r, z, w, w, a)
