@@ -11,7 +11,7 @@ from torch.distributed.tensor import distribute_tensor
 from torch.nn.utils import clip_grad_norm_
 
 import hyper_parallel
-from hyper_parallel.optim import Muon, muon_param_groups
+from hyper_parallel.optim import Muon, NewtonSchulz, muon_param_groups
 from tests.hsdp.reference import assert_same, assert_same_grads, assert_same_weights
 from tests.ranks import preload, run_ranks
 
@@ -130,7 +130,9 @@ def _train(family, backend, replicate=1, tensor=1, experts=1, tied=False, chunks
         loss_of.set_lm_head(model.lm_head)
         model._skip_lm_head = True
     optimizers = [
-        Muon(muon_param_groups(each), lr=1e-3) if muon else torch.optim.SGD(each.parameters(), lr=0.1)
+        Muon(muon_param_groups(each), lr=1e-3, newton_schulz=NewtonSchulz(dtype=torch.float32))
+        if muon
+        else torch.optim.SGD(each.parameters(), lr=0.1)
         for each in (model, reference)
     ]
     batches = 4 // tensor
