@@ -8,7 +8,7 @@ import torch.distributed.fsdp as fsdp2
 from torch import nn
 
 import hyper_parallel
-from hyper_parallel.optim import Muon, muon_param_groups
+from hyper_parallel.optim import Muon, NewtonSchulz, muon_param_groups
 from tests.hsdp.reference import (
     Block,
     Net,
@@ -52,7 +52,7 @@ def _pair():
 
 
 def _muon(model):
-    return Muon(muon_param_groups(model), lr=0.01)
+    return Muon(muon_param_groups(model), lr=0.01, newton_schulz=NewtonSchulz(dtype=torch.float32))
 
 
 def _training(shape, precomputes, optimizer):
