@@ -38,8 +38,8 @@ class CpuKernels(Kernels):
         if torch.compiler.is_compiling() or torch.get_num_threads() == 1:
             return super().product(out, left, right, addend, beta, alpha)
         batches = out, left, right, out if addend is None else addend
-        for one in zip(*(batch.split(1) for batch in batches), strict=True):
-            super().product(*one, beta, alpha)
+        for result, rows, columns, added in zip(*(batch.split(1) for batch in batches), strict=True):
+            super().product(result, rows, columns, added, beta, alpha)
 
     def symmetric_product(
         self,
