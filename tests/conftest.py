@@ -15,6 +15,14 @@ from tests.legs import VARIABLE, leg_platform, platform_of_leg
 collect_ignore = ["clients"]
 
 
+@pytest.fixture
+def work(tmp_path):
+    # Tests of the library alone need not import the trainer.
+    from tests.train.runs import Workspace
+
+    return Workspace(tmp_path)
+
+
 def pytest_addoption(parser):
     parser.addoption("--platform", help=f"cpu, sim, cuda or ascend (default: ${VARIABLE}, else cpu)")
     parser.addoption("--slow", action="store_true", help="run the slow tests, in place of the quick ones")

@@ -13,14 +13,9 @@ from hyper_parallel.cli import train as train_command
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.watch.display import Display
 from tests.ranks import free_port
-from tests.train.runs import ROOT, Workspace
+from tests.train.runs import ROOT
 
 LONG = "train.steps=60", "checkpoint.every=1"
-
-
-@pytest.fixture
-def work(tmp_path):
-    return Workspace(tmp_path)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.flops import flops_per_token
 from hyper_parallel.train.models.weights import build_on_meta
-from tests.train.runs import ROOT, TEXT, Workspace
+from tests.train.runs import ROOT, TEXT
 from tests.train.test_fine_tuning import base, chats, weights_in
 from tests.train.test_models import exported
 from tests.train.tiny_hf import CHAT_TEMPLATE
@@ -18,11 +18,6 @@ from tests.train.tiny_hf import CHAT_TEMPLATE
 EXPERT, CONTEXT = "parallel.expert=2", "parallel.context=2"
 RECOMPUTE = "parallel.activation_checkpointing=true train.micro_batch_size=2"
 SHORT = "train.steps=3", "optimizer.eps=1e-4"
-
-
-@pytest.fixture
-def work(tmp_path):
-    return Workspace(tmp_path)
 
 
 def assert_same(work, tolerance=2e-5):

@@ -3,13 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.train.runs import Workspace
-
-
-@pytest.fixture
-def work(tmp_path):
-    return Workspace(tmp_path)
-
 
 @pytest.fixture
 def unpack(tmp_path):

@@ -16,15 +16,9 @@ from tests.platform.test_check_command import check
 from tests.ranks import run_ranks
 from tests.second_device.runtime import host_waits
 from tests.train import reference
-from tests.train.runs import Workspace
 from tests.train.tiny_hf import save_tiny_model
 
 pytestmark = pytest.mark.every_platform
-
-
-@pytest.fixture
-def work(tmp_path):
-    return Workspace(tmp_path)
 
 
 def test_it_refuses_tensors_in_two_places_and_freed_ones():

@@ -4,12 +4,6 @@ import pytest
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.corpus import open_corpus
 from hyper_parallel.train.data.tokenizer import ByteTokenizer
-from tests.train.runs import Workspace
-
-
-@pytest.fixture
-def work(tmp_path):
-    return Workspace(tmp_path)
 
 
 @pytest.fixture
