@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wra
 
 __all__ = ["DTensorSpec", "StridedShard", "is_wrapper_subclass"]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = (torch.Tensor, nn.Parameter)
 
 chunk_cat = torch._chunk_cat
@@ -54,6 +56,7 @@ concatenate_meshes = DeviceMesh._concatenate
 next_node_number = torch._C._autograd._get_sequence_nr
 backward_id = torch._C._current_graph_task_id
 """Identifies the call of backward that this thread is in; -1 outside one."""
+current_node = torch._C._current_autograd_node
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 backward_fills_grads = torch.autograd._is_checkpoint_valid
 """False within `autograd.grad` and `backward(inputs=...)`."""
@@ -65,6 +68,30 @@ call_when_backward_ends = torch.autograd.Variable._execution_engine.queue_callba
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+current_saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+post_accumulate_grad_hooks = attrgetter("_post_accumulate_grad_hooks")
+"""Gives a tensor's table of such hooks, or None."""
+own_parameters = attrgetter("_parameters")
+"""Gives a module's live table of parameters. Writing to it skips `__setattr__`, which is slow."""
+own_modules = attrgetter("_modules")
+view_base = attrgetter("_base")
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+def never_compiled(function: _Function, recursive: bool = True, may_inline: bool = False) -> _Function:
+    """Keep `torch.compile` out of `function`, and with `recursive` out of all that it calls.
+
+    This marks the code itself. `torch.compiler.disable` would cost microseconds for each call, and import the
+    compiler. With `may_inline`, a compiled caller may still trace through the function.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(skip, skip if recursive else default)
+    )
+    if not may_inline:
+        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_recursive=recursive)
+    return function
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -111,7 +138,10 @@ def storage_address(tensor: torch.Tensor) -> int:
         tensor = next(iter(plain_tensors(tensor)), tensor)
         if type(tensor) not in _PLAIN:
             return 0
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+    try:
+        return _storage_address(tensor)
+    except RuntimeError:
+        return 0
 
 
 def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:
@@ -144,33 +174,15 @@ def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
 def node_number(node: torch.autograd.graph.Node) -> int:
     """Autograd numbers its nodes in the order in which it makes them."""
     return node._sequence_nr()
 
 
-def current_saved_tensor_hooks() -> (
-    tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]] | None
-):
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def post_accumulate_grad_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
-    hooks = tensor._post_accumulate_grad_hooks
-    return list(hooks.values()) if hooks else []
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of parameters. Writing to it skips `__setattr__`, which is slow."""
-    return module._parameters
-
-
-def own_modules(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+def set_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
+    """Have `module` keep its parameters in a subclass of dict, unless it has a table of its own kind."""
+    if type(module._parameters) is dict:
+        vars(module)["_parameters"] = kind(module._parameters)
 
 
 def many_recompiles() -> AbstractContextManager[Any]:
@@ -187,10 +199,11 @@ _FSDP2_GLOBALS = fsdp.register_fsdp_forward_method.__globals__
 class TorchFSDPModule(fsdp.FSDPModule):
     """Makes a unit an instance of torch's class, and keeps that class's private methods off our state."""
 
-    # After the sharded class, ours, this one and torch's.
-    _orig_cls_mro_index = 4
-
     _as_forward: Callable[[Callable[..., Any]], Callable[..., Any]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._orig_cls_mro_index = cls.__mro__.index(fsdp.FSDPModule) + 1
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's `register_fsdp_forward_method` sets a wrapper that would leave a pass open if it raised.

@@ -43,7 +43,8 @@ class Agreement:
         self.advice = ""
         """Added to the error if a wait fails."""
         self._unchecked: list[str] = []
-        self._failure: str | None = None
+        self.failure: str | None = None
+        """Why these ranks are out of step for good, if they are."""
 
     def meet(
         self,
@@ -131,25 +132,24 @@ class Agreement:
         """Note a collective that was started without meeting. The next meeting compares the notes."""
         self._unchecked.append(collective)
 
-    @contextmanager
-    def in_step(self, doing: str) -> Iterator[None]:
-        """Around communication. After a failure here, nobody can tell which collectives the others ran."""
-        if self._failure:
+    def in_step(self, doing: str) -> _InStep:
+        """Guard communication. After a failure in it, nobody can tell which collectives the others ran."""
+        if self.failure:
             raise RuntimeError(
-                f"These ranks are no longer usable together, since they fell out of step: {self._failure} "
+                f"These ranks are no longer usable together, since they fell out of step: {self.failure} "
                 "Restart the job from a checkpoint."
             )
-        try:
-            yield
-        except BaseException as error:
-            if self._failure:
-                raise
-            self._failure = f"{type(error).__name__} in {doing}."
-            if isinstance(error, PeerLost):
-                raise PeerLost(f"Gave up at {doing}: {error}.{self.advice}") from error.__cause__
-            if type(error) is RuntimeError or isinstance(error, dist.DistError):
-                raise type(error)(f"Failed in {doing}: {error}{self.advice}") from error
-            raise
+        return _InStep(self, doing)
+
+    def fall_out_of_step(self, error: BaseException, doing: str) -> None:
+        """Refuse all later communication. If `error` came from a wait, raise one that says where."""
+        if self.failure:
+            return
+        self.failure = f"{type(error).__name__} in {doing}."
+        if isinstance(error, PeerLost):
+            raise PeerLost(f"Gave up at {doing}: {error}.{self.advice}") from error.__cause__
+        if type(error) is RuntimeError or isinstance(error, dist.DistError):
+            raise type(error)(f"Failed in {doing}: {error}{self.advice}") from error
 
     @contextmanager
     def waiting_at_most(self, timeout: timedelta) -> Iterator[None]:
@@ -166,12 +166,26 @@ class Agreement:
             for key, rank in sorted(places.items(), key=lambda item: item[1])
         )
         if len({key.partition("\n")[2] for key in places}) > 1:
-            self._failure = f"{found}."
+            self.failure = f"{found}."
         return RuntimeError(
             f"Ranks are at different places: {found}. Every rank must make the same calls in the same order, "
             "each forward and backward among them. A unit that only some ranks run must lie within one that "
             "all of them run."
         )
+
+
+class _InStep:
+    """The context of `Agreement.in_step`. It surrounds every launch, where a generator would be slow."""
+
+    def __init__(self, agreement: Agreement, doing: str) -> None:
+        self._agreement, self._doing = agreement, doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._agreement.fall_out_of_step(error, self._doing)
 
 
 def before_any_meeting() -> list[Callable[[], None]]:

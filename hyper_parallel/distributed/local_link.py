@@ -12,6 +12,7 @@ import secrets
 import select
 import socket
 import struct
+import threading
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from hyper_parallel.distributed.sockets import network_identity
 
 _HEADER = struct.Struct("<IIQI?")  # sender, topic, number, length, whether a file comes with it
 _CREDENTIALS = struct.Struct("3i")  # process, user, group
+_SECONDS_BETWEEN_LOOKS = 0.001
 
 
 class Ticket(NamedTuple):
@@ -57,7 +59,7 @@ def local_link() -> LocalLink:
 
 
 class LocalLink:
-    """Failures raise `RuntimeError`, as gloo's do."""
+    """Failures raise `RuntimeError`, as gloo's do. Threads may share a link, each with topics of its own."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -67,6 +69,7 @@ class LocalLink:
         self._inbox: dict[Ticket, Message] = {}
         self._sent, self._expected = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
         self._gone: set[int | None] = set()
+        self._sending, self._reading = threading.Lock(), threading.Lock()
         self._host, self._address = _host_identity(), f"hyper_parallel-{secrets.token_hex(16)}"
         if self._host:
             self._listener = socket.socket(socket.AF_UNIX)
@@ -104,14 +107,15 @@ class LocalLink:
         rest = memoryview(header + body)
         files = [] if file is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file]))]
         deadline = time.monotonic() + timeout.total_seconds()
-        while rest:
-            try:
-                rest, files = rest[self._connection(peer).sendmsg([rest], files) :], []
-            except BlockingIOError:
-                # The peer may be stuck in a send to us.
-                self._read(min(0.001, self._time_left(peer, deadline)))
-            except OSError as error:
-                raise RuntimeError(f"The connection to rank {peer} failed: {error}") from error
+        with self._sending:
+            while rest:
+                try:
+                    rest, files = rest[self._connection(peer).sendmsg([rest], files) :], []
+                except BlockingIOError:
+                    # The peer may be stuck in a send to us.
+                    self._read(min(0.001, self._time_left(peer, deadline)))
+                except OSError as error:
+                    raise RuntimeError(f"The connection to rank {peer} failed: {error}") from error
 
     def expect(self, peer: int, topic: int) -> Ticket:
         self._expected[peer, topic] += 1
@@ -120,9 +124,9 @@ class LocalLink:
     def receive(self, ticket: Ticket, timeout: timedelta) -> Message:
         deadline = time.monotonic() + timeout.total_seconds()
         while ticket not in self._inbox:
-            if ticket.peer in self._gone:
+            if ticket.peer in self._gone and ticket not in self._inbox:
                 raise RuntimeError(f"Connection closed by rank {ticket.peer}.")
-            self._read(min(60.0, self._time_left(ticket.peer, deadline)))
+            self._read(min(60.0, self._time_left(ticket.peer, deadline)), ticket)
         return self._inbox.pop(ticket)
 
     def poll(self, ticket: Ticket) -> Message | None:
@@ -146,12 +150,18 @@ class LocalLink:
             self._outgoing[peer].setblocking(False)
         return self._outgoing[peer]
 
-    def _read(self, seconds: float) -> None:
-        for descriptor, _ in self._poller.poll(1000 * seconds):
-            if descriptor in self._incoming:
-                self._read_from(self._incoming[descriptor])
-            else:
-                self._accept()
+    def _read(self, seconds: float, wanted: Ticket | None = None) -> None:
+        """Fill the inbox. While another thread does so, it may bring `wanted`, so wait only briefly."""
+        if not self._reading.acquire(timeout=min(seconds, _SECONDS_BETWEEN_LOOKS)):
+            return
+        try:
+            for descriptor, _ in () if wanted in self._inbox else self._poller.poll(1000 * seconds):
+                if descriptor in self._incoming:
+                    self._read_from(self._incoming[descriptor])
+                else:
+                    self._accept()
+        finally:
+            self._reading.release()
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

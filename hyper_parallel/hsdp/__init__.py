@@ -1,13 +1,13 @@
 """Hybrid sharded data parallelism: sharded over one mesh axis, replicated over the other."""
 
 from hyper_parallel.hsdp.api import fully_shard, register_fsdp_forward_method, share_comm_ctx
-from hyper_parallel.hsdp.comm.pack_plan import (
+from hyper_parallel.hsdp.module import FSDPModule
+from hyper_parallel.hsdp.pack_plan import (
     ReduceScatterPlan,
     build_rs_plan,
     pack_for_reduce_scatter,
     unpack_from_all_gather,
 )
-from hyper_parallel.hsdp.module import FSDPModule
 from hyper_parallel.hsdp.policies import (
     CPUOffloadPolicy,
     DataParallelMeshDims,

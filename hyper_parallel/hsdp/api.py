@@ -12,17 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.lifetime import owned_by
-from hyper_parallel.hsdp.hooks.backward import finish_backward, grad_arrived
-from hyper_parallel.hsdp.hooks.optimizer import watch_optimizers
-from hyper_parallel.hsdp.hooks.outermost import NeedsOtherRanks
-from hyper_parallel.hsdp.hooks.state_dict import watch_state_dicts
-from hyper_parallel.hsdp.module import FSDPModule, sharded_class, state_of
-from hyper_parallel.hsdp.placement import data_mesh
+from hyper_parallel.hsdp.hooks import Unit
+from hyper_parallel.hsdp.init import PlacementFn, data_mesh
+from hyper_parallel.hsdp.interop import show_to_other_libraries
+from hyper_parallel.hsdp.module import FSDPModule, as_forward, become_sharded, unit_of
+from hyper_parallel.hsdp.param_group import registry_of
 from hyper_parallel.hsdp.policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
-from hyper_parallel.hsdp.registry import Registry
-from hyper_parallel.hsdp.shard_params import PlacementFn
 from hyper_parallel.hsdp.state import HSDPState
-from hyper_parallel.hsdp.structure import own_modules
 from hyper_parallel.platform import Platform, get_platform
 from hyper_parallel.platform.lookup import platform_for
 
@@ -61,7 +57,7 @@ def fully_shard(
     """
     mesh = _default_mesh() if mesh is None else mesh
     data = data_mesh(mesh, dp_mesh_dims)
-    registry = Registry.of(platform_for(mesh.device_type))
+    registry = registry_of(platform_for(mesh.device_type))
     with registry.scope_of(data.mesh).agreement.all_or_none("fully_shard", ValueError):
         modules = _outermost([module] if isinstance(module, nn.Module) else module)
         reshard = _checked_reshard(reshard_after_forward, data.shard_count)
@@ -76,17 +72,15 @@ def fully_shard(
         replicate_params=replicate_params,
         bucket_bytes=bucket_bytes,
     )
-    state._settings.reshard_after_forward = reshard
-    state._take_over_modules(grad_arrived)
-    watch_optimizers(registry)
-    watch_state_dicts(state)
+    state.group.settings.reshard_after_forward = reshard
+    unit = Unit(state)
     for member in modules:
-        member.__class__ = sharded_class(type(member))  # type: ignore[arg-type]
-    _show_to_other_libraries(state, modules)
+        become_sharded(member)
+    show_to_other_libraries(unit)
     return module
 
 
-fully_shard.state = lambda module: state_of(module) if isinstance(module, FSDPModule) else None  # type: ignore[attr-defined]
+fully_shard.state = lambda module: unit_of(module).state if isinstance(module, FSDPModule) else None  # type: ignore[attr-defined]
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -95,22 +89,13 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         return
     if not hasattr(module, method_name):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
-    setattr(module, method_name, module._as_forward(getattr(module, method_name)))
+    setattr(module, method_name, as_forward(module, getattr(module, method_name)))
 
 
 def share_comm_ctx(modules: Iterable[FSDPModule]) -> None:
     """Check that `modules` share streams and staging buffers, as all units on one platform do."""
-    if len({state_of(module)._registry for module in modules}) > 1:
+    if len({unit_of(module).group.registry for module in modules}) > 1:
         raise NotImplementedError("Units on different platforms cannot share streams.")
-
-
-def _show_to_other_libraries(state: HSDPState, modules: list[nn.Module]) -> None:
-    compat.register_as_fsdp(modules, functools.partial(finish_backward, state))
-    # A wrapper such as peft's calls `generate` on a module that is no unit, but has units within it.
-    for _, module in own_modules(modules):
-        within = [state_of(each) for each in module.modules() if isinstance(each, FSDPModule)]
-        if within:
-            compat.mark_as_fsdp_managed(module, NeedsOtherRanks([state] if module in modules else within))
 
 
 def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -143,7 +128,7 @@ def _checked_reshard(setting: bool | int | None, shards: int) -> bool | int | No
 
 
 def _default_mesh() -> DeviceMesh:
-    platform = Platform._checking or Platform._made_mesh or get_platform()
+    platform = Platform._checking or Platform._made_mesh or get_platform()  # noqa: SLF001
     if not dist.is_initialized():
         platform.init_mesh()
     make = functools.partial(

@@ -1,76 +1,207 @@
-"""Carrying out a schedule's steps on this rank's units."""
+"""Carrying out one pass of a schedule on this rank's units, and winding it down after an exception."""
 
 from __future__ import annotations
 
+import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch import nn
 
+from hyper_parallel import _torch_compat as compat
+from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.hsdp.comm.all_gather import Piece
-from hyper_parallel.hsdp.comm.context import outside_autograd
-from hyper_parallel.hsdp.comm.reducer import ReduceSettings
-from hyper_parallel.hsdp.registry import Registry, Scope
+from hyper_parallel.hsdp.comm.context import outside_autograd, profiled
+from hyper_parallel.hsdp.comm.reduce import ReduceSettings
+from hyper_parallel.hsdp.param_group import GATHERING, ParamGroup, finish_gathers
+from hyper_parallel.hsdp.registry import Scope
+from hyper_parallel.hsdp.schedule.negotiate import either_masks
+from hyper_parallel.hsdp.schedule.record import Schedule
+from hyper_parallel.hsdp.schedule.replay import Pass
 from hyper_parallel.hsdp.schedule.steps import Kind, Step
-from hyper_parallel.hsdp.state import HSDPState
 
+PATIENCE_AFTER_FAILURE = timedelta(seconds=10)
+"""The limit on each wait of a rank that has raised. The others may be stuck in the model's own collective."""
+_ADVICE = (
+    " If only some ranks ran a unit, and the model has collectives of its own, ranks may be waiting in two "
+    "places. set_schedule_replay(False) on the root makes them meet at every unit."
+)
 _MOST_NEIGHBOURS = 2**24
+
+
+class UnitPass:
+    """A forward or backward over real units, from its opening meeting to its closing one.
+
+    Steps that involve other ranks are taken within `with unit_pass as steps`. What raises there has raised on
+    all ranks, or else has left them out of step for good.
+    """
+
+    def __init__(
+        self, launcher: UnitLauncher, groups: Sequence[ParamGroup], purpose: str, schedules: list[Schedule]
+    ) -> None:
+        """Hold the opening meeting. `groups` are the units of a model, and the root comes first."""
+        self.launcher, self.scope, root = launcher, launcher.scope, groups[0]
+        self._open, self._failure = _open_passes(), ""
+        self._threads = (launcher.thread, threading.get_ident())
+        if any(other.scope is self.scope for other in self._open):
+            raise RuntimeError(
+                f"{root} was run while another thread's model was in a forward or backward on the same "
+                "process group. Give each thread's model a mesh with process groups of its own."
+            )
+        self._scopes = list(dict.fromkeys([self.scope, *(group.scope for group in groups)]))
+        for scope in self._scopes[1:]:
+            if scope.agreement.has_unchecked and self.scope.covers(scope):
+                scope.agreement.meet("the start of a pass")
+        # Ranks may well enter a backward through different roots.
+        place = "backward" if launcher.is_backward else f"the first all-gather of {root} in forward"
+        ending = "the end of backward" if launcher.is_backward else f"the end of the forward of {root}"
+        self.steps = Pass(place, ending, f"{root.id} {purpose}", schedules, launcher, launcher.meet)
+        self._open.append(self)
+        for scope in self._scopes:
+            scope.agreement.advice = _ADVICE * self.steps.is_replaying
+
+    def __enter__(self) -> Pass:
+        if self._failure:
+            raise RuntimeError(f"This pass cannot go on, after {self._failure}")
+        return self.steps
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._failure = f"{type(error).__name__}: {error}"
+            if not isinstance(error, Exception):
+                self.scope.agreement.fall_out_of_step(error, "a pass")
+
+    def orders(self, group: ParamGroup) -> bool:
+        """Whether a gather of `group` that the caller asks for now must be a step of this pass."""
+        is_within = group.root_id == self.launcher.root.root_id or threading.get_ident() in self._threads
+        return self.scope.covers(group.scope) and (is_within or group.scope is self.scope)
+
+    def prefetch_listed(self, group: ParamGroup) -> bool:
+        """Prefetch a unit of a prefetch list. Return False if it has other ranks than this pass."""
+        if not self.scope.covers(group.scope):
+            prefetch(group)
+            return False
+        with self as steps:
+            steps.prefetch(group.id)
+        return True
+
+    def close(self, flag: bool = False) -> tuple[bool, list[nn.Parameter]]:
+        """Hold the closing meeting. Return whether any rank has `flag`, and who has received a gradient."""
+        with self as steps:
+            outcome = steps.close({"flag": flag})
+            received = self.launcher.attach_grads(outcome)
+        self._end("it has ended")
+        return bool(outcome["flag"]), received
+
+    def fail(self, error: BaseException, spoiled: Collection[int] = ()) -> Collection[int]:
+        """Leave no other rank in a collective, and have them all raise too.
+
+        `spoiled` are the ids of the roots whose gradients a backward has left half done on this rank. Return
+        those of all ranks. What the pass has reduced of other models still reaches their shards.
+        """
+        launcher = self.launcher
+        if not self._failure:
+            with suppress(Exception), self._impatient():
+                self.steps.fail(error)
+        self._end(f"{type(error).__name__}: {error}")
+        if launcher.is_backward:
+            with suppress(Exception), self._impatient(), outside_autograd():
+                own = [list(spoiled), {mesh: hex(bits) for mesh, bits in launcher.outcome().items()}]
+                spoiled, used = launcher.meet("the end of a failed backward", own, _combine_failures)
+                self.scope.reducer.drain()
+                launcher.attach_grads({mesh: int(bits, 16) for mesh, bits in used.items()}, spoiled)
+        with suppress(Exception), outside_autograd():
+            self.scope.reducer.abandon()
+        return spoiled
+
+    def _end(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        if self in self._open:
+            self._open.remove(self)
+        for scope in self._scopes:
+            scope.agreement.advice = ""
+
+    @contextmanager
+    def _impatient(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self.scope.agreement.waiting_at_most(PATIENCE_AFTER_FAILURE))
+            # Elsewhere, a wait for a collective does not block the host.
+            units = (
+                filter(None, self.launcher.units.values()) if self.scope.context.device.type == "cpu" else ()
+            )
+            for group in {group for unit in units for group in unit.process_groups}:
+                before = compat.group_timeout(group)
+                group.set_timeout(min(before, PATIENCE_AFTER_FAILURE))
+                stack.callback(group.set_timeout, before)
+            yield
 
 
 class UnitLauncher:
     """The `Launcher` of one pass. `schedule/steps.py` says what each method is for."""
 
     def __init__(
-        self, registry: Registry[HSDPState], scope: Scope, is_backward: bool, training: bool
+        self, root: ParamGroup, scope: Scope, thread: int, is_backward: bool, training: bool
     ) -> None:
-        self.units: dict[int, HSDPState | None] = {}
-        """Those that the pass has asked about. None stands for one that is not this rank's."""
-        self.passed_by: set[HSDPState] = set()
-        self._registry, self._scope, self._is_backward = registry, scope, is_backward
-        self._training = training
+        self.root, self.scope, self.thread, self.is_backward = root, scope, thread, is_backward
+        self.units: dict[int, ParamGroup | None] = {}
+        """The units that the pass has asked about. None stands for one that is not this rank's."""
+        self.passed_by: set[ParamGroup] = set()
+        self._registry, self._training = root.registry, training
         self._settings: dict[int, ReduceSettings] = {}
         self._is_sound: dict[int, bool] = {}
         self._pieces: dict[int, Piece] = {}
-        self._reduced: dict[int, HSDPState] = {}
+        self._reduced: dict[int, ParamGroup] = {}
+
+    def meet(self, *args: Any, **kwargs: Any) -> Any:
+        with profiled("meeting", self.root.name):
+            return self.scope.agreement.meet(*args, **kwargs)
 
     def gather(self, unit: int) -> None:
-        if state := self._state(unit):
-            state._start_gather(self._pieces.pop(unit, None))
+        if group := self._find(unit):
+            group.start_gather(self._pieces.pop(unit, None))
 
     def reduce(self, unit: int, bucket: int | None, also: int = 0) -> None:
-        if state := self._state(unit):
-            self._reduced[unit] = state
-            state._reduce(bucket, also, self.reduce_settings(state), self._scope.reducer)
+        if group := self._find(unit):
+            self._reduced[unit] = group
+            group.reduce_grads(bucket, also, self.reduce_settings(group), self.scope.reducer)
 
     def begin_unit(self) -> None:
-        if self._is_backward:
-            self._scope.reducer.begin_unit()
+        if self.is_backward:
+            self.scope.reducer.begin_unit()
 
     def drain(self) -> None:
-        if self._is_backward:
+        if self.is_backward:
             with outside_autograd():
-                self._scope.reducer.drain(may_linger=True)
+                self.scope.reducer.drain(may_linger=not self.root.settings.is_last_backward)
 
     def compare(self, unit: int) -> None:
-        state, agreement = self._state(unit), self._scope.agreement
+        group, agreement = self._find(unit), self.scope.agreement
+        if self.is_backward:
+            # The garbage collector frees a deleted model at another moment on each rank.
+            name = None if unit in self._registry.units else self._registry.scope_names.get(unit)
+            deleted = agreement.meet("the search for a unit", {name: 1} if name else {}, dict.__or__)
+            if group and group.scope.name in deleted:
+                group.discard_grads()
+                group = self.units[unit] = None
         with agreement.all_or_none("the check of a unit"):
-            if state and not self._is_backward:
-                state._refresh()
-            elif state:
-                self.reduce_settings(state)
+            if group:
+                self.reduce_settings(group) if self.is_backward else group.refresh()
         with agreement.all_or_none("the comparison of a unit"):
-            if state:
-                lines = [f"{param.name} as {param.local.dtype}" for param in state._params]
-                lines.append(f"set_custom_all_gather({state._settings.all_gather})")
-                state._scope.agreement.require_same(str(state), lines)
-            if state and self._is_backward:
-                state._require_same_reduction(self.reduce_settings(state))
+            if group:
+                lines = [f"{param.name} as {param.local.dtype}" for param in group.params]
+                lines.append(f"set_custom_all_gather({group.settings.all_gather})")
+                group.scope.agreement.require_same(group.label, lines)
+            if group and self.is_backward:
+                group.require_same_reduction(self.reduce_settings(group))
 
     def pieces(self) -> list[int]:
-        resident = self._resident() if self._is_backward else []
-        self._pieces = {state._id: state._piece for state in resident if state._piece}
+        groups = self._registry.alive() if self.is_backward else []
+        self._pieces = {group.id: group.piece for group in groups if group.piece and self._may_touch(group)}
         return [unit * _MOST_NEIGHBOURS + piece.ranks for unit, piece in self._pieces.items()]
 
     def agree_on_pieces(self, pieces: list[int]) -> None:
@@ -78,121 +209,158 @@ class UnitLauncher:
         self._pieces = {unit: self._pieces[unit] for unit in (each // _MOST_NEIGHBOURS for each in pieces)}
 
     def wait(self, unit: int) -> None:
-        if state := self._state(unit):
-            state._finish_gather()
+        if group := self._find(unit):
+            group.finish_gather()
 
     def pass_by(self, unit: int, keep: bool) -> None:
-        state = self._state(unit)
-        if state is None or state._is_in_use:
+        group = self._find(unit)
+        if group is None or group.is_in_use:
             return
-        self.passed_by.add(state)
-        with self._scope.agreement.in_step(f"the resharding of {state}"):
-            if self._is_backward:
-                state._post_backward(keep)
+        self.passed_by.add(group)
+        with self.scope.agreement.in_step(f"the resharding of {group}"):
+            if self.is_backward:
+                group.post_backward(keep)
             else:
-                state._reshard_after_forward(self._training, keep)
+                group.reshard_after_forward(self._training, keep)
 
     def holds(self, unit: int) -> bool:
-        state = self._state(unit)
-        return state is not None and self._holds(state)
+        group = self._find(unit)
+        if group is None or group.state < GATHERING:
+            return False
+        return self.is_backward or group.running > 0 or group.is_fresh()
 
     def times_freed(self, unit: int) -> int:
-        state = self._state(unit)
-        return state._times_freed if state else 0
+        group = self._find(unit)
+        return group.times_freed if group else 0
 
     def held(self) -> list[int]:
-        return [state._id for state in self._resident() if self._holds(state)]
+        resident = [group for group in self._registry.alive() if group.state >= GATHERING]
+        return [group.id for group in resident if self._may_touch(group) and self.holds(group.id)]
 
     def unreduced(self) -> dict[int, int]:
-        holding = list(self._registry.holding_grads.items()) if self._is_backward else []
-        return {unit: state._held_grads for unit, state in holding if self.has_unreduced(unit)}
+        holding = self.holding() if self.is_backward else []
+        return {group.id: group.grads.held for group in holding if self.has_unreduced(group.id)}
 
     def has_unreduced(self, unit: int) -> bool:
-        state = self._state(unit)
-        return state is not None and state._can_reduce(self.reduce_settings(state))
+        group = self._find(unit)
+        return group is not None and group.grads.can_reduce(self.reduce_settings(group))
 
     def layout(self, unit: int) -> Hashable:
-        state = self._state(unit)
-        if state is None:
+        group = self._find(unit)
+        if group is None:
             return None
-        if not self.can_launch(state):
+        if not self.can_launch(group):
             return object()
-        settings = state._settings
-        if self._is_backward:
-            prefetched = tuple(each._id for each in settings.backward_prefetch)
-            trainable = self.reduce_settings(state).trainable
-            return trainable, settings.unshard_in_backward, prefetched
-        prefetched = tuple(each._id for each in settings.forward_prefetch)
-        return settings.reshard_after_forward, state._modules[0].training, prefetched
+        settings = group.settings
+        if self.is_backward:
+            prefetched = [each.id for each in settings.backward_prefetch]
+            return self.reduce_settings(group).trainable, settings.unshard_in_backward, *prefetched
+        prefetched = [each.id for each in settings.forward_prefetch]
+        return settings.reshard_after_forward, group.modules[0].training, *prefetched
 
     def signatures(self, units: Collection[int]) -> dict[str, str]:
         facts = defaultdict(list)
-        for state in filter(None, map(self._state, units)):
-            if not self.can_launch(state):
+        for group in filter(None, map(self._find, units)):
+            if not self.can_launch(group):
                 # Unlike any other rank's, so that all look into it.
                 line = f"broken on rank {dist.get_rank()}"
             else:
-                reduction = state._reduce_facts(self.reduce_settings(state)) if self._is_backward else ""
-                line = f"{state._id} {state._group.dtypes} {state._settings.all_gather} {reduction}"
-            for mesh in state._group.by_ranks:
+                reduction = group.reduce_facts(self.reduce_settings(group)) if self.is_backward else ""
+                line = f"{group.id} {group.dtypes} {group.settings.all_gather} {reduction}"
+            for mesh in group.by_ranks:
                 facts[mesh].append(line)
         return {mesh: hex(zlib.crc32("\n".join(lines).encode())) for mesh, lines in facts.items()}
 
     def allows_replay(self, unit: int) -> bool:
-        state = self._state(unit)
-        return state is None or state._settings.schedule_replay
+        group = self._find(unit)
+        return group is None or group.settings.schedule_replay
 
     def outcome(self) -> dict[str, int]:
-        """For each mesh, which parameters this rank used, of one reduced unit after the other."""
+        """Give a mask for each mesh of the parameters that this rank used, one reduced unit after another."""
         used: dict[str, int] = defaultdict(int)
-        for _, state in sorted(self._reduced.items(), reverse=True):
-            for mesh, mask in state._group.by_ranks.items():
-                used[mesh] = used[mesh] << len(state._params) | state._gradients.used & mask
+        for _, group in sorted(self._reduced.items(), reverse=True):
+            for mesh, mask in group.by_ranks.items():
+                used[mesh] = used[mesh] << len(group.params) | group.grads.used & mask
         return used
 
-    def attach_grads(self, outcome: dict[str, int]) -> list[torch.nn.Parameter]:
-        """Given all ranks' `outcome`. Returns the parameters that have received a gradient."""
-        received = []
-        for _, state in sorted(self._reduced.items()):
-            used = 0
-            for mesh in state._group.by_ranks:
-                outcome[mesh], bits = divmod(outcome[mesh], 1 << len(state._params))
-                used |= bits
-            received += state._attach_grads(used)
-        return received
-
     def describe(self, step: Step | None) -> str:
-        where = "backward" if self._is_backward else "forward"
+        where = "backward" if self.is_backward else "forward"
         if step is None:
             return f"the end of {where}"
         collective = "reduce-scatter" if step.kind == Kind.BUCKET else "all-gather"
-        return f"the {collective} of {self._state(step.unit)} in {where}"
+        return f"the {collective} of {self._find(step.unit)} in {where}"
 
-    def reduce_settings(self, state: HSDPState) -> ReduceSettings:
-        if state._id not in self._settings:
-            self._settings[state._id] = state._reduce_settings()
-        return self._settings[state._id]
+    # The rest is for the runtime.
 
-    def _state(self, unit: int) -> HSDPState | None:
-        if unit not in self.units:
-            state = self._registry.units.get(unit)
-            self.units[unit] = state if state is not None and self._scope.covers(state._scope) else None
-        return self.units[unit]
+    def attach_grads(self, outcome: dict[str, int], spoiled: Collection[int] = ()) -> list[nn.Parameter]:
+        """Set `.grad` by all ranks' `outcome`, except below `spoiled` roots. Return who has received one."""
+        received = []
+        with outside_autograd():
+            for _, group in sorted(self._reduced.items()):
+                used = 0
+                for mesh in group.by_ranks:
+                    outcome[mesh], bits = divmod(outcome[mesh], 1 << len(group.params))
+                    used |= bits
+                received += group.grads.attach(0 if group.root_id in spoiled else used)
+        return received
 
-    def _resident(self) -> list[HSDPState]:
+    def reduce_settings(self, group: ParamGroup) -> ReduceSettings:
+        """Return the settings that `group` had when this pass first asked."""
+        if group.id not in self._settings:
+            self._settings[group.id] = group.reduce_settings()
+        return self._settings[group.id]
+
+    def can_launch(self, group: ParamGroup) -> bool:
+        """Whether the unit's collectives can be launched. If not, its error comes when some rank needs it."""
+        if group.id not in self._is_sound:
+            try:
+                self.reduce_settings(group) if self.is_backward else group.refresh_buffers()
+                self._is_sound[group.id] = True
+            except RuntimeError:
+                self._is_sound[group.id] = False
+        return self._is_sound[group.id]
+
+    def holding(self) -> list[ParamGroup]:
+        """List the units within the pass's reach that have gradients which the shards still lack."""
         return [
-            each for each in self._registry.alive(self._registry.resident) if self._scope.covers(each._scope)
+            group for group in self._registry.alive() if group.grads.is_holding and self._may_touch(group)
         ]
 
-    def _holds(self, state: HSDPState) -> bool:
-        return state._has_bytes if self._is_backward else bool(state._running) or state._is_fresh()
+    def finish_gathers(self) -> None:
+        finish_gathers(self._registry, lambda group: group.thread == self.thread or group.id in self.units)
 
-    def can_launch(self, state: HSDPState) -> bool:
-        """Whether the unit can be launched. If not, its error comes when some rank needs it."""
-        if state._id not in self._is_sound:
-            try:
-                self.reduce_settings(state) if self._is_backward else state._refresh_buffers()
-                self._is_sound[state._id] = True
-            except RuntimeError:
-                self._is_sound[state._id] = False
-        return self._is_sound[state._id]
+    def _find(self, unit: int) -> ParamGroup | None:
+        if unit not in self.units:
+            group = self._registry.units.get(unit)
+            self.units[unit] = group if group is not None and self.scope.covers(group.scope) else None
+        return self.units[unit]
+
+    def _may_touch(self, group: ParamGroup) -> bool:
+        """Whether no other thread can be at work on `group`, and all its ranks are in this pass."""
+        is_ours = group.thread == self.thread or group.scope is self.scope or group.id in self.units
+        return is_ours and self.scope.covers(group.scope)
+
+
+def prefetch(group: ParamGroup) -> None:
+    """Start gathering `group`, without waiting for any rank."""
+    if not gather_within_pass(group) and not group.is_fresh():
+        group.scope.agreement.check_later(f"the all-gather of {group}")
+        group.start_gather(has_met=False)
+
+
+def gather_within_pass(group: ParamGroup) -> bool:
+    """During a pass, make a gather a step of its schedule like any other. Return False outside one."""
+    group.refresh()
+    for current in list(_open_passes()):
+        if current.orders(group):
+            return current.prefetch_listed(group)
+    group.thread = threading.get_ident()
+    return False
+
+
+def _open_passes() -> list[UnitPass]:
+    return owned_by(None, _open_passes, list)
+
+
+def _combine_failures(ours: list[Any], theirs: list[Any]) -> list[Any]:
+    return [sorted({*ours[0], *theirs[0]}), either_masks(ours[1], theirs[1])]

@@ -12,13 +12,13 @@ from torch import nn
 from torch.distributed import fsdp
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.all_reduce import AllReduceHook
-from hyper_parallel.hsdp.comm.custom import CustomComm
-from hyper_parallel.hsdp.comm.reducer import separate_group
-from hyper_parallel.hsdp.hooks import held
-from hyper_parallel.hsdp.hooks.backward import recover
-from hyper_parallel.hsdp.hooks.forward import run_forward
-from hyper_parallel.hsdp.state import HSDPState, UnshardHandle
+from hyper_parallel.hsdp.comm.extensions import CustomComm
+from hyper_parallel.hsdp.comm.reduce import AllReduceHook, separate_group
+from hyper_parallel.hsdp.hooks import Unit, UnitForward
+from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE
+from hyper_parallel.hsdp.interop import between_backwards
+from hyper_parallel.hsdp.param_group import ParamGroup
+from hyper_parallel.hsdp.state import UnshardHandle
 from hyper_parallel.platform import Event, Stream
 
 _Module = nn.Module if TYPE_CHECKING else object
@@ -27,7 +27,7 @@ _Module = nn.Module if TYPE_CHECKING else object
 class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-type]
     """A module that is, or is part of, a unit. Methods without `recurse` act on this unit alone."""
 
-    _hsdp_state: HSDPState
+    _hsdp_unit: Unit
     _unsharded_class: ClassVar[type[nn.Module]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -35,80 +35,85 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         return cls._unsharded_class(*args, **kwargs)
 
     # Unlike a pair of hooks, this surrounds a compiled forward, and cleans up after any exception.
-    @partial(compat.disable_compiler, recursive=False)
+    @partial(compat.never_compiled, recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return run_forward(self._hsdp_state, self, super().__call__, args, kwargs)
+        with UnitForward(self._hsdp_unit, self) as call:
+            args, kwargs = call.pre_forward(args, kwargs)
+            return call.post_forward(super().__call__(*args, **kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError("A sharded module cannot be copied or pickled. Copy it before, or use state_dict().")
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather and register the unsharded parameters. With `async_op`, return at once, with a handle."""
-        return self._hsdp_state.unshard(async_op)
+        return self._hsdp_unit.state.unshard(async_op)
 
     def reshard(self) -> None:
         """Register the sharded parameters, and free the unsharded ones."""
-        self._hsdp_state.shard()
+        self._hsdp_unit.group.reshard()
 
     def reset_iter_state(self) -> None:
         """Reshard all units below, and drop their unreduced gradients. Not needed after an exception."""
-        for state in self._states(recurse=True):
-            recover(state)
-            state._discard_grads()
-            state.shard()
+        self._hsdp_unit.model.recover()
+        for group in self._hsdp_groups(recurse=True):
+            group.discard_grads()
+            group.reshard()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As `nn.Module.zero_grad`, and also drop gradients that were accumulated without being reduced."""
-        for state in self._states(recurse=True):
-            recover(state)
-            state._discard_grads()
-            state._register_shards_if_idle()
+        self._hsdp_unit.model.recover()
+        for group in self._hsdp_groups(recurse=True):
+            group.discard_grads()
+            group.register_shards_if_idle()
         super().zero_grad(set_to_none)
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
-        for state in self._states(recurse):
-            state.set_requires_grad_sync(requires_gradient_sync)
-        held.between_backwards(self._hsdp_state)
+        for group in self._hsdp_groups(recurse):
+            group.settings.change_reduce(
+                sync=bool(requires_gradient_sync), all_reduce=bool(requires_gradient_sync)
+            )
+        between_backwards(self._hsdp_unit)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         """While False, gradients are reduce-scattered, but not yet summed over replicas or put in `.grad`."""
-        for state in self._states(recurse):
-            state._settings.change_reduce(all_reduce=bool(requires_all_reduce))
+        for group in self._hsdp_groups(recurse):
+            group.settings.change_reduce(all_reduce=bool(requires_all_reduce))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """While False, reductions that do not end in `.grad` may still be running when backward returns."""
-        self._hsdp_state._root_scope.reducer.is_last_backward = bool(is_last_backward)
+        for group in self._hsdp_unit.model.groups:
+            group.settings.is_last_backward = bool(is_last_backward)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         """Change `fully_shard`'s argument of that name."""
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"set_reshard_after_forward takes True or False, not {reshard_after_forward!r}.")
-        for state in self._states(recurse):
-            state._settings.reshard_after_forward = reshard_after_forward
+        for group in self._hsdp_groups(recurse):
+            group.settings.reshard_after_forward = reshard_after_forward
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
         """While False, the next forward reuses the gathered weights, unless they have been updated."""
-        for state in self._states(recurse):
-            state._settings.reshard_after_backward = bool(reshard_after_backward)
+        for group in self._hsdp_groups(recurse):
+            group.settings.reshard_after_backward = bool(reshard_after_backward)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         """While False, backward gathers this unit only if it turns out to read a weight."""
-        self._hsdp_state._settings.unshard_in_backward = bool(unshard_in_backward)
+        self._hsdp_unit.group.settings.unshard_in_backward = bool(unshard_in_backward)
 
     def set_modules_to_forward_prefetch(self, modules: Iterable[fsdp.FSDPModule]) -> None:
         """Gather these when this unit's forward begins, in place of the unit that came next last time."""
-        self._hsdp_state._settings.forward_prefetch = list(map(state_of, modules))
+        self._hsdp_unit.group.settings.forward_prefetch = [unit_of(each).group for each in modules]
 
     def set_modules_to_backward_prefetch(self, modules: Iterable[fsdp.FSDPModule]) -> None:
         """Gather these when this unit's backward begins, in place of the unit that ran before it."""
-        self._hsdp_state._settings.backward_prefetch = list(map(state_of, modules))
+        self._hsdp_unit.group.settings.backward_prefetch = [unit_of(each).group for each in modules]
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """Divide this unit's summed gradients by `factor`, in place of the number of ranks."""
         if not math.isfinite(factor) or factor == 0:
             raise ValueError(f"The divide factor must be a finite number other than 0, not {factor!r}.")
-        self._hsdp_state._settings.change_reduce(divisor=float(factor))
+        self._hsdp_unit.group.settings.change_reduce(divisor=float(factor))
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
@@ -119,8 +124,8 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
         """While True, backward through a unit gives zeros, not None, to parameters that no rank used."""
-        for state in self._states(recurse):
-            state._settings.change_reduce(zeros_for_unused=bool(reduce_scatter_unused_params))
+        for group in self._hsdp_groups(recurse):
+            group.settings.change_reduce(zeros_for_unused=bool(reduce_scatter_unused_params))
 
     def set_reduce_scatter_max_input_buffers(self, max_input_buffers: int, *, recurse: bool = True) -> None:
         """Let this many units' reduce-scatters be in flight, each with its buffers."""
@@ -128,40 +133,40 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
             raise ValueError(
                 f"max_input_buffers must be a whole number of 1 or more, not {max_input_buffers!r}."
             )
-        for state in self._states(recurse):
-            state._settings.change_reduce(depth=max_input_buffers)
+        for group in self._hsdp_groups(recurse):
+            group.settings.change_reduce(depth=max_input_buffers)
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: Stream | None = None
     ) -> None:
         """Call `hook` on each flat buffer of reduced, divided gradients. It may change them in place."""
-        self._hsdp_state._settings.all_reduce_hook = AllReduceHook(hook, stream)
+        self._hsdp_unit.group.settings.all_reduce_hook = AllReduceHook(hook, stream)
 
     def set_post_optim_event(self, event: Event) -> None:
         """Make the next forward wait for `event`, recorded after the optimizer's step."""
-        self._hsdp_state._settings.post_optim_event = event
+        self._hsdp_unit.group.settings.post_optim_event = event
 
     def set_schedule_replay(self, enabled: bool) -> None:
         """While False, ranks meet at each unit of a pass that has this unit, or one below it."""
         if not isinstance(enabled, bool):
             raise ValueError(f"set_schedule_replay takes True or False, not {enabled!r}.")
-        for state in self._states(recurse=True):
-            state._settings.schedule_replay = enabled
+        for group in self._hsdp_groups(recurse=True):
+            group.settings.schedule_replay = enabled
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gather this unit by calling `comm`, on buffers from its `allocate`."""
-        state = self._hsdp_state
-        if type(state._settings.reshard_after_forward) is int:
+        group = self._hsdp_unit.group
+        if type(group.settings.reshard_after_forward) is int:
             raise ValueError(
                 "With a number as reshard_after_forward, the regather is no all-gather, and would pass by "
                 "a custom one. Use True or False."
             )
-        state._settings.all_gather = CustomComm(comm, state._registry.context.platform)
+        group.settings.all_gather = CustomComm(comm, group.scope.context.platform)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Sum this unit's gradients over its shards by calling `comm`, on buffers from its `allocate`."""
-        state = self._hsdp_state
-        state._settings.change_reduce(custom=CustomComm(comm, state._registry.context.platform))
+        group = self._hsdp_unit.group
+        group.settings.change_reduce(custom=CustomComm(comm, group.scope.context.platform))
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         """Not offered."""
@@ -174,40 +179,60 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
 
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
         """Give reduce-scatters their own process group, so that they overlap with gathers. A collective."""
-        for state in self._states(recurse):
+        for group in self._hsdp_groups(recurse):
             if enable:
-                state._scope.agreement.meet(f"set_separate_reduce_scatter_group of {state}")
-                groups = filter(None, (param.sharding.shard_group for param in state._params))
-                state._process_groups.update(map(separate_group, groups))
-            state._settings.change_reduce(separate_group=bool(enable))
+                group.scope.agreement.meet(f"set_separate_reduce_scatter_group of {group}")
+                shard_groups = filter(None, (param.sharding.shard_group for param in group.params))
+                group.process_groups.update(map(separate_group, shard_groups))
+            group.settings.change_reduce(separate_group=bool(enable))
 
     def _as_forward(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def as_forward(*args: Any, **kwargs: Any) -> Any:
-            return run_forward(self._hsdp_state, self, method, args, kwargs)
-
-        return as_forward
+        return as_forward(self, method)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
         return super()._apply(*args, **kwargs)
 
-    def _states(self, recurse: bool) -> list[HSDPState]:
+    def _hsdp_groups(self, recurse: bool) -> list[ParamGroup]:
         modules = self.modules() if recurse else [self]
-        return [module._hsdp_state for module in modules if isinstance(module, FSDPModule)]
+        return [unit_of(module).group for module in modules if isinstance(module, FSDPModule)]
 
 
-def state_of(module: object) -> HSDPState:
+def unit_of(module: object) -> Unit:
     if not isinstance(module, FSDPModule):
         raise ValueError(f"This {type(module).__name__} is not a unit. Call fully_shard on it first.")
-    return module._hsdp_state
+    return vars(module)[UNIT_ATTRIBUTE]
+
+
+def as_forward(module: FSDPModule, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method of `module`, so that it runs with the unit's weights in place."""
+
+    @partial(compat.never_compiled, recursive=False)
+    @wraps(method)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with UnitForward(unit_of(module), module) as call:
+            args, kwargs = call.pre_forward(args, kwargs)
+            return call.post_forward(method(*args, **kwargs))
+
+    return forward
+
+
+def become_sharded(module: nn.Module) -> None:
+    """Give `module` a class that inherits from both `FSDPModule` and its own."""
+    original: type = type(module)
+    try:
+        module.__class__ = _sharded_class(original, keeps_layout=False)
+    except TypeError:
+        # Python takes an object's layout from its first base, which for `(ABC, nn.Module)` differs from ours.
+        module.__class__ = _sharded_class(original, keeps_layout=True)
 
 
 @cache
-def sharded_class(original: type[nn.Module]) -> type:
+def _sharded_class(original: type, keeps_layout: bool) -> Any:
     # The name stays, since libraries such as transformers look a model's class up by it.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original.__name__, (FSDPModule, original), {**names, "_unsharded_class": original})
+    first = [type(original.__name__, (original,), names)] if keeps_layout else []
+    return type(original.__name__, (*first, FSDPModule, original), {**names, "_unsharded_class": original})
 
 
 def _refuse(method: str) -> NoReturn:

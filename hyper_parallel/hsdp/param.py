@@ -1,21 +1,24 @@
-"""One parameter of a unit, and the places in modules that hold its sharded or its unsharded form."""
+"""One parameter of a unit: its shard, its unsharded form and its gradient, and its places in modules."""
 
 from __future__ import annotations
 
 import weakref
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.lifetime import owned_by
-from hyper_parallel.hsdp.comm.pack_plan import shard_of
-from hyper_parallel.hsdp.comm.tensors import ParamTensors
+from hyper_parallel.hsdp.pack_plan import ReduceScatterPlan, shard_in_row, shard_of
+from hyper_parallel.platform import Platform
 
 Slot = tuple[nn.Module, str]
 """A module and the name of one of its parameters. A tied weight has several."""
@@ -23,25 +26,86 @@ Slot = tuple[nn.Module, str]
 _BY_NAME = "_hsdp_params"
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """How a parameter is cut. Under tensor parallelism, `pack` cuts this rank's block."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: torch.Size
+    pack: ReduceScatterPlan
+    rank: int
+    tensor_mesh: DeviceMesh | None
+    tensor_placements: tuple[Placement, ...]
+    shard_group: dist.ProcessGroup | None = field(compare=False)
+    """The ranks that hold the other shards. None if the parameter is whole on every rank."""
+    replica_groups: tuple[dist.ProcessGroup, ...] = field(compare=False)
+    data_ranks: int
+    data_mesh: DeviceMesh = field(compare=False)
+    """The ranks that the gradient is reduced over."""
+    data_axes: tuple[int, ...]
+    """With `dp_mesh_dims`, the axes of `tensor_mesh` that are data-parallel."""
+    plain_grad: tuple[Placement, ...] | None
+    """If the forward computes with a plain block on `tensor_mesh`, how that block's gradient is placed."""
+
+    @cached_property
+    def in_row(self) -> tuple[torch.Size, tuple[int, ...]]:
+        """The shape and strides of this rank's shard, within its packed row."""
+        shard = shard_in_row(torch.empty(self.pack.packed_shape[1], device="meta"), self.pack, self.rank)
+        return shard.shape, shard.stride()
+
+    def block_of(self, grad: DTensor) -> torch.Tensor:
+        """Return this rank's term in the gradient of its block, not yet summed over data-parallel axes."""
+        wanted = list(self.tensor_placements)
+        for axis in self.data_axes:
+            wanted[axis] = grad.placements[axis]
+            if wanted[axis] not in (Partial(), Replicate()):
+                raise RuntimeError(
+                    f"A gradient of shape {tuple(self.shape)} is placed as {grad.placements}, but must be "
+                    "Partial() or Replicate() on the axes of dp_mesh_dims. Shard the inputs by batch there."
+                )
+        if grad.placements != tuple(wanted):
+            grad = grad.redistribute(placements=wanted)
+        return compat.local_tensor(grad)
+
+
+@dataclass(frozen=True)
+class ShardDevice:
+    """Where the shards live."""
+
+    where: torch.device
+    offloaded: bool
+    pinned: bool
+
+
 @dataclass(eq=False, kw_only=True)
-class ShardedParam(ParamTensors):
-    """A weight that two units share has one of these in each. They hold the same `sharded`."""
+class ShardedParam:
+    """A parameter within one unit. A weight that two units share has one in each, with the same `sharded`."""
 
     name: str
     unit: int
     slots: list[Slot]
+    sharding: Sharding
+    device: ShardDevice
     settings: str
     """What a unit that shares the weight must have in common with this one."""
+    sharded: nn.Parameter = field(init=False)
+    local: torch.Tensor = field(init=False)
+    spec: compat.DTensorSpec = field(init=False)
+    unsharded: nn.Parameter | None = None
+    grad: torch.Tensor | None = None
+    """This rank's whole gradient, until it is reduced."""
     is_unsharded: bool = False
+    """Whether the modules hold `unsharded`."""
     requires_grad: bool = False
-    """What the unsharded parameter was last set to."""
+    """The flag that `unsharded` was last given, so that a user's change of it shows."""
     tied: list[ShardedParam] = field(default_factory=list)
     """The same weight in other units."""
     _follows_in_backward: bool = False
 
     @staticmethod
     def managing(param: torch.Tensor, slots: list[Slot]) -> ShardedParam | None:
-        """The record of an earlier unit that has already taken `param`."""
+        """Find the record of an earlier unit that has already taken `param`."""
         for module, name in slots:
             if name in vars(module).get(_BY_NAME, {}):
                 return vars(module)[_BY_NAME][name]
@@ -66,9 +130,8 @@ class ShardedParam(ParamTensors):
             vars(module).setdefault(_BY_NAME, {})[name] = self
             setattr(module, name, sharded)
         self._adopt(sharded)
-        if compat.is_wrapper_subclass(block := compat.local_tensor(original)) and type(
-            self.local
-        ) is not type(block):
+        block = compat.local_tensor(original)
+        if compat.is_wrapper_subclass(block) and type(self.local) is not type(block):
             raise TypeError(
                 f"{self.name} stopped being a {type(block).__name__} when it was sharded. It must keep "
                 "its type through detach, chunk, new_zeros, to and pin_memory."
@@ -105,7 +168,13 @@ class ShardedParam(ParamTensors):
             )
 
     def set_unsharded(self, block: torch.Tensor) -> None:
-        super().set_unsharded(block)
+        """Make the leaf that the forward computes with."""
+        if self.sharding.tensor_mesh is not None and self.sharding.plain_grad is None:
+            mesh, placements = self.sharding.tensor_mesh, self.sharding.tensor_placements
+            block = compat.wrap_local(
+                block, compat.dtensor_spec(mesh, placements, self.sharding.shape, block.dtype)
+            )
+        self.unsharded = nn.Parameter(block, requires_grad=False)
         self.requires_grad = self._follows_in_backward = False
 
     def follow_requires_grad(self) -> bool:
@@ -130,7 +199,7 @@ class ShardedParam(ParamTensors):
             vars(module).pop(name, None)
 
     def to_sharded(self, keep_attribute: bool = False) -> None:
-        """`keep_attribute`: `module.weight` gives the unsharded one, but `parameters()` does not."""
+        """Register the shard. With `keep_attribute`, `module.weight` still gives the unsharded parameter."""
         if self.unsharded is not None and self.unsharded.requires_grad != self.requires_grad:
             self._keep_users_flag()
         for module, name in self.slots:
@@ -145,8 +214,36 @@ class ShardedParam(ParamTensors):
             if other.is_unsharded:
                 other.to_unsharded()
 
+    def equalise_replicas(self, platform: Platform, lock: AbstractContextManager[Any]) -> None:
+        """Give every copy of the shard the first one's values, whatever seed each rank had."""
+        for part in compat.plain_tensors(self.local) if self.sharding.replica_groups else ():
+            if not part.numel():
+                continue
+            values = part.data.to(platform.device).contiguous()
+            for group in self.sharding.replica_groups:
+                with lock:
+                    handle = platform.collectives.broadcast(values.view(-1), 0, group)
+                handle.wait()
+            part.data.copy_(values)
+
+    def take_grad(self) -> torch.Tensor | None:
+        """Take the gradient that autograd left on the unsharded parameter, as a plain, dense tensor."""
+        if self.unsharded is None or (grad := self.unsharded.grad) is None:
+            return None
+        self.unsharded.grad = None
+        if not self.sharded.requires_grad:
+            # It was frozen after the forward.
+            return None
+        if grad.requires_grad:
+            grad = grad.detach()
+        if (placed := self.sharding.plain_grad) and placed != self.sharding.tensor_placements:
+            grad = DTensor.from_local(grad, self.sharding.tensor_mesh, placed)
+        if type(grad) is not torch.Tensor and isinstance(grad, DTensor):
+            grad = self.sharding.block_of(grad)
+        return grad.to_dense() if grad.is_sparse else grad
+
     def _cut(self, block: torch.Tensor) -> torch.Tensor:
-        """A copy of this rank's shard, on its device."""
+        """Copy this rank's shard to its device."""
         pack, rank = self.sharding.pack, self.sharding.rank
         device = block.device if block.is_meta else self.device.where
         if not compat.is_wrapper_subclass(block):
@@ -159,7 +256,7 @@ class ShardedParam(ParamTensors):
         return local if local.device == device else local.to(device)
 
     def _keep_users_flag(self) -> None:
-        """Freezing a module reaches the unsharded parameter while that is registered."""
+        """Pass on to the shard that the user froze or unfroze the unsharded parameter."""
         self.requires_grad = self.sharded.requires_grad = not self.requires_grad
 
     def _adopt(self, sharded: torch.Tensor) -> None:
@@ -177,7 +274,7 @@ class ShardedParam(ParamTensors):
 
 
 def _replacements() -> WeakIdKeyDictionary:
-    """Lets a later unit recognise a tied weight: the place that it looks at may still hold the original."""
+    """The parameters that shards have replaced. A later unit may still find a tied weight's original."""
     return owned_by(None, _replacements, WeakIdKeyDictionary)
 
 

@@ -1,112 +1,488 @@
-"""A unit's parameters as a whole: keeping their buffers, flags and hooks in step with the sharded ones."""
+"""A unit's weights and gradients, and the moves between the states that its weights can be in.
+
+    SHARDED --start_gather--> GATHERING --finish_gather--> GATHERED --to_unsharded--> UNSHARDED --hold--> HELD
+       ^                                                      ^                           |
+       |                                                      +--- KEPT <---to_sharded----+
+       +---- free, from any state; or keep a piece: SHARDED_POST_FORWARD
+
+Only a gather and a reduction involve other ranks, and the schedule says when. A rank takes any other move
+alone.
+"""
 
 from __future__ import annotations
 
+import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import partial
+from typing import Any
 
 import torch
+from torch import nn
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.agreement import digest
-from hyper_parallel.hsdp.comm.all_gather import AllGather
-from hyper_parallel.hsdp.comm.context import CommContext, outside_autograd
-from hyper_parallel.hsdp.comm.extension import ExtendedBuffer, Extension, has_extension
+from hyper_parallel.distributed.lifetime import owned_by
+from hyper_parallel.hsdp.comm.all_gather import AllGather, Piece
+from hyper_parallel.hsdp.comm.context import outside_autograd, profiled
+from hyper_parallel.hsdp.comm.extensions import CustomComm, has_extension
 from hyper_parallel.hsdp.comm.plan import ParamSpec
+from hyper_parallel.hsdp.comm.reduce import AllReduceHook, Gradients, Reducer, ReduceSettings
 from hyper_parallel.hsdp.param import ShardedParam
-from hyper_parallel.hsdp.placement import ranks_of
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
+from hyper_parallel.hsdp.registry import Registry, Scope, ranks_of
+from hyper_parallel.platform import Event, Platform
+
+
+class ShardedState(IntEnum):
+    """Where a unit's weights are. The later the state, the nearer the whole weights are to the user."""
+
+    SHARDED = 0
+    SHARDED_POST_FORWARD = 1
+    """This rank also has a piece of the unsharded parameters, which its neighbours complete."""
+    GATHERING = 2
+    GATHERED = 3
+    """The unsharded parameters have their bytes, but the modules hold the sharded ones."""
+    KEPT = 4
+    """The modules hold the shards, but `module.weight` is the whole weight, as a fused loss needs."""
+    UNSHARDED = 5
+    HELD = 6
+    """The user called `unshard()`."""
+    HELD_AS_ROOT = 7
+    """The user called `unshard()` on every nested unit too. All then stay so through training forwards."""
+
+
+SHARDED, SHARDED_POST_FORWARD, GATHERING, GATHERED, KEPT, UNSHARDED, HELD, HELD_AS_ROOT = ShardedState
+
+
+@dataclass
+class Settings:
+    """What `fully_shard` and the module's setters choose for a unit."""
+
+    mp_policy: MixedPrecisionPolicy
+    bucket_bytes: int | None
+    reduce: ReduceSettings = ReduceSettings()
+    reshard_after_forward: int | None = None
+    reshard_after_backward: bool = True
+    unshard_in_backward: bool = True
+    forward_prefetch: list[ParamGroup] = field(default_factory=list)
+    backward_prefetch: list[ParamGroup] = field(default_factory=list)
+    schedule_replay: bool = True
+    is_last_backward: bool = True
+    all_gather: CustomComm | None = None
+    all_reduce_hook: AllReduceHook | None = None
+    post_optim_event: Event | None = None
+    is_pipelined: bool = False
+    """Whether a pipeline runs the unit. It changes no weight while a micro-batch awaits its backward."""
+
+    def change_reduce(self, **changes: Any) -> None:
+        self.reduce = replace(self.reduce, **changes)
 
 
 class ParamGroup:
+    """The parameters of one unit, which are gathered, freed and reduced together."""
+
     def __init__(
-        self, unit: int, params: list[ShardedParam], policy: MixedPrecisionPolicy, context: CommContext
+        self,
+        unit: int,
+        name: str,
+        modules: Sequence[nn.Module],
+        params: list[ShardedParam],
+        settings: Settings,
+        scope: Scope,
     ) -> None:
-        self.params = params
+        self.id, self.modules, self.params, self.settings, self.scope = unit, modules, params, settings, scope
+        self.name, self.label = name, f"unit {unit} ({name})"
+        self.root_id = unit
+        """The id of the outermost unit around this one, which stands for its model."""
+        self.place = 0
+        """The unit's position within its model."""
+        self.thread = threading.get_ident()
+        """The thread that last ran or gathered the unit. Passes of other threads leave the unit alone."""
+        self.registry = registry_of(scope.context.platform)
+        self.registry.units[unit], self.registry.scope_names[unit] = self, scope.name
         self.meshes = list(dict.fromkeys(param.sharding.data_mesh for param in params))
-        """That its gradients are reduced over."""
+        self.process_groups = {
+            *scope.groups,
+            *(each for mesh in self.meshes for each in mesh.get_all_groups()),
+        }
         self.by_ranks = _by_ranks(params)
-        """For each set of ranks that share parameters, by a digest of it, a bit for each of those."""
+        """A mask of the parameters that each set of ranks shares, by a digest of that set."""
+
+        self.state = SHARDED
         self.specs: tuple[ParamSpec, ...] = ()
         self.dtypes = ""
-        """Of the shards. `to` can change them on one rank alone."""
-        self.all_gather = AllGather(unit, (), (), context)
-        self.trainable = 0
-        """A bit for each parameter."""
-        self.on_grad: Callable[[int, torch.Tensor], None] | None = None
-        self._unit, self._policy, self._context = unit, policy, context
-        self._hooked = 0
+        """The dtypes of the shards, for ranks to compare, since `to` can change them on one rank alone."""
+        self.all_gather = AllGather(unit, (), (), settings.mp_policy, scope.context)
+        self.piece: Piece | None = None
+        self.gathered_versions: list[int] | None = None
+        """The shards' versions at the last gather. None if they may have changed since, without a trace."""
+        self.times_freed = 0
+        """How often the weights were freed, or would have been but for a prefetch."""
+        self.running = 0
+        """How many forwards of the unit are under way."""
         self._unsharded_versions: list[int] = []
-        self._lacks_unsharded = False
-        """An all-gather extension makes its unsharded parameter only at the first gather."""
+        self._is_checked = False
+        """Whether the buffers fit the sharded parameters, and those are on their device."""
+        self._is_for_backward_only = False
+        """Whether a new forward must gather again, since a write through `.data` leaves no trace."""
+        self._is_pinned = False
+        self._members_run: dict[nn.Module, object] = {}
+        """The modules of a list that have run so far, each with its call."""
+        self._awaiting_backward: weakref.WeakSet[object] = weakref.WeakSet()
+        """The calls that left the bytes in place, and whose backward is still to come."""
+        self._was_equalised = self._was_gathered = False
 
-    def follow_modules(self) -> bool:
-        """Take up what `to`, `to_empty` or `load_state_dict` put in the modules. True if anything was new."""
-        return any([param.follow_module() for param in self.params])
+        self.grads = Gradients(params, scope.context, settings.bucket_bytes)
+        self.trainable = 0
+        """A mask of the parameters that require gradients."""
+        self.grad_hook: Callable[[int, torch.Tensor], None] | None = None
+        """The hook that autograd is to call with an index and its unsharded parameter, for each gradient."""
+        self.held_in: object = None
+        """A token of the last backward that left gradients here without reducing them."""
+        self.is_half_differentiated = False
+        """Whether an `autograd.grad` that kept the graph has gone through the unit since its last step."""
+        self._hooked = 0
 
-    def current_specs(self) -> tuple[ParamSpec, ...]:
+    def __str__(self) -> str:
+        return self.label
+
+    def enclose_in(self, root_id: int, place: int, paths: dict[nn.Module, str]) -> None:
+        """Become part of a model, and take the names that modules have there."""
+        self.root_id, self.place = root_id, place
+        self.name = "+".join(paths.get(module, type(module).__name__) for module in self.modules)
+        self.label = f"unit {self.id} ({self.name})"
         for param in self.params:
-            param.check_device()
-        return tuple(
-            replace(
-                ParamSpec.under(self._policy, param.sharding.pack, param.local.dtype),
-                mesh=self.meshes.index(param.sharding.data_mesh),
-                is_extended=has_extension(param.local),
+            holder, name = param.slots[0]
+            param.name = f"{paths[holder]}.{name}" if holder in paths else param.name
+
+    # The moves between states.
+
+    def start_gather(self, piece: Piece | None = None, has_met: bool = True) -> None:
+        """Launch the all-gather. `has_met` says that all ranks are known to be here, each with a `piece`."""
+        if not self._is_checked:
+            self.refresh()
+        if self.state is GATHERING:
+            self.finish_gather()
+        # Values may still be set after sharding, so the first gather makes the replicas equal again.
+        if not self._was_gathered and (has_met or not self._was_equalised):
+            self.equalise_replicas()
+        self._was_gathered = True
+        with (
+            self.scope.agreement.in_step(f"the all-gather of {self.label}"),
+            profiled("all_gather", self.name),
+            outside_autograd(),
+        ):
+            self.all_gather.start(piece, self.settings.all_gather)
+        if piece is None:
+            versions = self.versions()
+            self._is_pinned = self._is_pinned and self.gathered_versions == versions
+            self.gathered_versions = versions
+        self.piece, self._is_for_backward_only = None, False
+        self.registry.gathering[self.id] = self
+        before, self.state = self.state, GATHERING
+        if before >= KEPT or self._is_pinned:
+            # Another rank needed it. Here the bytes may be read at any moment.
+            self.finish_gather()
+            self.state = max(before, GATHERED)
+
+    def finish_gather(self, unpack: bool = True) -> None:
+        """Order the caller's stream after the gather, if one is in flight."""
+        if self.state is not GATHERING:
+            return
+        self.state = GATHERED
+        del self.registry.gathering[self.id]
+        with (
+            self.scope.agreement.in_step(f"the all-gather of {self.label}"),
+            profiled("wait_for_all_gather", self.name),
+            outside_autograd(),
+        ):
+            self.all_gather.wait(unpack)
+            if unpack and not self._unsharded_versions:
+                # An all-gather extension has only now made its unsharded parameter.
+                self._unsharded_versions = self._current_unsharded_versions()
+                self._follow_requires_grad()
+
+    def to_unsharded(self) -> None:
+        """Register the unsharded parameters, which have been gathered or are on their way."""
+        if self.state < UNSHARDED:
+            assert self.state >= GATHERING
+            self.finish_gather()
+            for param in self.params:
+                param.to_unsharded()
+            self.state = UNSHARDED
+
+    def hold(self, as_root: bool = False) -> None:
+        """Note that the user has unsharded the unit, and with `as_root` all units within it."""
+        self.state = HELD_AS_ROOT if as_root else HELD
+
+    def release(self) -> None:
+        """Forget that the user has unsharded the unit, so that its forward reshards as usual."""
+        self.state = min(self.state, UNSHARDED)
+
+    def to_sharded(self, keep_attribute: bool = False) -> None:
+        """Register the sharded parameters. The bytes stay."""
+        target = KEPT if keep_attribute else GATHERED
+        if self.state is not target and self.state >= KEPT:
+            for param in self.params:
+                param.to_sharded(keep_attribute)
+            self.state = target
+
+    def free(self, keep: bool = False, piece_for: int = 0) -> None:
+        """Register the sharded parameters, and free the unsharded ones.
+
+        `keep` says that a later step of the schedule counts on the bytes. With `piece_for`, they stay spread
+        over that many neighbours.
+        """
+        self.to_sharded()
+        self.times_freed += not self._is_pinned
+        if keep or self._is_pinned or self.state is SHARDED:
+            return
+        keeps_piece = piece_for > 0 and self.state >= GATHERING
+        self.finish_gather(unpack=keeps_piece)
+        if self._unsharded_versions and self._unsharded_versions != self._current_unsharded_versions():
+            self._warn_of_writes()
+        with profiled("reshard", self.name):
+            self.piece = self.all_gather.cut_piece(piece_for) if keeps_piece else None
+            self.all_gather.free()
+        self.state = SHARDED_POST_FORWARD if keeps_piece else SHARDED
+
+    def pin(self) -> None:
+        """Keep the bytes until the weights are updated, for a graph whose reads no hook announces."""
+        self._is_pinned = True
+
+    def reshard(self) -> None:
+        """Free the unsharded parameters, even if they are pinned."""
+        self._is_pinned = False
+        self.free()
+
+    def register_shards_if_idle(self) -> None:
+        if self.state >= UNSHARDED and not self.running and compat.backward_id() == -1:
+            self.to_sharded(keep_attribute=True)
+
+    # What a forward, a backward and the optimizer's step do to the weights.
+
+    def pre_forward(self) -> None:
+        self.to_unsharded()
+        self.running += 1
+
+    def post_forward(
+        self, module: nn.Module, call: object, is_inner: bool, training: bool, keep: bool
+    ) -> None:
+        """End a `call` of `module`. `keep` is as for `free`."""
+        self.running -= 1
+        if self.running:
+            return
+        if self.state >= HELD:
+            return self._awaiting_backward.add(call)
+        self._members_run[module] = call
+        if is_inner and len(self._members_run) < len(self.modules):
+            return self.to_sharded(keep_attribute=True)
+        self._members_run.clear()
+        self.reshard_after_forward(training, keep, call)
+
+    def post_recompute(self) -> None:
+        """End a forward within a backward. That backward reshards."""
+        self.running -= 1
+
+    def reshard_after_forward(self, training: bool, keep: bool, call: object = None) -> None:
+        setting = self.settings.reshard_after_forward
+        if setting is False or (setting is None and self.root_id == self.id and training):
+            self.to_sharded(keep_attribute=True)
+            if training and call is not None:
+                self._awaiting_backward.add(call)
+        elif self._awaiting_backward:
+            self.to_sharded()
+        else:
+            self.free(keep, piece_for=setting if type(setting) is int and training else 0)
+
+    def end_forward_pass(self, training: bool) -> None:
+        calls, self._members_run = self._members_run.values(), {}
+        if calls and training:
+            # The weights of a member that was not called may have been used all the same.
+            self._awaiting_backward.update(calls)
+        elif calls:
+            self.reshard_after_forward(training, keep=False)
+        if GATHERING <= self.state < HELD:
+            # Trust kept bytes only if asked to keep them, and no step is due.
+            is_kept = self.settings.reshard_after_forward is False
+            self._is_for_backward_only = not is_kept or any(p.sharded.grad is not None for p in self.params)
+
+    def backward_has_come(self, call: object) -> None:
+        if self._awaiting_backward:
+            self._awaiting_backward.discard(call)
+
+    def post_backward(self, keep: bool = False) -> None:
+        self.grads.end_backward()
+        if self.running or self._members_run or self.stays_held:
+            return
+        reshards = self.settings.reshard_after_backward
+        if not keep:
+            self._is_for_backward_only = reshards
+        if self._awaiting_backward or not reshards:
+            self.to_sharded()
+        else:
+            self.free(keep)
+
+    def post_optimizer_step(self) -> None:
+        """Drop the whole weights, since some optimizers change the shards without leaving a trace."""
+        if self.running:
+            return
+        self.gathered_versions = None
+        self._awaiting_backward.clear()
+        self.reshard()
+        if self.grads.is_holding:
+            warnings.warn(
+                f"The optimizer stepped without the gradients that {self} is holding back. Call "
+                "set_requires_gradient_sync(True) before the last backward of a step.",
+                stacklevel=2,
             )
-            for param in self.params
-        )
 
-    def make_buffers(self, specs: tuple[ParamSpec, ...]) -> None:
-        """And with them, new unsharded parameters."""
-        with outside_autograd():
-            self.all_gather = AllGather(self._unit, specs, self.params, self._context)
-            for index, (param, spec) in enumerate(zip(self.params, specs, strict=True)):
-                if spec.is_extended:
-                    extension = Extension(param.slots[0][0], self._policy, spec.compute_dtype)
-                    self.all_gather.extended[index] = ExtendedBuffer(
-                        self._unit, param, extension, self._context
-                    )
-        self.specs, self.dtypes = specs, " ".join(str(spec.master_dtype) for spec in specs)
-        self._hooked, self._unsharded_versions = 0, [0] * len(specs)
-        self._lacks_unsharded = bool(self.all_gather.extended)
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.running or self._members_run) or self.state >= UNSHARDED
 
-    def unpack(self) -> None:
-        """After a gather."""
-        self.all_gather.unpack()
-        if self._lacks_unsharded:
-            self._lacks_unsharded, self._unsharded_versions = False, self._current_unsharded_versions()
-            self.follow_requires_grad()
+    @property
+    def stays_held(self) -> bool:
+        """Whether the user's `unshard()` lasts through a backward."""
+        return self.state >= HELD and not (self.settings.reshard_after_backward or self.settings.reduce.sync)
 
-    def follow_requires_grad(self) -> None:
-        self.trainable = sum([param.follow_requires_grad() << at for at, param in enumerate(self.params)])
-        if self.on_grad and (unhooked := self.trainable & ~self._hooked):
-            for index, param in enumerate(self.params):
-                if unhooked >> index & 1 and param.unsharded is not None:
-                    param.unsharded.register_post_accumulate_grad_hook(partial(self.on_grad, index))
-                    self._hooked |= 1 << index
+    def is_fresh(self) -> bool:
+        """Whether a forward may use the bytes that are here."""
+        trusts = not self._is_for_backward_only or (self.settings.is_pipelined and self._awaiting_backward)
+        return bool(self.state >= GATHERING and trusts) and self.gathered_versions == self.versions()
+
+    def can_run_alone(self) -> bool:
+        """Whether an evaluation needs no other rank, since the weights are kept gathered."""
+        is_kept = self.settings.reshard_after_forward is False
+        return is_kept and self.is_fresh() and not self.scope.agreement.has_unchecked
+
+    # Keeping up with what the user does to the parameters.
 
     def versions(self) -> list[int]:
-        """Grows with each in-place change of a sharded parameter, made through the DTensor or its shard."""
+        """Count the in-place changes of each sharded parameter, made through the DTensor or its shard."""
         return [compat.version(param.sharded) + compat.version(param.local) for param in self.params]
 
-    def warn_of_lost_writes(self) -> None:
-        if self._lacks_unsharded:
-            return
+    def refresh(self) -> None:
+        self.refresh_buffers()
+        self._follow_requires_grad()
+
+    def refresh_buffers(self) -> None:
+        """Take up what `to`, `to_empty` or `load_state_dict` put in the modules."""
+        if (event := self.settings.post_optim_event) is not None:
+            self.scope.context.platform.current_stream().wait_event(event)
+            self.settings.post_optim_event = None
+        if any([param.follow_module() for param in self.params]) or not self._is_checked:
+            self._is_checked, self.gathered_versions = False, None
+            if (specs := tuple(map(self._spec_of, self.params))) != self.specs:
+                self._make_buffers(specs)
+            self._is_checked = True
+
+    def equalise_replicas(self) -> None:
+        if tied := {other.unit for param in self.params for other in param.tied}:
+            # Another unit's gather may be reading the shard.
+            finish_gathers(self.registry, lambda group: group.id in tied)
+        with self.scope.agreement.in_step(f"the broadcast of {self}"), outside_autograd():
+            for param in self.params:
+                param.equalise_replicas(self.scope.context.platform, self.scope.context.launch_lock)
+        self._was_equalised = True
+
+    def _spec_of(self, param: ShardedParam) -> ParamSpec:
+        param.check_device()
+        sharding, policy = param.sharding, self.settings.mp_policy
+        spec = ParamSpec.under(policy, sharding.pack, param.local.dtype, param.device.offloaded)
+        return replace(
+            spec, mesh=self.meshes.index(sharding.data_mesh), is_extended=has_extension(param.local)
+        )
+
+    def _make_buffers(self, specs: tuple[ParamSpec, ...]) -> None:
+        self.reshard()
+        with outside_autograd():
+            self.all_gather = AllGather(
+                self.id, specs, self.params, self.settings.mp_policy, self.scope.context
+            )
+        self.specs = self.grads.specs = specs
+        self.dtypes = " ".join(str(spec.master_dtype) for spec in specs)
+        self._hooked, self._unsharded_versions = 0, [] if self.all_gather.extended else [0] * len(specs)
+
+    def _follow_requires_grad(self) -> None:
+        self.trainable = sum([param.follow_requires_grad() << at for at, param in enumerate(self.params)])
+        if self.grad_hook and (unhooked := self.trainable & ~self._hooked):
+            for index, param in enumerate(self.params):
+                if unhooked >> index & 1 and param.unsharded is not None:
+                    param.unsharded.register_post_accumulate_grad_hook(partial(self.grad_hook, index))
+                    self._hooked |= 1 << index
+
+    def _current_unsharded_versions(self) -> list[int]:
+        return [compat.version(param.unsharded) for param in self.params]  # type: ignore[arg-type]
+
+    def _warn_of_writes(self) -> None:
         before, self._unsharded_versions = self._unsharded_versions, self._current_unsharded_versions()
-        if before == self._unsharded_versions:
-            return
-        for param, old, new in zip(self.params, before, self._unsharded_versions, strict=True):
+        for param, spec, old, new in zip(
+            self.params, self.specs, before, self._unsharded_versions, strict=True
+        ):
             if old != new:
+                fate = "no other rank sees" if spec.uses_shard else "resharding drops"
                 warnings.warn(
-                    f"{param.name} was changed in place while unsharded, and resharding drops that change. "
+                    f"{param.name} was changed in place while unsharded, and {fate} that change. "
                     "Change the sharded parameter instead.",
                     stacklevel=2,
                 )
 
-    def _current_unsharded_versions(self) -> list[int]:
-        return [compat.version(param.unsharded) for param in self.params]  # type: ignore[arg-type]
+    # The gradients.
+
+    def reduce_settings(self) -> ReduceSettings:
+        """Return the present settings, and give the unsharded parameters their present `requires_grad`."""
+        self._follow_requires_grad() if self._is_checked else self.refresh()
+        if self.settings.reduce.trainable != self.trainable:
+            self.settings.change_reduce(trainable=self.trainable)
+        return self.settings.reduce
+
+    def reduce_facts(self, settings: ReduceSettings) -> str:
+        """Describe all that ranks must agree on to launch the same reductions."""
+        return f"{settings.text}, unfinished sums of {self.grads.unfinished_layouts()}"
+
+    def require_same_reduction(self, settings: ReduceSettings) -> None:
+        flags = [f"{p.name} {'trainable' if p.requires_grad else 'frozen'}" for p in self.params]
+        lines = [*flags, *settings.as_setters(), self.reduce_facts(settings)]
+        self.scope.agreement.require_same(f"how to reduce the gradients of {self}", lines, RuntimeError)
+
+    def collect_grads(self, indices: Iterable[int] | None = None) -> None:
+        """Take over the gradients that lie on the unsharded parameters, or on those at `indices`."""
+        for index in range(len(self.specs)) if indices is None else indices:
+            self.grads.add(index, self.params[index].take_grad())
+
+    def reduce_grads(self, bucket: int | None, also: int, settings: ReduceSettings, reducer: Reducer) -> None:
+        """Start reducing one bucket, or else the rest. The parameters in `also` count even if frozen."""
+        with (
+            self.scope.agreement.in_step(f"the reduce-scatter of {self.label}"),
+            profiled("reduce_scatter", self.name),
+            outside_autograd(),
+        ):
+            if bucket is None:
+                self.grads.reduce(also, settings, self.settings.all_reduce_hook, reducer, self.label)
+            else:
+                self.grads.reduce_bucket(bucket, settings, reducer, self.label)
+
+    def discard_grads(self) -> None:
+        """Drop the gradients that have not reached the sharded parameters."""
+        self.held_in = None
+        with outside_autograd():
+            self.grads.discard()
+
+
+def registry_of(platform: Platform) -> Registry[ParamGroup]:
+    return owned_by(None, (Registry, platform), lambda: Registry(platform))
+
+
+def finish_gathers(registry: Registry[ParamGroup], is_wanted: Callable[[ParamGroup], bool]) -> None:
+    """Wait until the all-gather stream has read the wanted units' shards, so that they may be changed."""
+    for group in filter(is_wanted, list(registry.gathering.values())):
+        group.finish_gather()
+    registry.context.finish_reading_host_memory()
 
 
 def _by_ranks(params: list[ShardedParam]) -> dict[str, int]:

@@ -131,8 +131,8 @@ def assert_same(ours, whole, name="", **tolerance):
 
 def is_gathered(module):
     """Whether the unit's unsharded parameters take up memory."""
-    buffers = fully_shard.state(module)._group.all_gather.buffers
-    return any(buffer.storage.nbytes() or buffer._staging for buffer in buffers)
+    buffers = fully_shard.state(module).group.all_gather.buffers
+    return any(buffer.storage.nbytes() or buffer.staging for buffer in buffers)
 
 
 @contextlib.contextmanager

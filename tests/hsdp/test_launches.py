@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyper_parallel import MixedPrecisionPolicy, fully_shard, get_platform
-from hyper_parallel.hsdp.comm import reducer
+from hyper_parallel.hsdp.comm import reduce
 from hyper_parallel.platform import Collectives, Handle
 from tests.hsdp.reference import (
     Block,
@@ -234,7 +234,7 @@ def test_a_prefetch_is_launched_before_the_compute_that_hides_it(other_mesh):
 def _buckets_in_flight(slack):
     model = pair(lambda: nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(8))))[0]
     fully_shard(model, mesh=mesh_of((2,)), bucket_bytes=0).blocks = ()
-    with mock.patch.object(reducer, "SLACK_BYTES", slack), _timeline(model) as events:
+    with mock.patch.object(reduce, "SLACK_BYTES", slack), _timeline(model) as events:
         model(batch()).sum().backward()
     steps = [1 if what == "launch" else -1 for what, kind, _ in events if kind == "reduce_scatter"]
     return max(sum(steps[:at]) for at in range(len(steps)))

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import MixedPrecisionPolicy
-from hyper_parallel.hsdp.comm import pool
+from hyper_parallel.hsdp.comm import context
 from tests.hsdp.reference import (
     Block,
     Net,
@@ -120,7 +120,7 @@ def _long_run():
     before = _live_bytes()
     gc.disable()
     try:
-        with mock.patch.object(pool, "Staging", lambda *_: pytest.fail("a new staging buffer")):
+        with mock.patch.object(context, "Staging", lambda *_: pytest.fail("a new staging buffer")):
             run(200)
         # Nothing may be left for the collector either: until it ran, that would be memory in use.
         assert gc.collect() == 0
@@ -134,7 +134,7 @@ def test_memory_is_flat_and_no_staging_is_allocated_over_200_steps():
 
 
 def test_an_idle_staging_buffer_keeps_its_views_but_no_memory():
-    buffers = pool.Pool(torch.device("cpu"))
+    buffers = context.Pool(torch.device("cpu"))
     first = buffers.flat(256, torch.float32)
     first.release()
     assert not first.tensor.untyped_storage().nbytes()

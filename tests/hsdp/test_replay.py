@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from hyper_parallel import fully_shard
-from hyper_parallel.hsdp import unit_pass
+from hyper_parallel.hsdp import launcher
 from hyper_parallel.platform import Handle
 from tests.hsdp.reference import (
     MESHES,
@@ -287,7 +287,7 @@ def _crash_while_the_other_waits_elsewhere():
     model = _synced_model(timeout=100)
     if dist.get_rank() == 1:
         model.blocks[0].up.register_forward_hook(lambda *_: 1 / 0)
-    with mock.patch.object(unit_pass, "PATIENCE_AFTER_FAILURE", timedelta(seconds=1)):
+    with mock.patch.object(launcher, "PATIENCE_AFTER_FAILURE", timedelta(seconds=1)):
         with pytest.raises(ZeroDivisionError if dist.get_rank() else RuntimeError):
             model(batch(), [0, 2, 3])
         return time.monotonic()

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from hyper_parallel.hsdp.schedule.passes import Pass
 from hyper_parallel.hsdp.schedule.record import FORGET_AFTER, Schedule
+from hyper_parallel.hsdp.schedule.replay import Pass
 from hyper_parallel.hsdp.schedule.steps import Kind, Step
 
 UNITS = 6
@@ -93,7 +93,7 @@ class Rank:
         assert all(each in self.gathered for each in self.running), "weights were freed while in use"
         for bucket in buckets:
             self.grads.setdefault(unit, set()).add(bucket)
-            self.current.grad_arrived(unit)
+            self.current.with_grads.add(unit)
             if bucket:
                 self.current.bucket_filled(unit, bucket, may_negotiate=True)
         self.running.pop()

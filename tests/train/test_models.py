@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from hyper_parallel.hsdp.structure import find_blocks
+from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
 from hyper_parallel.train.export import folder as exporting

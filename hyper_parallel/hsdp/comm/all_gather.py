@@ -1,7 +1,8 @@
-"""Filling and freeing all parameter buffers of a unit. A gather is one launch for each mesh."""
+"""Filling and freeing the unsharded parameters of a unit. A gather is one launch for each mesh."""
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,13 +12,16 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.context import CommContext
-from hyper_parallel.hsdp.comm.custom import CustomComm
-from hyper_parallel.hsdp.comm.extension import ExtendedBuffer
-from hyper_parallel.hsdp.comm.param_buffer import Pairs, ParamBuffer
-from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers
-from hyper_parallel.hsdp.comm.tensors import ParamTensors
+from hyper_parallel.hsdp.comm.context import NOTHING, CommContext, Staging
+from hyper_parallel.hsdp.comm.extensions import CustomComm, ExtendedBuffer
+from hyper_parallel.hsdp.comm.plan import GatherPlan, ParamSpec, plan_gathers
+from hyper_parallel.hsdp.pack_plan import shard_in_row, unpack_from_all_gather
+from hyper_parallel.hsdp.param import ShardedParam
+from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.platform import Event, Handle
+
+Pairs = tuple[list[torch.Tensor], list[torch.Tensor]]
+"""The targets and the sources of one fused copy, or of one coalesced all-gather."""
 
 
 @dataclass(frozen=True)
@@ -32,25 +36,40 @@ _NO_PIECE = Piece(1, {})
 
 
 class AllGather:
+    """Makes a unit's unsharded parameters. Autograd holds those, so only their bytes come and go."""
+
     def __init__(
-        self, unit: int, specs: tuple[ParamSpec, ...], params: Sequence[ParamTensors], context: CommContext
+        self,
+        unit: int,
+        specs: tuple[ParamSpec, ...],
+        params: Sequence[ShardedParam],
+        policy: MixedPrecisionPolicy,
+        context: CommContext,
     ) -> None:
         plans = plan_gathers(specs, context.platform.capabilities)
-        self.buffers = [ParamBuffer(plan, params, context) for plan in plans]
-        self.extended: dict[int, ExtendedBuffer] = {}
-        """By the index of their parameters, which no plan has."""
-        for buffer in self.buffers:
-            context.unit_of_storage[buffer.address] = unit
-            weakref.finalize(buffer, context.unit_of_storage.pop, buffer.address)
+        self.buffers = [ParamBuffer(unit, plan, params, context) for plan in plans]
+        self.extended = {
+            at: ExtendedBuffer(unit, params[at], policy, spec.compute_dtype, context)
+            for at, spec in enumerate(specs)
+            if spec.is_extended
+        }
+        self.views = {
+            at: ShardView(unit, params[at], context) for at, spec in enumerate(specs) if spec.uses_shard
+        }
+        self._filled: list[ParamBuffer | ExtendedBuffer] = [*self.buffers, *self.extended.values()]
         self._context = context
-        self._from_host = any(param.device.offloaded for param in params)
+        self._from_host = any(spec.is_offloaded for spec in specs)
         self._in_flight: list[Handle | Event] = []
 
     def start(self, piece: Piece | None, custom: CustomComm | None) -> None:
-        """From the shards, except for what `piece` and those of the neighbours hold."""
+        """Start gathering from the shards, except for what `piece` and those of the neighbours hold."""
+        for view in self.views.values():
+            view.attach()
+        if not self._filled:
+            return
         context, piece = self._context, piece or _NO_PIECE
-        copies: dict[torch.dtype, Pairs] = defaultdict(Pairs)
-        gathers: dict[dist.ProcessGroup | None, Pairs] = defaultdict(Pairs)
+        copies: dict[torch.dtype, Pairs] = defaultdict(lambda: ([], []))
+        gathers: dict[dist.ProcessGroup | None, Pairs] = defaultdict(lambda: ([], []))
         for buffer in self.buffers:
             if buffer in piece.parts:
                 buffer.allocate()
@@ -58,67 +77,60 @@ class AllGather:
             else:
                 buffer.prepare_gather(copies[buffer.plan.dtype], gathers[buffer.group])
         for extended in self.extended.values():
-            extended.prepare_gather(gathers[extended.group])
-        if not self.buffers and not self.extended:
-            return
-        context.is_reading_host_memory |= self._from_host
+            extended.prepare_gather(*gathers[extended.group])
         collectives = custom or context.platform.collectives
         # The buffers are the all-gather stream's until `wait`.
         with context.lend_to(context.all_gather_stream):
-            for pairs in copies.values():
-                self._copy_in(pairs)
-            for group, pairs in gathers.items():
-                if group is not None and pairs.targets:
-                    self._in_flight.append(
-                        collectives.all_gather_coalesced(pairs.targets, pairs.sources, group)
-                    )
-            for buffer in piece.parts:
-                self._pass_around(buffer, piece.ranks)
+            for targets, shards in copies.values():
+                if self._from_host:
+                    # Between devices, not every foreach copy minds dtypes and strides.
+                    for target, shard in zip(targets, shards, strict=True):
+                        target.copy_(shard, non_blocking=True)
+                elif targets:
+                    compat.foreach_copy_(targets, shards)
+            with NOTHING if custom else context.launch_lock:
+                for group, (outputs, inputs) in gathers.items():
+                    if group is not None and outputs:
+                        self._in_flight.append(collectives.all_gather_coalesced(outputs, inputs, group))
+                for buffer in piece.parts:
+                    self._pass_around(buffer, piece.ranks)
             if not self._in_flight:
                 self._in_flight.append(context.all_gather_stream.record_event())
+        if self._from_host:
+            context.is_reading_host_memory = True
 
-    def wait(self) -> None:
-        """Order the caller's stream after the gather. `unpack` or `free` follows."""
+    def wait(self, unpack: bool) -> None:
+        """Order the caller's stream after the gather. Without `unpack`, the parameters can only be freed."""
         while self._in_flight:
             self._in_flight.pop(0).wait()
-
-    def unpack(self) -> None:
-        for buffer in self.buffers:
+        for buffer in self._filled if unpack else ():
             buffer.unpack()
-        for extended in self.extended.values():
-            extended.unpack()
 
     def free(self) -> None:
-        for buffer in self.buffers:
+        for buffer in self._filled:
             buffer.free()
-        for extended in self.extended.values():
-            extended.free()
+        for view in self.views.values():
+            view.free()
 
     def cut_piece(self, ranks: int) -> Piece:
-        """What is on a mesh that `ranks` does not divide is left out, as is what an extension gathers."""
-        sharded = [
-            (b, b.rank % ranks) for b in self.buffers if b.plan.world_size % ranks == 0 and b.plan.numel
-        ]
-        return Piece(ranks, {buffer: buffer.flat.view(ranks, -1)[own].clone() for buffer, own in sharded})
+        """Copy this rank's part of each buffer, except on meshes that `ranks` does not divide."""
+        sharded = [b for b in self.buffers if b.plan.world_size % ranks == 0 and b.plan.numel]
+        return Piece(ranks, {b: b.flat.view(ranks, -1)[b.rank % ranks].clone() for b in sharded})
 
     def index_of(self, tensor: torch.Tensor) -> int | None:
-        """The unsharded parameter that `tensor` is a view of, if any."""
+        """Find the unsharded parameter that `tensor` is a view of, if any."""
         address = compat.storage_address(tensor)
-        views = (b.index_of(compat.local_tensor(tensor)) for b in self.buffers if b.address == address)
-        return next(
-            views, next((at for at, each in self.extended.items() if address in each.addresses), None)
-        )
-
-    def _copy_in(self, pairs: Pairs) -> None:
-        if self._from_host:
-            # Between devices, not every foreach copy minds dtypes and strides.
-            for target, shard in zip(pairs.targets, pairs.sources, strict=True):
-                target.copy_(shard, non_blocking=True)
-        elif pairs.targets:
-            compat.foreach_copy_(pairs.targets, pairs.sources)
+        starts = [(0, at) for at, each in self.extended.items() if address in each.addresses]
+        for at, view in self.views.items():
+            if compat.storage_address(shard := view.param.local) == address:
+                starts.append((int(shard.storage_offset()) * shard.element_size(), at))
+        for plan in [buffer.plan for buffer in self.buffers if buffer.address == address]:
+            starts += zip([at * plan.dtype.itemsize for at in plan.offsets], plan.members, strict=True)
+        start = compat.local_tensor(tensor).storage_offset() * tensor.element_size()
+        return max((each for each in starts if each[0] <= start), default=(0, None))[1]
 
     def _pass_around(self, buffer: ParamBuffer, ranks: int) -> None:
-        """Exchanges within the shards' group need no new group for the neighbours."""
+        """Exchange pieces within the shards' group, so that the neighbours need no group of their own."""
         group, parts = buffer.group, buffer.flat.view(ranks, -1)
         assert group is not None
         own = group.rank() % ranks
@@ -130,3 +142,119 @@ class AllGather:
             self._in_flight.append(
                 collectives.all_to_all(parts[source], parts[own], incoming, outgoing, group)
             )
+
+
+class _Rows:
+    """Views of one all-gather's output, which has a row for each rank."""
+
+    def __init__(self, matrix: torch.Tensor, params: Sequence[ShardedParam]) -> None:
+        packs, rank = [param.sharding.pack for param in params], params[0].sharding.rank
+        self.flat, self.matrix, self.own = matrix.view(-1), matrix, matrix[rank]
+        self.columns = matrix.split([pack.packed_shape[1] for pack in packs], dim=1)
+        self.own_shards = [
+            shard_in_row(part[rank], pack, rank) for part, pack in zip(self.columns, packs, strict=True)
+        ]
+
+
+class ParamBuffer:
+    """The storage of a unit's unsharded parameters of one dtype, and what an all-gather needs to fill it."""
+
+    def __init__(
+        self, unit: int, plan: GatherPlan, params: Sequence[ShardedParam], context: CommContext
+    ) -> None:
+        self.plan, self._pool = plan, context.pool
+        self._params = [params[index] for index in plan.members]
+        self.group, self.rank = self._params[0].sharding.shard_group, self._params[0].sharding.rank
+        self.flat = torch.empty(plan.numel, dtype=plan.dtype, device=context.device)
+        self.storage, self.address = self.flat.untyped_storage(), compat.storage_address(self.flat)
+        context.unit_of_storage[self.address] = unit
+        weakref.finalize(self, context.unit_of_storage.pop, self.address)
+        self._nbytes = self.storage.nbytes()
+        self._blocks, self._matrices, self._direct = [], [], []
+        for param, offset in zip(self._params, plan.offsets, strict=True):
+            pack, rest = param.sharding.pack, self.flat[offset:]
+            self._matrices.append(rest[: math.prod(pack.packed_shape)].view(pack.packed_shape))
+            self._blocks.append(rest[: math.prod(pack.unpacked_shape)].view(pack.unpacked_shape))
+            # `.data` has its own version counter, so refilling the buffer is no change to a saved tensor.
+            param.set_unsharded(self._blocks[-1].data)
+            if not plan.packed_row:
+                self._direct.append(_Rows(self._matrices[-1], [param]))
+        self._widths = [matrix.size(1) for matrix in self._matrices]
+        on_dim0 = all(param.sharding.pack.shard_dim == 0 for param in self._params)
+        self._unpacks_at_once = on_dim0 and context.platform.capabilities.foreach
+        self.staging: Staging | None = None
+        self.storage.resize_(0)
+
+    def prepare_gather(self, copies: Pairs, gathers: Pairs) -> None:
+        """Take the memory for a gather, and add what is to be copied, and then gathered."""
+        plan, (targets, shards), (outputs, inputs) = self.plan, copies, gathers
+        if plan.packed_row:
+            self.staging = staging = self._pool.take(plan.world_size * plan.packed_row * plan.dtype.itemsize)
+            if (rows := staging.views.get((plan, self.rank))) is None:
+                matrix = staging.bytes.view(plan.dtype).view(plan.world_size, plan.packed_row)
+                rows = staging.views[plan, self.rank] = _Rows(matrix, self._params)
+            targets += rows.own_shards
+            shards += [param.local for param in self._params]
+            outputs.append(rows.flat)
+            inputs.append(rows.own)
+            return
+        self.allocate()
+        for rows, param in zip(self._direct, self._params, strict=True):
+            shard, own, is_sent = param.local, rows.own, plan.world_size > 1 and rows.own.numel()
+            is_as_needed = (
+                shard.dtype == plan.dtype and shard.numel() == own.numel() and shard.is_contiguous()
+            )
+            if is_sent and is_as_needed and not param.device.offloaded:
+                own = shard.view(-1)
+            else:
+                targets += rows.own_shards
+                shards.append(shard)
+            if is_sent:
+                outputs.append(rows.flat)
+                inputs.append(own)
+
+    def unpack(self) -> None:
+        """Move packed parameters into place. They get room only now, so a prefetch takes their size once."""
+        staging, self.staging = self.staging, None
+        if staging is None:
+            return
+        self.allocate()
+        rows = staging.views[self.plan, self.rank]
+        if self._unpacks_at_once:
+            torch.split_with_sizes_copy(rows.matrix, self._widths, 1, out=self._matrices)
+        else:
+            for param, columns, block in zip(self._params, rows.columns, self._blocks, strict=True):
+                unpack_from_all_gather(columns, param.sharding.pack, out=block)
+        self._pool.give_back(staging)
+
+    def allocate(self) -> None:
+        if self.storage.nbytes() != self._nbytes:
+            self.storage.resize_(self._nbytes)
+
+    def free(self) -> None:
+        staging, self.staging = self.staging, None
+        if staging is not None:
+            self._pool.give_back(staging)
+        self.storage.resize_(0)
+
+
+class ShardView:
+    """An unsharded parameter that lies in its shard's own memory, since that is the whole weight already."""
+
+    def __init__(self, unit: int, param: ShardedParam, context: CommContext) -> None:
+        self.param, self._unit, self._unit_of_storage = param, unit, context.unit_of_storage
+        # Between gathers the parameter has no bytes, so that it keeps no shard alive that the user replaces.
+        self._freed = param.local.new_empty_strided(param.local.shape, [0] * param.local.dim())
+        param.set_unsharded(self._freed.data)
+        assert param.unsharded is not None
+        self._block = compat.local_tensor(param.unsharded)
+        self._freed.untyped_storage().resize_(0)
+
+    def attach(self) -> None:
+        self._block.data = shard = self.param.local
+        if (address := compat.storage_address(shard)) not in self._unit_of_storage:
+            weakref.finalize(shard.untyped_storage(), self._unit_of_storage.pop, address, None)
+        self._unit_of_storage[address] = self._unit
+
+    def free(self) -> None:
+        self._block.data = self._freed

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.comm.pool import Pool
 from hyper_parallel.platform import Platform, Stream
 
-_NOTHING = nullcontext()
+NOTHING = nullcontext()
 
 
 class CommContext:
@@ -23,11 +25,13 @@ class CommContext:
         self.all_gather_stream = platform.new_comm_stream()
         self.reduce_scatter_stream = platform.new_comm_stream()
         self.all_reduce_stream = platform.new_comm_stream()
+        self.launch_lock = threading.Lock() if self.device.type == "cpu" else NOTHING
+        """Threads take turns to start collectives on the host, where all groups share their segments."""
         self.pool = Pool(self.device)
         self.unit_of_storage: dict[int, int] = {}
-        """Whose unsharded parameters lie at each `storage_address`."""
+        """The id of the unit whose unsharded parameters lie at each `storage_address`."""
         self.is_reading_host_memory = False
-        """The all-gather stream has copies from offloaded shards in its queue."""
+        """Whether the all-gather stream has copies from offloaded shards in its queue."""
 
     def lend_to(self, stream: Stream) -> AbstractContextManager[Any]:
         """Work on `stream`, after all that the caller's stream has allocated and written so far."""
@@ -36,19 +40,73 @@ class CommContext:
 
     def finish_reading_host_memory(self) -> None:
         if self.is_reading_host_memory:
-            self.all_gather_stream.synchronize()
             self.is_reading_host_memory = False
+            self.all_gather_stream.synchronize()
+
+
+class Staging:
+    """Some bytes on the device, with the views of them that earlier users made."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self.storage, self.nbytes = self.bytes.untyped_storage(), nbytes
+        self.views: dict[Hashable, Any] = {}
+
+
+@dataclass
+class Flat:
+    """A flat tensor, borrowed from a pool or newly allocated."""
+
+    tensor: torch.Tensor
+    loan: tuple[Pool, Staging] | None = None
+
+    def release(self) -> None:
+        """Give a borrowed tensor back. A second call does nothing."""
+        loan, self.loan = self.loan, None
+        if loan:
+            loan[0].give_back(loan[1])
+
+
+class Pool:
+    """Buffers are taken and given back on the caller's stream, once it has waited for their last use.
+
+    An idle one has no memory, which would add to the peak. The device's allocator caches that.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._idle: dict[int, list[Staging]] = defaultdict(list)
+
+    def take(self, nbytes: int) -> Staging:
+        try:
+            staging = self._idle[nbytes].pop()
+        except IndexError:
+            return Staging(nbytes, self._device)
+        staging.storage.resize_(nbytes)
+        return staging
+
+    def give_back(self, staging: Staging) -> None:
+        staging.storage.resize_(0)
+        self._idle[staging.nbytes].append(staging)
+
+    def flat(self, numel: int, dtype: torch.dtype, borrowed: bool = True) -> Flat:
+        if not borrowed:
+            return Flat(torch.empty(numel, dtype=dtype, device=self._device))
+        staging = self.take(numel * dtype.itemsize)
+        if dtype not in staging.views:
+            staging.views[dtype] = staging.bytes.view(dtype)
+        return Flat(staging.views[dtype], (self, staging))
 
 
 def profiled(stage: str, unit: str) -> AbstractContextManager[Any]:
-    """A profiler range. It costs next to nothing while no profiler runs."""
-    return torch.profiler.record_function(f"HSDP::{stage} ({unit})") if compat.is_profiling() else _NOTHING
+    """Open a profiler range. It costs next to nothing while no profiler runs."""
+    return torch.profiler.record_function(f"HSDP::{stage} ({unit})") if compat.is_profiling() else NOTHING
 
 
 def outside_autograd() -> AbstractContextManager[Any]:
     if torch.is_inference_mode_enabled():
         return _outside_inference_mode()
-    return torch.set_grad_enabled(False) if torch.is_grad_enabled() else _NOTHING
+    return torch.set_grad_enabled(False) if torch.is_grad_enabled() else NOTHING
 
 
 @contextmanager

@@ -13,12 +13,14 @@ from itertools import accumulate
 
 import torch
 
-from hyper_parallel.hsdp.comm.pack_plan import ReduceScatterPlan, packs_as_view
+from hyper_parallel.hsdp.pack_plan import ReduceScatterPlan, packs_as_view
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.platform import Capabilities
 
 SUMMED_ON_THE_WIRE = (torch.float32, torch.bfloat16, torch.float16)
 """Every platform sums these. Others (fp64, complex) travel as they are, and are summed on arrival."""
+SLACK_BYTES = 256 * 2**20
+"""How much memory reductions may hold on to, before the caller's stream waits early to get it back."""
 
 
 @dataclass(frozen=True)
@@ -30,22 +32,32 @@ class ParamSpec:
     compute_dtype: torch.dtype
     reduce_dtype: torch.dtype
     mesh: int = 0
-    """Which of its unit's meshes it is on."""
+    """The index of the parameter's mesh among those of its unit."""
     is_extended: bool = False
-    """It is gathered through its own all-gather extension, and so has no place in a buffer."""
+    """Whether an all-gather extension gathers the parameter, which then has no place in a buffer."""
+    is_offloaded: bool = False
 
     @staticmethod
-    def under(policy: MixedPrecisionPolicy, pack: ReduceScatterPlan, dtype: torch.dtype) -> ParamSpec:
-        if not dtype.is_floating_point:
-            return ParamSpec(pack, dtype, dtype, dtype)
-        compute_dtype = policy.param_dtype or dtype
-        # A sum of float16 over many ranks overflows, and a mean underflows.
-        unless_given = torch.float32 if compute_dtype == torch.float16 else compute_dtype
-        return ParamSpec(pack, dtype, compute_dtype, policy.reduce_dtype or unless_given)
+    def under(
+        policy: MixedPrecisionPolicy, pack: ReduceScatterPlan, dtype: torch.dtype, offloaded: bool = False
+    ) -> ParamSpec:
+        """Describe a parameter of `dtype` in a unit with `policy`."""
+        compute = reduce = dtype
+        if dtype.is_floating_point:
+            compute = policy.param_dtype or dtype
+            # A sum of float16 over many ranks overflows, and a mean underflows.
+            reduce = policy.reduce_dtype or (torch.float32 if compute == torch.float16 else compute)
+        return ParamSpec(pack, dtype, compute, reduce, is_offloaded=offloaded)
+
+    @property
+    def uses_shard(self) -> bool:
+        """Whether the shard is the whole weight as the forward needs it, so that nothing is gathered."""
+        is_whole = self.pack.world_size == 1 and self.compute_dtype == self.master_dtype
+        return is_whole and not (self.is_offloaded or self.is_extended)
 
     @property
     def row(self) -> int:
-        """Elements per rank, with padding."""
+        """The number of elements for each rank, with padding."""
         return self.pack.packed_shape[1]
 
 
@@ -59,7 +71,7 @@ class GatherPlan:
     members: tuple[int, ...]
     offsets: tuple[int, ...]
     packed_row: int
-    """If 0, each is gathered straight into its place. Else all go through a staging buffer of such rows."""
+    """The length of a rank's row in the staging buffer. With 0, members are gathered straight into place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +81,7 @@ class Scatter:
     members: tuple[int, ...]
     row: int
     as_is: bool
-    """A lone gradient, which is sent from where it lies."""
+    """Whether this is a lone gradient, which is sent from where it lies."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +89,7 @@ class GradBucket:
     """Gradients that share one launch. The result is `flat[start:end]` of the gradient buffer."""
 
     scatters: tuple[Scatter, ...]
-    """One for each large gradient that can be sent from where it lies, and one for the rest, packed."""
+    """Each large gradient that can be sent from where it lies has a scatter, and the rest share one."""
     members: tuple[int, ...]
     mask: int
     start: int
@@ -98,13 +110,13 @@ class GradPlan:
 
 @lru_cache(maxsize=1024)
 def plan_gathers(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tuple[GatherPlan, ...]:
-    """For each dtype and set of ranks, a buffer of the large parameters and one of the packed ones."""
+    """Plan a buffer of large parameters and one of packed ones, for each dtype and set of ranks."""
     groups = defaultdict(list)
     for index, spec in enumerate(specs):
         world_size = spec.pack.world_size
         is_small = spec.row * world_size * spec.compute_dtype.itemsize < capabilities.pack_below_bytes
         packed = _needs_unpacking(spec) or (is_small and world_size > 1)
-        if not spec.is_extended:
+        if not spec.is_extended and not spec.uses_shard:
             groups[spec.compute_dtype, world_size, packed, spec.mesh].append(index)
     plans = []
     for (dtype, world_size, packed, _), members in groups.items():
@@ -129,7 +141,7 @@ def plan_gathers(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tu
 def plan_grads(
     specs: tuple[ParamSpec, ...], mask: int, bucket_bytes: int | None, capabilities: Capabilities
 ) -> tuple[GradPlan, ...]:
-    """Buffers for the parameters whose bits are set in `mask`, last first, as backward meets them."""
+    """Plan buffers for the parameters whose bits are set in `mask`, last first, as backward meets them."""
     groups = defaultdict(list)
     for index, spec in reversed(list(enumerate(specs))):
         if mask >> index & 1:
@@ -153,6 +165,55 @@ def plan_grads(
         in_order = tuple(index for bucket in buckets for index in bucket.members)
         plans.append(GradPlan(dtype, master_dtype, world_size, start, in_order, tuple(buckets)))
     return tuple(plans)
+
+
+@dataclass(frozen=True)
+class UnitSummary:
+    """The bytes that a unit holds and sends on one rank. A collective counts with this rank's part."""
+
+    gathered_bytes: int
+    prefetched_bytes: int
+    """Until a unit runs, its packed parameters lie only in the staging buffer."""
+    gather_staging_bytes: int
+    grad_bytes: int
+    """The flat buffers that the sharded gradients are views of, with their padding."""
+    whole_grad_bytes: int
+    """Unsharded gradients that wait for their bucket to fill."""
+    reduce_staging_bytes: int
+    all_gathers: tuple[int, ...]
+    reduce_scatters: tuple[int, ...]
+    """Each bucket is one reduce-scatter."""
+    shard_all_reduces: tuple[int, ...]
+    """The all-reduces over the shards' group, which parameters that are not sharded need."""
+    replica_all_reduces: tuple[int, ...]
+
+
+def summarize_unit(
+    specs: tuple[ParamSpec, ...], trainable: int, capabilities: Capabilities, bucket_bytes: int | None
+) -> UnitSummary:
+    """Count one gather and one reduction of a unit. `trainable` has a bit for each parameter."""
+    gathers = plan_gathers(specs, capabilities)
+    grads = plan_grads(specs, trainable, bucket_bytes, capabilities)
+    buckets = [(plan, bucket) for plan in grads for bucket in plan.buckets]
+    results = [(plan, (bucket.end - bucket.start) * plan.dtype.itemsize) for plan, bucket in buckets]
+    whole = [math.prod(spec.pack.unpacked_shape) * spec.compute_dtype.itemsize for spec in specs]
+    sums = [(plan, plan.numel * plan.dtype.itemsize) for plan in grads if plan.numel]
+    sharded = [spec for spec in specs if spec.pack.world_size > 1]
+    gathered = sum(spec.row * spec.compute_dtype.itemsize for spec in sharded)
+    # What is sent, and a result that is then added to an earlier one.
+    in_flight = [size * (1 + plan.world_size * (plan.world_size > 1)) for plan, size in results]
+    return UnitSummary(
+        gathered_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers),
+        prefetched_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers if not plan.packed_row),
+        gather_staging_bytes=sum(plan.world_size * plan.packed_row * plan.dtype.itemsize for plan in gathers),
+        grad_bytes=sum(plan.numel * plan.master_dtype.itemsize for plan in grads),
+        whole_grad_bytes=max((sum(whole[i] for i in bucket.members) for _, bucket in buckets), default=0),
+        reduce_staging_bytes=min(sum(in_flight), SLACK_BYTES + 2 * max(in_flight, default=0)),
+        all_gathers=(gathered,) if gathered else (),
+        reduce_scatters=tuple(size for plan, size in results if size and plan.world_size > 1),
+        shard_all_reduces=tuple(size for plan, size in sums if plan.world_size == 1),
+        replica_all_reduces=tuple(size for _, size in sums),
+    )
 
 
 def _sends_as_is(spec: ParamSpec) -> bool:

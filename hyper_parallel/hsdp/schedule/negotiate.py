@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Meeting, Step
-from hyper_parallel.hsdp.schedule.taken import Taken
+from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Meeting, Step, Taken
 
 
 class Need(NamedTuple):
-    """Of two needs the greater is served first."""
+    """A step that a rank waits for. Of two needs the greater is served first."""
 
     urgency: list[int]
     step: Sequence[Any]
@@ -26,12 +25,12 @@ class Need(NamedTuple):
 
 
 class Vote(NamedTuple):
-    """One rank's, or all ranks' combined. Keys are strings and masks are hex, for JSON's sake."""
+    """What one rank brings to a meeting, or all ranks together. Keys are strings and masks hex, for JSON."""
 
     need: Sequence[Any]
     held: list[int]
     signatures: dict[str, Any]
-    """Of units that every rank names, and sees alike. Any other is compared in full before its first use."""
+    """Digests of the units that all ranks name and see alike. Any other is compared in full before use."""
     unreduced: dict[str, str]
     outcome: dict[str, str]
 
@@ -46,8 +45,8 @@ class Vote(NamedTuple):
                 for unit, signature in a.signatures.items()
                 if b.signatures.get(unit) == signature
             },
-            _either(a.unreduced, b.unreduced),
-            _either(a.outcome, b.outcome),
+            either_masks(a.unreduced, b.unreduced),
+            either_masks(a.outcome, b.outcome),
         )
 
 
@@ -56,7 +55,7 @@ class Negotiation:
         self, place: str, compared: Collection[int], launcher: Launcher, taken: Taken, meet: Meeting
     ) -> None:
         self.has_served = False
-        """Some rank has left the schedule."""
+        """Whether some rank has left the schedule."""
         self.ahead: int | None = None
         """The unit that was prefetched."""
         self._place, self._compared = place, set(compared)
@@ -145,5 +144,6 @@ class Negotiation:
             self._launcher.gather(unit)
 
 
-def _either(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, str]:
+def either_masks(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, str]:
+    """OR two tables of hex masks, key by key."""
     return ours | {key: hex(int(bits, 16) | int(ours.get(key, "0"), 16)) for key, bits in theirs.items()}

@@ -11,7 +11,7 @@ from itertools import pairwise
 from hyper_parallel.hsdp.schedule.steps import Step
 
 FORGET_AFTER = 8
-"""Passes in a row in which no rank used a step."""
+"""A step is dropped once no rank has used it for this many passes in a row."""
 # Beyond this, an exact match of steps that repeat would take seconds.
 _LONGEST_EXACT_MATCH = 2000
 
@@ -20,7 +20,7 @@ _LONGEST_EXACT_MATCH = 2000
 class Schedule:
     purpose: str
     number: int
-    """The same on every rank."""
+    """The schedule's number is the same on every rank."""
     steps: list[Step] = field(default_factory=list)
     idle: list[int] = field(default_factory=list)
     """For each step, the passes since a rank used it."""
@@ -45,7 +45,7 @@ class Schedule:
         self.steps, self.idle = [step for step, _ in merged], [idle for _, idle in merged]
 
     def age(self, used: int) -> None:
-        """After a replay. `used` has a bit for each step that some rank had a use for."""
+        """Count one replay. `used` has a bit for each step that some rank had a use for."""
         self.idle = [0 if used >> at & 1 else idle + 1 for at, idle in enumerate(self.idle)]
 
     def forget_idle(self) -> bool:

@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 
 class Meeting(Protocol):
-    """`Agreement.meet`."""
+    """A meeting of all ranks on the host, as `Agreement.meet` holds it."""
 
     def __call__(
         self,
@@ -50,7 +50,7 @@ class Launcher(Protocol):
     def gather(self, unit: int) -> None: ...
 
     def reduce(self, unit: int, bucket: int | None, also: int = 0) -> None:
-        """One bucket, or else the rest. `also` has a bit for each parameter to include even if frozen."""
+        """Reduce one bucket, or else the rest. `also` has bits for parameters to include even if frozen."""
 
     def begin_unit(self) -> None:
         """Some unit begins. Reductions move on by one stage for each."""
@@ -62,7 +62,7 @@ class Launcher(Protocol):
         """Raise on every rank unless all would launch the same collectives for `unit`."""
 
     def agree_on_pieces(self, pieces: list[int]) -> None:
-        """All ranks have these of their `pieces`."""
+        """Keep only these of this rank's `pieces()`, which all ranks have."""
 
     # These are each rank's own business.
 
@@ -73,16 +73,16 @@ class Launcher(Protocol):
         """Another rank needed this unit. Reshard it as if it had run here, unless it is in use."""
 
     def holds(self, unit: int) -> bool:
-        """Whether its weights are gathered, or being gathered, and good for this pass."""
+        """Whether the unit's weights are gathered, or being gathered, and good for this pass."""
 
     def times_freed(self, unit: int) -> int:
-        """How often its weights were freed, or would have been but for a prefetch."""
+        """How often the unit's weights were freed, or would have been but for a prefetch."""
 
     def held(self) -> list[int]:
-        """All units that `holds`."""
+        """The units for which `holds` is true."""
 
     def pieces(self) -> list[int]:
-        """Stands for the units that could be regathered from neighbours."""
+        """A number for each unit that this rank could regather from its neighbours."""
 
     def unreduced(self) -> dict[int, int]:
         """For each unit with gradients that could be reduced now, their parameters' bits."""
@@ -101,3 +101,25 @@ class Launcher(Protocol):
         """Bits for the closing meeting to OR together."""
 
     def describe(self, step: Step | None) -> str: ...
+
+
+class Taken:
+    """The units that a rank has asked for in a pass, and has not resharded since.
+
+    Weights that other passes, ranks or prefetches leave behind do not count, so a model's steps never vary.
+    """
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._times_freed: dict[int, int] = {}
+
+    def __contains__(self, unit: int) -> bool:
+        return self._times_freed.get(unit) == self._launcher.times_freed(unit) and self._launcher.holds(unit)
+
+    def add(self, unit: int) -> None:
+        self._times_freed[unit] = self._launcher.times_freed(unit)
+
+    def pass_by(self, unit: int, keep: bool = False) -> None:
+        """Reshard `unit`, which another rank needed, unless this rank has taken it."""
+        if unit not in self:
+            self._launcher.pass_by(unit, keep)

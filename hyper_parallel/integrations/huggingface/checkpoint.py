@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hyper_parallel.hsdp.structure import find_blocks
+from hyper_parallel.hsdp.init import find_blocks
 
 
 @torch.no_grad()

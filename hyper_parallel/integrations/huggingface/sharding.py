@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule, fully_shard, register_fsdp_forward_method
-from hyper_parallel.hsdp.structure import find_blocks
+from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.platform import Platform
 
 

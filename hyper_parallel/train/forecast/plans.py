@@ -9,9 +9,8 @@ from math import prod
 import torch
 from torch.distributed.tensor import Shard
 
-from hyper_parallel.hsdp.comm.pack_plan import build_rs_plan
-from hyper_parallel.hsdp.comm.plan import ParamSpec
-from hyper_parallel.hsdp.comm.summary import UnitSummary, summarize_unit
+from hyper_parallel.hsdp.comm.plan import ParamSpec, UnitSummary, summarize_unit
+from hyper_parallel.hsdp.pack_plan import build_rs_plan
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
 from hyper_parallel.optim.muon.rule import RuleWork
@@ -81,7 +80,7 @@ def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: 
         pack = build_rs_plan(
             weight.block(mesh["tensor"]), shards, dim, strided=weight.cut == Shard(0) and not dim
         )
-        return ParamSpec.under(policy, pack, weight.dtype)
+        return ParamSpec.under(policy, pack, weight.dtype, parallel.offload)
 
     @cache
     def unit(weights: tuple[Weight, ...]) -> UnitSummary:

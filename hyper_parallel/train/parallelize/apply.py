@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from hyper_parallel.hsdp.structure import find_blocks
+from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.parallel import parallelize_experts
 from hyper_parallel.parallel.expert import check_experts
 from hyper_parallel.train.errors import ConfigError

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import torch
@@ -22,14 +21,6 @@ class ReduceScatterPlan:
     world_size: int
     packed_shape: tuple[int, int]
     unpacked_shape: tuple[int, ...]
-
-    @cached_property
-    def _chunk_shape(self) -> tuple[int, ...]:
-        return _chunk_shape(self.unpacked_shape or (1,), self.shard_dim, self.world_size)
-
-    @cached_property
-    def _is_even(self) -> bool:
-        return (self.unpacked_shape or (1,))[self.shard_dim] % self.world_size == 0
 
 
 def build_rs_plan(
@@ -106,7 +97,7 @@ def unpack_from_all_gather(
 
 def packs_as_view(plan: ReduceScatterPlan) -> bool:
     """Whether a contiguous tensor already lies in memory as its rows do."""
-    return plan._is_even and plan.pack_kind != "chunk_cat_non_dim0"
+    return _is_even(plan) and plan.pack_kind != "chunk_cat_non_dim0"
 
 
 def shard_of(tensor: torch.Tensor, plan: ReduceScatterPlan, rank: int) -> torch.Tensor:
@@ -121,8 +112,8 @@ def shard_in_row(row: torch.Tensor, plan: ReduceScatterPlan, rank: int) -> torch
     """A view of `rank`'s shard, without its padding, in that rank's packed `row`."""
     if plan.world_size == 1:
         return row.view(plan.unpacked_shape)
-    chunk = row.view(plan._chunk_shape)
-    return chunk if plan._is_even else chunk.narrow(plan.shard_dim, 0, _extent(plan, rank)[1])
+    chunk = row.view(_chunk_shape(plan.unpacked_shape, plan.shard_dim, plan.world_size))
+    return chunk if _is_even(plan) else chunk.narrow(plan.shard_dim, 0, _extent(plan, rank)[1])
 
 
 def _extent(plan: ReduceScatterPlan, rank: int) -> tuple[int, int]:
@@ -132,18 +123,23 @@ def _extent(plan: ReduceScatterPlan, rank: int) -> tuple[int, int]:
     return start, min(chunk, size - start)
 
 
+def _is_even(plan: ReduceScatterPlan) -> bool:
+    return (plan.unpacked_shape or (1,))[plan.shard_dim] % plan.world_size == 0
+
+
 def _chunk_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int, ...]:
+    shape = shape or (1,)
     return (*shape[:dim], -(-shape[dim] // world_size), *shape[dim + 1 :])
 
 
 def _matching_views(
     tensor: torch.Tensor, packed: torch.Tensor, plan: ReduceScatterPlan
 ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[torch.Tensor]]:
-    """(unpacked, packed) views of the same elements, and the views of `packed` that are padding."""
+    """Pair up views of the same elements of `tensor` and `packed`, and list the padding of `packed`."""
     if not tensor.numel():
         return [], []
     tensor, dim = torch.atleast_1d(tensor), plan.shard_dim
-    chunks = packed.unflatten(1, plan._chunk_shape)
+    chunks = packed.unflatten(1, _chunk_shape(plan.unpacked_shape, plan.shard_dim, plan.world_size))
     chunk = chunks.size(dim + 1)
     full, rest = divmod(tensor.size(dim), chunk)
     pairs = [

@@ -1,68 +1,60 @@
-"""FSDP2's all-gather extensions: a shard that says itself what is sent, and what the forward then gets.
-
-torchao's float8 weights send one byte for each element in this way.
-"""
+"""A user's own code in the collectives: FSDP2's all-gather extensions, and its custom collectives."""
 
 from __future__ import annotations
 
 import inspect
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.context import CommContext
-from hyper_parallel.hsdp.comm.param_buffer import Pairs
-from hyper_parallel.hsdp.comm.tensors import ParamTensors
+from hyper_parallel.hsdp.param import ShardedParam
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
+from hyper_parallel.platform import Handle, Platform
 
 
 def has_extension(shard: torch.Tensor) -> bool:
     return hasattr(shard, "fsdp_pre_all_gather") and hasattr(shard, "fsdp_post_all_gather")
 
 
-@dataclass(frozen=True)
-class Extension:
-    """What the two methods of one parameter's shard are told."""
-
-    module: nn.Module
-    policy: MixedPrecisionPolicy
-    dtype: torch.dtype
-    """To compute in."""
-
-
-@dataclass(frozen=True)
-class _InFlight:
-    inputs: list[torch.Tensor]
-    landings: list[torch.Tensor]
-    metadata: Any
-
-
 class ExtendedBuffer:
-    """One such parameter's storages. Its unsharded form is made at the first gather, and then refilled."""
+    """The storages of a parameter whose shard says itself what is sent, and what the forward then gets.
 
-    def __init__(self, unit: int, param: ParamTensors, extension: Extension, context: CommContext) -> None:
+    torchao's float8 weights send one byte for each element in this way. The unsharded parameter is made at
+    the first gather, and then refilled.
+    """
+
+    def __init__(
+        self,
+        unit: int,
+        param: ShardedParam,
+        policy: MixedPrecisionPolicy,
+        dtype: torch.dtype,
+        context: CommContext,
+    ) -> None:
         self.group = param.sharding.shard_group
         self.addresses: set[int] = set()
-        self._unit, self._param, self._extension, self._context = unit, param, extension, context
+        self._unit, self._param, self._context = unit, param, context
+        self._policy, self._compute_dtype = policy, dtype
         self._mesh, self._block = _shard_axis(param.sharding.data_mesh), param.sharding.pack.unpacked_shape
         self._strides = torch.empty(self._block, device="meta").stride()
         self._takes_mesh_alone = len(inspect.signature(self._shard.fsdp_pre_all_gather).parameters) == 1
         self._outputs: list[torch.Tensor] = []
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
-        self._in_flight: _InFlight | None = None
+        self._in_flight: tuple[list[torch.Tensor], list[torch.Tensor], Any] | None = None
+        """What was sent, where it lands, and the extension's metadata."""
         param.unsharded = None
 
-    def prepare_gather(self, gathers: Pairs) -> None:
-        """The extension may communicate, as float8 does for its scale. So all ranks call this together."""
-        extension, pack = self._extension, self._param.sharding.pack
+    def prepare_gather(self, outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        """Add to a gather's buffers. All ranks call this together, since the extension may communicate."""
+        pack = self._param.sharding.pack
         shard = self._shard.to(self._context.device) if self._param.device.offloaded else self._shard
-        more = (torch.Size(self._block), self._strides, extension.module, extension.policy)
+        more = (torch.Size(self._block), self._strides, self._param.slots[0][0], self._policy)
         inputs, metadata = shard.fsdp_pre_all_gather(self._mesh, *(() if self._takes_mesh_alone else more))
         inputs = [self._padded(each) for each in inputs]
         if not self._outputs:
@@ -74,21 +66,21 @@ class ExtendedBuffer:
             if self.group is None:
                 landing.view(-1).copy_(sent.view(-1))
             elif sent.numel():
-                gathers.targets.append(landing.view(-1))
-                gathers.sources.append(sent.view(-1))
-        self._in_flight = _InFlight(inputs, landings, metadata)
+                outputs.append(landing.view(-1))
+                sources.append(sent.view(-1))
+        self._in_flight = inputs, landings, metadata
 
     def unpack(self) -> None:
         gather, self._in_flight = self._in_flight, None
         if gather is None:
             return
-        param, pack = self._param, self._param.sharding.pack
-        for output, landing, sent in zip(self._outputs, gather.landings, gather.inputs, strict=True):
+        param, pack, (inputs, landings, metadata) = self._param, self._param.sharding.pack, gather
+        for output, landing, sent in zip(self._outputs, landings, inputs, strict=True):
             if landing is not output:
                 by_rank = output.unflatten(pack.shard_dim, (pack.world_size, -1)).movedim(pack.shard_dim, 0)
                 by_rank.copy_(landing.view(pack.world_size, *sent.shape))
         # `.data` has its own version counter, so refilling an output is no change to a saved tensor.
-        arguments = tuple(each.data for each in self._outputs), gather.metadata, self._extension.dtype
+        arguments = tuple(each.data for each in self._outputs), metadata, self._compute_dtype
         if param.unsharded is not None:
             self._allocate(len(self._storages))
             with compat.keeping_version(param.unsharded):
@@ -110,7 +102,7 @@ class ExtendedBuffer:
         return self._param.local
 
     def _padded(self, sent: torch.Tensor) -> torch.Tensor:
-        """All ranks send equally much. Each finds out alike if that cannot be had."""
+        """Pad `sent`, so that all ranks send equally much. Each raises alike if that cannot be had."""
         pack, shard = self._param.sharding.pack, self._shard
         is_uneven = pack.world_size > 1 and self._block[0] % pack.world_size and not pack.shard_dim
         if not is_uneven and not pack.shard_dim:
@@ -141,7 +133,7 @@ class ExtendedBuffer:
                 weakref.finalize(self, self._context.unit_of_storage.pop, address, None)
 
     def _allocate(self, count: int) -> None:
-        """The outputs' storages come first, and then those that the extension made."""
+        """Give the first `count` storages their bytes. The outputs' come before the extension's own."""
         for storage, nbytes in self._storages[:count]:
             if storage.nbytes() != nbytes:
                 storage.resize_(nbytes)
@@ -153,3 +145,55 @@ def _shard_axis(mesh: DeviceMesh) -> DeviceMesh:
     if mesh.mesh_dim_names:
         return mesh[mesh.mesh_dim_names[-1]]
     return DeviceMesh.from_group(mesh.get_group(mesh.ndim - 1), mesh.device_type)
+
+
+class CustomComm:
+    """A user's all-gather or reduce-scatter, behind the two coalesced methods of `Collectives`.
+
+    Each launch is one call on buffers of `comm`'s own. Those are filled, sent and emptied on the current
+    stream alone, so `allocate` may reuse their memory.
+    """
+
+    def __init__(self, comm: Any, platform: Platform) -> None:
+        if not callable(comm) or not callable(getattr(comm, "allocate", None)):
+            raise TypeError(f"A custom collective needs the methods allocate and __call__, unlike {comm!r}.")
+        self._comm, self._platform = comm, platform
+
+    def __repr__(self) -> str:
+        # Ranks compare this.
+        return type(self._comm).__name__
+
+    def all_gather_coalesced(
+        self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        if len({each.dtype for each in inputs}) > 1:
+            outputs, inputs = ([buffer.view(torch.uint8) for buffer in each] for each in (outputs, inputs))
+        widths = [each.numel() for each in inputs]
+        rows = self._allocate(group.size() * sum(widths), inputs[0]).view(group.size(), -1)
+        torch.cat(list(inputs), out=rows[group.rank()])
+        self._call(output_tensor=rows.view(-1), input_tensor=rows[group.rank()], group=group)
+        for output, columns in zip(outputs, rows.split(widths, dim=1), strict=True):
+            output.view(group.size(), -1).copy_(columns)
+        return self._handle()
+
+    def reduce_scatter_coalesced(
+        self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
+    ) -> Handle:
+        widths = [each.numel() for each in outputs]
+        rows = self._allocate(group.size() * sum(widths), inputs[0])
+        torch.cat([each.view(group.size(), -1) for each in inputs], dim=1, out=rows.view(group.size(), -1))
+        total = self._allocate(sum(widths), inputs[0])
+        self._call(output_tensor=total, input_tensor=rows, group=group, op=dist.ReduceOp.SUM)
+        for output, part in zip(outputs, total.split(widths), strict=True):
+            output.copy_(part)
+        return self._handle()
+
+    def _allocate(self, numel: int, like: torch.Tensor) -> torch.Tensor:
+        return self._comm.allocate((numel,), dtype=like.dtype, device=like.device)
+
+    def _call(self, **arguments: Any) -> None:
+        if (work := self._comm(**arguments, async_op=False)) is not None:
+            work.wait()
+
+    def _handle(self) -> Handle:
+        return Handle(self._platform.current_stream().record_event().wait)
