@@ -124,6 +124,16 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name()
 
 
+FUNCTIONAL_COLLECTIVES = "_c10d_functional"
+"""The namespace of the operators through which DTensor communicates."""
+dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device  # type: ignore[attr-defined]
+
+
+def group_named(group: Any) -> dist.ProcessGroup:
+    """The process group that an operator was given, by name or as itself."""
+    return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
     tensor._local_tensor = local
 

@@ -22,6 +22,7 @@ from hyper_parallel.platform import (
     Stream,
 )
 from hyper_parallel.platform.coalesced import CoalescingCollectives
+from hyper_parallel.platform.gloo_on_devices import register_functional_all_gather
 from hyper_parallel_cuda.kernels import CudaKernels
 
 _SHARE_GPUS = "HYPER_PARALLEL_SHARE_GPUS"
@@ -85,6 +86,7 @@ class CudaPlatform(AcceleratorPlatform):
         if local_world_size > count and os.environ.get(_SHARE_GPUS) == "1":
             # NCCL refuses two ranks on one GPU. gloo takes CUDA tensors, by way of the host.
             self.process_group_backend = "cpu:gloo,cuda:gloo"
+            register_functional_all_gather(self.device_type)
             local_rank, local_world_size = local_rank % count, count
         super().set_device(local_rank, local_world_size)
 
