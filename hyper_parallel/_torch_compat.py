@@ -120,6 +120,11 @@ def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:
     return entry[1] if entry else None
 
 
+def group_named(name: str) -> dist.ProcessGroup:
+    """The process group whose `group_name` is `name`."""
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name()
 

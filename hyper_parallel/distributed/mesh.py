@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from hyper_parallel._torch_compat import group_timeout as group_timeout
 from hyper_parallel.distributed import sockets
 from hyper_parallel.distributed.join import join_job
+from hyper_parallel.distributed.lifetime import owned_by
 
 _LONGEST_TIMEOUT = 2_000_000
 """Seconds. Its milliseconds fit 32 bits."""
@@ -77,6 +78,29 @@ def make_mesh(backend: str, device_type: str, axes: dict[str, int], timeout: tim
         # A rank that exits while another is still connecting to it makes that one fail.
         dist.all_reduce(torch.zeros(1, device="cpu"))
     return mesh
+
+
+def exchange_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The group that carries the all-to-alls of activations among the ranks of `group`.
+
+    torch gives each axis of a mesh a new group, but axes that span the job share the default one. There an
+    all-to-all would queue behind HSDP's prefetch, so the first call, on all ranks, makes a second group.
+    """
+    size = group.size()
+    if size == 1 or size < dist.get_world_size() or dist.get_backend(group) == "fake":
+        return group
+    timeout = group_timeout(group)
+
+    def make() -> dist.ProcessGroup:
+        if dist.get_process_group_ranks(group) != list(range(size)):
+            return group  # A new group would number the ranks differently.
+        with sockets.connecting_at_first_use(size > sockets.MOST_RANKS_FULLY_CONNECTED):
+            return dist.new_group(timeout=timeout, backend=dist.get_backend(group))
+
+    second = owned_by(group, exchange_group, make)
+    if group_timeout(second) != timeout:
+        second.set_timeout(timeout)
+    return second
 
 
 def _agree_on(axes: dict[str, int]) -> None:

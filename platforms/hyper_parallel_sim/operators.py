@@ -35,6 +35,10 @@ class OperatorWatch(TorchDispatchMode):
         if any(type_.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for type_ in types):
             # DTensor and its like come back with plain tensors.
             return NotImplemented
+        if func.namespace == "hyper_parallel":
+            # The library's own operators launch collectives and kernels, which must be checked one by one.
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         described = signature(func)
         kind = described.kind
         if kind is Kind.METADATA:
