@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from operator import attrgetter
 from types import MethodType
@@ -44,6 +44,10 @@ foreach_sign = torch._foreach_sign
 foreach_sign_ = torch._foreach_sign_
 foreach_sqrt = torch._foreach_sqrt
 fused_adamw_ = torch._fused_adamw_
+flash_attention = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 # Unlike torch.compiler.disable, this does not import the compiler until the function is called.
 disable_compiler: Callable[..., Any] = torch._disable_dynamo
@@ -120,11 +124,6 @@ def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:
     return entry[1] if entry else None
 
 
-def group_named(name: str) -> dist.ProcessGroup:
-    """The process group whose `group_name` is `name`."""
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
-
-
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name()
 
@@ -136,7 +135,8 @@ dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device  # type: 
 
 def group_named(group: Any) -> dist.ProcessGroup:
     """The process group that an operator was given, by name or as itself."""
-    return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    resolve: Any = dist.distributed_c10d._resolve_process_group
+    return resolve(group) if isinstance(group, str) else group
 
 
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
@@ -186,6 +186,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+@contextmanager
+def autograd_within_operator() -> Iterator[None]:
+    """Record a graph within a custom operator's kernel, where the dispatcher has switched autograd off."""
+    keys: Any = torch._C.DispatchKey
+    with ExitStack() as stack, torch.enable_grad():
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def many_recompiles() -> AbstractContextManager[Any]:

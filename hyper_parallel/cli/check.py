@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import __version__
+from hyper_parallel.cli.check_attention import attention_checks
 from hyper_parallel.cli.check_bandwidth import Bandwidth, measure_bandwidth
 from hyper_parallel.cli.check_speed import Speed, measure_speed
 from hyper_parallel.cli.check_training import training_checks
@@ -101,7 +102,7 @@ def _check(platform: Platform, report: CheckReport, timeout: int, text: _Text) -
     note([_same_versions(report.ranks), *run_contract(platform, _world())])
     # After a failure, training could only hang or repeat it.
     if not any(outcome.error for outcome in report.checks):
-        for name, check in training_checks(platform, mesh, timeout).items():
+        for name, check in (training_checks(platform, mesh, timeout) | attention_checks(platform)).items():
             note([run_on_all_ranks(name, check, platform, _world())])
     if report.world_size > 1 and not any(outcome.error for outcome in report.checks):
         report.bandwidth = measure_bandwidth(platform, _world())

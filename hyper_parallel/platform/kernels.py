@@ -1,8 +1,10 @@
-"""The matrix products that a backend may replace with kernels of its own, and the sizes that suit it."""
+"""The kernels that a backend may replace with its own, and the sizes that suit it."""
 
 from __future__ import annotations
 
 import torch
+
+from hyper_parallel.platform.attention_kernel import AttentionKernel
 
 
 class Kernels:
@@ -19,6 +21,8 @@ class Kernels:
     """Elementwise work goes over this many elements at a time."""
     use_fused_adamw: bool = False
     """Only where torch's kernel treats every element alike. A CPU's rounds a tensor's last few otherwise."""
+    attention: AttentionKernel = AttentionKernel()
+    """Causal attention within documents."""
 
     def __repr__(self) -> str:
         """Ranks compare this: with other kernels they would make other plans."""

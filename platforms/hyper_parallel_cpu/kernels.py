@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 
 from hyper_parallel.platform import Kernels
+from hyper_parallel_cpu.attention import CpuAttention
 
 
 class CpuKernels(Kernels):
     batch_bytes = 2**20
     min_bucket_bytes = 2 * 2**20
     pass_elements = 2**18
+    attention = CpuAttention()
 
     def has_full_precision(self, dtype: torch.dtype) -> bool:
         precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ import os
 import torch
 
 from hyper_parallel.platform import Kernels, PlatformUnavailable
+from hyper_parallel_cuda.attention import CudaAttention
 
 _TRITON = "HYPER_PARALLEL_CUDA_TRITON"
 TILE = 128
@@ -19,6 +20,7 @@ class CudaKernels(Kernels):
     """The Triton kernel is off unless HYPER_PARALLEL_CUDA_TRITON=1: it has yet to be measured on a GPU."""
 
     use_fused_adamw = True
+    attention = CudaAttention()
 
     def __init__(self) -> None:
         self._triton = os.environ.get(_TRITON) == "1"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hyper_parallel_cpu import CpuPlatform
-from hyper_parallel_sim import streams
+from hyper_parallel_sim import attention, streams
 
 
 class Runtime:
@@ -78,6 +78,8 @@ class NpuRuntime(Runtime):
 
 class TorchNpu:
     __version__ = "simulated"
+    npu_fusion_attention = staticmethod(attention.npu_fusion_attention)
+    npu_fusion_attention_grad = staticmethod(attention.npu_fusion_attention_grad)
     profiler = SimpleNamespace(
         ProfilerActivity=SimpleNamespace(CPU=torch.profiler.ProfilerActivity.CPU, NPU=None),
         profile=lambda activities: torch.profiler.profile(activities=[kind for kind in activities if kind]),

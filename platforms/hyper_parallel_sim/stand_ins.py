@@ -12,6 +12,7 @@ from hyper_parallel.platform import AcceleratorPlatform
 from hyper_parallel_ascend import AscendPlatform
 from hyper_parallel_cpu import CpuPlatform
 from hyper_parallel_cuda import CudaPlatform
+from hyper_parallel_sim.attention import register_flash_attention
 from hyper_parallel_sim.checking import checked
 from hyper_parallel_sim.operators import Refusal
 from hyper_parallel_sim.refusals import refuse_as_ascend, refuse_as_cuda
@@ -44,6 +45,7 @@ class SimCudaPlatform(_OverTheSimulator, CudaPlatform):
         super().__init__(CudaRuntime())
         self._refusal = refuse_as_cuda
         self.kernels.use_fused_adamw = False  # The CPU's kernel would run.
+        register_flash_attention()
 
 
 class SimAscendPlatform(_OverTheSimulator, AscendPlatform):

@@ -33,6 +33,8 @@ class Corpus:
     shuffle_seed: int | None
     isolates: bool
     """Sequences hold several documents, which must not attend to each other."""
+    pads: bool
+    """Each sequence holds one document, and the rest of it is padding."""
     notes: list[str]
 
     def __len__(self) -> int:
@@ -81,8 +83,9 @@ def open_corpus(
         sources = find_sources(origin, rules)
         caches[origin] = open_cache(sources, config, tokenizer, vocab_size, rules, say)
         notes += [*sources.notes, *caches[origin].facts.notes]
+    has_whole_documents = any(cache.facts.whole_documents for cache in caches.values())
     wants_isolation = config.isolate_documents is True or (
-        config.isolate_documents == "auto" and any(cache.facts.whole_documents for cache in caches.values())
+        config.isolate_documents == "auto" and has_whole_documents
     )
     packing = Packing(
         config.seq_len,
@@ -109,9 +112,9 @@ def open_corpus(
     training, held_out = zip(*map(index, origins), strict=True)
     validation = [index(for_validation)[0]] if for_validation else [s for s in held_out if len(s.sequences)]
     isolates = wants_isolation and packing.shares_sequences
-    return Corpus(
-        list(training), validation, config.seq_len, seed if config.shuffle else None, isolates, notes
-    )
+    pads = not packing.shares_sequences and (has_whole_documents or not packing.joins_texts)
+    shuffle_seed = seed if config.shuffle else None
+    return Corpus(list(training), validation, config.seq_len, shuffle_seed, isolates, pads, notes)
 
 
 def interleaved(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from hyper_parallel.platform.attention.documents import upload
 from hyper_parallel.train.data.corpus import Corpus, Source
 from hyper_parallel.train.data.sequences import Batch, Row
 from hyper_parallel.train.ranks.job import Job
@@ -50,12 +51,15 @@ class Loader:
         return self._read(source.sequences.sample(most_sequences))
 
     def upload(self, batch: Batch) -> Batch:
-        """From pageable memory, the copy would first wait for all that is queued on the device."""
-        platform, tensors = self._job.platform, vars(batch).values()
-        packed = torch.cat([tensor.flatten() for tensor in tensors])
-        packed = packed.pin_memory() if platform.capabilities.pinned_memory else packed
-        parts = packed.to(platform.device, non_blocking=True).split([tensor.numel() for tensor in tensors])
-        return Batch(*map(torch.Tensor.view_as, parts, tensors))
+        """Move the batch's tensors to the device, in one copy."""
+        tensors = {name: value for name, value in vars(batch).items() if isinstance(value, torch.Tensor)}
+        packed = upload(
+            torch.cat([tensor.flatten() for tensor in tensors.values()]), self._job.platform.device
+        )
+        parts = zip(
+            tensors.items(), packed.split([tensor.numel() for tensor in tensors.values()]), strict=True
+        )
+        return replace(batch, **{name: part.view_as(tensor) for (name, tensor), part in parts})
 
     def _read_training(self, position: int) -> GlobalBatch:
         count = min(self._global_batch_size, self._end - position) if self._end else self._global_batch_size

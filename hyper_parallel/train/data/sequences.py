@@ -19,6 +19,7 @@ from hyper_parallel.train.data.packing import Losses, Packing, Span, cut_spans, 
 IGNORED = -100
 """The target of a position that does not count in the loss."""
 
+_PADDING_PIECE = 128
 _SPAN, _ROW = struct.Struct("<3q"), struct.Struct("<2q")
 _PARTS = ("training", "validation")
 
@@ -51,12 +52,15 @@ class Batch:
     """0 for padding."""
     kept: torch.Tensor
     """The places in the flattened `targets` that count."""
+    bounds: tuple[int, ...] = ()
+    """Where each span starts in the flattened `inputs`, and then their size. Padding is cut into pieces."""
 
     @staticmethod
     def of(rows: Sequence[Row], count: int, seq_len: int, stretch: slice = slice(None)) -> Batch:
         """`rows`, padded to `count` full sequences. Padding comes last, so causal attention hides it."""
         inputs, targets = np.zeros((count, seq_len), np.int64), np.full((count, seq_len), IGNORED, np.int64)
         positions = np.tile(np.arange(seq_len), (count, 1))
+        starts = []
         for number, row in enumerate(rows):
             first = 0
             for span in row.spans:
@@ -64,11 +68,16 @@ class Batch:
                 inputs[number, first : first + span.length] = tokens[:-1]
                 targets[number, first : first + span.length] = np.where(learnt[1:], tokens[1:], IGNORED)
                 positions[number, first:] = np.arange(seq_len - first)
+                starts.append(number * seq_len + first)
                 first += span.length
         lengths = np.array([row.tokens for row in rows] + [0] * (count - len(rows)))
+        for number, length in enumerate(lengths.tolist()):
+            # Attention's time follows each piece's square, so short pieces cost next to nothing.
+            starts += range(number * seq_len + length, (number + 1) * seq_len, _PADDING_PIECE)
         targets, is_real = targets[:, stretch], (np.arange(seq_len) < lengths[:, None])[:, stretch]
         arrays = inputs, positions, targets, is_real, np.flatnonzero(targets != IGNORED)
-        return Batch(*(torch.from_numpy(np.ascontiguousarray(array, np.int64)) for array in arrays))
+        tensors = (torch.from_numpy(np.ascontiguousarray(array, np.int64)) for array in arrays)
+        return Batch(*tensors, (*sorted(starts), inputs.size))  # type: ignore[call-arg, arg-type]
 
 
 @dataclass(frozen=True)

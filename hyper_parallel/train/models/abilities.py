@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyper_parallel._torch_compat import local_tensor
-from hyper_parallel.parallel import ContextParallel
-from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.loss import in_place_of
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.ranks.job import Job
 
-_LENGTH = 16
+TRIAL_LENGTH = 16
 # Shares of the difference between the logits of unrelated texts. At the same places, equal texts come out
 # equal. At others they are rounded differently, which in bf16 may send a token to other experts.
-_LEAK, _ROUNDING = 0.1, 0.4
+LEAK, ROUNDING = 0.1, 0.4
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ def try_abilities(
     source: ModelSource, model: nn.Module, head: nn.Linear | None, job: Job, seq_len: int, isolation: bool
 ) -> Abilities:
     """Every rank takes part."""
-    half, device = max(1, min(seq_len, _LENGTH) // 2), job.platform.device
+    half, device = max(1, min(seq_len, TRIAL_LENGTH) // 2), job.platform.device
     generator = torch.Generator().manual_seed(0)
     first, other, second = torch.randint(source.vocab_size, (3, 1, half), generator=generator).to(device)
     tokens, positions = torch.cat([first, second], 1), torch.arange(half, device=device).repeat(1, 2)
@@ -60,7 +57,7 @@ def try_abilities(
         ahead, behind = logits(second, first, positions=positions).chunk(2, 1)
         followers = [logits(lead, second, positions=positions)[:, half:] for lead in (first, other)]
         leak, shift = (followers[0] - followers[1]).norm(), (followers[0] - ahead).norm()
-        return bool(torch.maximum(leak / _LEAK, shift / _ROUNDING) < (behind - ahead).norm())
+        return bool(torch.maximum(leak / LEAK, shift / ROUNDING) < (behind - ahead).norm())
 
     def holds(claim: Callable[[], bool]) -> bool:
         try:
@@ -79,24 +76,6 @@ def try_abilities(
         source.searches_for_documents
         and holds(lambda: torch.equal(logits(tokens), logits(tokens, plain=True))),
     )
-
-
-@torch.no_grad()
-def split_context(source: ModelSource, model: Any, context: ContextParallel, job: Job) -> None:
-    """Split its sequences, and refuse a model whose logits change with that."""
-    randomise(model, job.hsdp_rank)
-    generator, ranks = torch.Generator().manual_seed(0), job.context_size
-    tokens = torch.randint(source.vocab_size, (4, 2 * ranks), generator=generator).to(job.platform.device)
-    with torch.compiler.set_stance("force_eager"):
-        whole = context.stretch(source.logits(model.eval(), tokens)).float()
-        source.split_context(model, context)
-        try:
-            split = source.logits(model, tokens, parts=ranks)
-        except ValueError as error:
-            raise ConfigError(f"parallel.context: {error}") from error
-    model.reshard()
-    if job.agreement.meet("a trial of the model", bool((split - whole).norm() > _ROUNDING * whole.norm())):
-        raise ConfigError(f"parallel.context: {source.name} mixes positions outside attention. Set it to 1.")
 
 
 def find_head(model: nn.Module, vocab_size: int, blocks: list[nn.Module]) -> nn.Linear | None:

@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from hyper_parallel.parallel.context import ContextParallel, check_heads
+from hyper_parallel.parallel.context import check_heads
+from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.decoder import Decoder, ffn_dim
@@ -58,10 +59,13 @@ class BuiltInModel(ModelSource):
     def check_context(self, model: nn.Module, ranks: int) -> None:
         check_heads(self.config.heads, ranks)
 
-    def split_context(self, model: Any, context: ContextParallel) -> None:
-        model.stretch = context.stretch
+    def attention_obstacle(self, model: nn.Module) -> None:
+        return None
+
+    def use_document_attention(self, model: Any, split: SequenceSplit | None = None) -> None:
+        model.split = split
         for block in model.layers:
-            block.self_attn.attend = context.attention
+            block.self_attn.split = split
 
     def describe(self, seq_len: int, folder: Path) -> None:
         super().describe(seq_len, folder)

@@ -5,12 +5,15 @@ Its names and arithmetic are Llama's, so that an export loads as a `LlamaForCaus
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.platform.attention.documents import Documents
+from hyper_parallel.platform.attention.operator import causal_attention
 from hyper_parallel.train.models.config import ModelConfig
 
 _INIT_STD = 0.02
@@ -20,23 +23,22 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_dim = config.dim // config.heads
-        self.attend: Callable[..., Tensor] = F.scaled_dot_product_attention
+        self.split: SequenceSplit | None = None
         kv_dim = (config.kv_heads or config.heads) * self.head_dim
         self.q_proj = nn.Linear(config.dim, config.dim, bias=False)
         self.k_proj = nn.Linear(config.dim, kv_dim, bias=False)
         self.v_proj = nn.Linear(config.dim, kv_dim, bias=False)
         self.o_proj = nn.Linear(config.dim, config.dim, bias=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents | None) -> Tensor:
         # The number of heads is left open, since tensor parallelism gives each rank a share.
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        mixed = self.attend(
-            q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=q.size(1) != k.size(1)
-        )
+        attend = partial(causal_attention, documents=documents)
+        mixed = self.split.around(attend, q, k, v) if self.split else attend(q, k, v)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -59,8 +61,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.dim, config.norm_eps)
         self.mlp = FeedForward(config)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None = None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents | None = None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, documents)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -70,8 +72,7 @@ class Decoder(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.head_dim, self.rope_theta = config.dim // config.heads, config.rope_theta
-        self.stretch: Callable[[Tensor, int], Tensor] | None = None
-        """Under context parallelism, it gives this rank's part of a dim."""
+        self.split: SequenceSplit | None = None
         self.embed_tokens = nn.Embedding(vocab_size, config.dim)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.dim, config.norm_eps)
@@ -82,21 +83,22 @@ class Decoder(nn.Module):
             if weight.dim() == 2 and not weight.is_meta:
                 nn.init.normal_(weight, std=_INIT_STD)
 
-    def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """A token attends as far back as its position, so documents whose positions restart are apart."""
-        positions = places = torch.arange(tokens.size(1), device=tokens.device)
-        mask = None
+    def forward(
+        self, tokens: Tensor, position_ids: Tensor | None = None, documents: Documents | None = None
+    ) -> Tensor:
+        """Documents do not see each other. Without `documents`, they start where the positions restart."""
+        positions = torch.arange(tokens.size(1), device=tokens.device)
         if position_ids is not None:
-            positions, back = position_ids[:, None], places[:, None] - places
-            mask = (back >= 0) & (back <= positions[..., None])
-        if self.stretch is not None:
-            tokens, positions = self.stretch(tokens, -1), self.stretch(positions, -1)
+            positions = position_ids[:, None]
+            documents = documents or Documents.of_positions(position_ids.expand_as(tokens), tokens.device)
+        if self.split:
+            tokens, positions = self.split.stretch(tokens, -1), self.split.stretch(positions, -1)
         x = self.embed_tokens(tokens)
         exponents = torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim
         angles = positions[..., None] / self.rope_theta**exponents
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
-            x = layer(x, cos, sin, mask)
+            x = layer(x, cos, sin, documents)
         return self.lm_head(self.norm(x))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.parallel.context import check_context
+from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.parallel.transformers_attention import DocumentAttention
+from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.data.tokenizer import MissingTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import edit_json
@@ -20,9 +24,11 @@ from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
-from hyper_parallel.train.models.source import ModelSource, argument_names
+from hyper_parallel.train.models.source import ModelSource, argument_names, forward_options
 from hyper_parallel.train.models.weights import Weights, build_on_meta, grown
 from hyper_parallel.train.ranks.job import Job
+
+_ATTENTION_DROPOUT = re.compile(r"(attention|attn)_\w*drop\w*")
 
 
 class HfModel(ModelSource):
@@ -115,6 +121,21 @@ class HfModel(ModelSource):
     def check_context(self, model: nn.Module, ranks: int) -> None:
         check_context(model, ranks)
 
+    def attention_obstacle(self, model: Any) -> str | None:
+        if getattr(self._text, "attn_logit_softcapping", None):
+            return "the model caps its attention's logits"
+        if not model.is_backend_compatible() or model.config.get_text_config()._attn_implementation != "sdpa":
+            return "the model's attention is not scaled_dot_product_attention"
+        rates = [
+            key for key, rate in self._text.to_dict().items() if _ATTENTION_DROPOUT.fullmatch(key) and rate
+        ]
+        return f"the model's attention has dropout ({rates[0]})" if rates else None
+
+    def use_document_attention(
+        self, model: nn.Module, split: SequenceSplit | None = None
+    ) -> Callable[[], None]:
+        return DocumentAttention(model, split).remove
+
     def stored_dtypes(self) -> dict[str, torch.dtype]:
         if not self.config.pretrained:
             return {}
@@ -136,9 +157,14 @@ class HfModel(ModelSource):
             yield name, grown(weight, self.vocab_size) if is_table else weight
 
     def output(
-        self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None, plain: bool = False
+        self,
+        model: nn.Module,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        plain: bool = False,
+        documents: Documents | None = None,
     ) -> Tensor:
-        options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        options = forward_options(positions, documents)
         if plain:
             is_renamed = "cache" in argument_names(type(model).forward)
             options["cache" if is_renamed else "past_key_values"] = self._forgetful_cache()

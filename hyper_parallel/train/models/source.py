@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.parallel import ContextParallel
+from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.models.config import ModelConfig
@@ -105,9 +106,18 @@ class ModelSource(ABC):
         """Raise `ValueError` if `ranks` cannot hold a stretch each of its sequences."""
         raise ValueError(f"It serves the built-in decoder and models of transformers, and not {self.name}.")
 
-    def split_context(self, model: nn.Module, context: ContextParallel) -> None:
-        """Make the model take whole sequences, and give the logits of this rank's stretch."""
-        context.apply(model)
+    def attention_obstacle(self, model: nn.Module) -> str | None:
+        """Why the model cannot have attention within documents, as far as can be told without a trial."""
+        return "a model of your own keeps its own attention"
+
+    def use_document_attention(
+        self, model: nn.Module, split: SequenceSplit | None = None
+    ) -> Callable[[], None] | None:
+        """Make the model take `documents`, and return what undoes that.
+
+        With a `split`, the model takes whole sequences and gives the logits of this rank's stretch.
+        """
+        raise NotImplementedError
 
     def stored_dtypes(self) -> dict[str, torch.dtype]:
         """Of the model's tensors that come from a file."""
@@ -118,10 +128,15 @@ class ModelSource(ABC):
         return initial_weights(self.construct, seed, job)
 
     def output(
-        self, model: nn.Module, tokens: Tensor, positions: Tensor | None = None, plain: bool = False
+        self,
+        model: nn.Module,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        plain: bool = False,
+        documents: Documents | None = None,
     ) -> Tensor:
         """What the model gives as its logits. `plain` promises that no positions restart."""
-        options: dict[str, Any] = {} if positions is None else {"position_ids": positions}
+        options = forward_options(positions, documents)
         if "use_cache" in argument_names(type(model).forward):
             options["use_cache"] = False
         output = model(tokens, **options)
@@ -134,10 +149,11 @@ class ModelSource(ABC):
         tokens: Tensor,
         positions: Tensor | None = None,
         plain: bool = False,
+        documents: Documents | None = None,
         parts: int = 1,
     ) -> Tensor:
         """Of one of the sequences' `parts`."""
-        logits = self.output(model, tokens, positions, plain)
+        logits = self.output(model, tokens, positions, plain, documents)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != (len(tokens), tokens.size(1) // parts):
             raise TrainError(f"{self.name} must return logits of shape (batch, length, vocabulary).")
         if logits.size(-1) < self.vocab_size:
@@ -153,6 +169,11 @@ class ModelSource(ABC):
 
     def exported_name(self, name: str) -> str:
         return name
+
+
+def forward_options(positions: Tensor | None, documents: Documents | None) -> dict[str, Any]:
+    given = {"position_ids": positions, "documents": documents}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 @cache

@@ -14,13 +14,15 @@ from hyper_parallel.optim import QKClip
 from hyper_parallel.optim.groups.heads import attention_width, head_sizes
 from hyper_parallel.optim.groups.unusual import UnusualUse
 from hyper_parallel.optim.groups.uses import FUSED_QKV
+from hyper_parallel.platform.attention.operator import ATTENTION, pattern_of
+from hyper_parallel.platform.attention_tiles import AttentionPattern, tile
 from hyper_parallel.train.errors import ConfigError
 
 _QUERIES_AT_ONCE = 256
 
 
 class LogitProbe(TorchFunctionMode):
-    """Sees the queries and keys that one attention module gives to `scaled_dot_product_attention`."""
+    """Sees the queries and keys that one attention module gives to its kernel."""
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
@@ -41,9 +43,15 @@ class LogitProbe(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention and self.attention.training:
             given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
-            found = largest_logits(given["query"], given["key"], given.get("scale"), given.get("attn_mask"))
-            self.largest = found if self.largest is None else torch.maximum(self.largest, found)
+            self._note(
+                largest_logits(given["query"], given["key"], given.get("scale"), given.get("attn_mask"))
+            )
+        elif func is ATTENTION and self.attention.training:
+            self._note(largest_in_documents(args[0], args[1], pattern_of(*args[3:])))
         return func(*args, **kwargs)
+
+    def _note(self, found: Tensor) -> None:
+        self.largest = found if self.largest is None else torch.maximum(self.largest, found)
 
 
 class QKLogits:
@@ -116,6 +124,20 @@ def _fused(attention: Any) -> dict[str, Any]:
 
 def _tensors(query: Any, key: Any) -> dict[str, Any]:
     return {"query": query.weight, "key": key.weight, "query_bias": query.bias, "key_bias": key.bias}
+
+
+def largest_in_documents(query: Tensor, key: Tensor, pattern: AttentionPattern) -> Tensor:
+    """Each head's largest logit within any document. Shapes are (tokens, heads, size)."""
+    found = [
+        largest_logits(
+            tiles.of_queries(query),
+            tiles.of_keys(key),
+            pattern.scale,
+            tiles.mask(pattern.window, query.device),
+        )
+        for tiles in tile(pattern.bounds, pattern.window)
+    ]
+    return torch.stack(found).amax(dim=0)
 
 
 @torch.no_grad()

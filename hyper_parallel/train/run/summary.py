@@ -25,6 +25,7 @@ def summary(trainer: Trainer) -> str:
     lines = [
         *corpus.notes,
         f"Model   {trainer.source.name}, {size}, {dtype}, {config.optimizer.name}, {loss} loss",
+        f"Kernel  {trainer.attention.describe(corpus.isolates or corpus.pads)}",
         *map(of_data, corpus.training),
         f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
         f"shard {parallel.shard}, tensor {parallel.tensor}"

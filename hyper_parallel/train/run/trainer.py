@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,15 +12,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_
-from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.parallel.exchange import all_to_all
+from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.checkpoint.manifest import Progress
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
 from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
-from hyper_parallel.train.models.abilities import Abilities, find_head, split_context, try_abilities
+from hyper_parallel.train.models.abilities import Abilities, find_head, try_abilities
+from hyper_parallel.train.models.attention import AttentionUse, split_context, switch_attention
 from hyper_parallel.train.models.flops import flops_per_token
 from hyper_parallel.train.models.loss import chunked_loss, in_place_of, whole_loss
 from hyper_parallel.train.models.source import ModelSource
@@ -54,12 +55,13 @@ class Trainer:
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
             head = None  # Tensor parallelism has split it.
-        self.abilities = Abilities()
+        self.abilities, self.attention = Abilities(), AttentionUse(obstacle="the run began with that")
         if source.version > 1:
             self.abilities = try_abilities(source, self.model, head, job, seq_len, corpus.isolates)
-        if job.context_mesh:
-            split_context(source, self.model, ContextParallel(job.context_mesh), job)
-            self.abilities = replace(self.abilities, skips_search_for_documents=False)
+        if context_group:
+            self.attention = split_context(source, self.model, SequenceSplit(context_group), job)
+        elif source.version > 1:
+            self.attention = switch_attention(source, self.model, job, seq_len, self.abilities.isolates)
         clips = self._qk_logits.clips() if self._qk_logits else None
         self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -193,13 +195,16 @@ class Trainer:
 
     def _loss_sum(self, batch: Batch) -> Tensor:
         head, positions = self.abilities.head, batch.positions if self.corpus.isolates else None
-        plain = positions is None and self.abilities.skips_search_for_documents
+        documents, plain = None, False
+        if not self.attention.takes_documents:
+            plain = positions is None and self.abilities.skips_search_for_documents
+        elif self.corpus.isolates or self.corpus.pads:
+            documents = Documents(batch.bounds, self._device)
+        arguments = self.model, batch.inputs, positions, plain, documents
         if head is None:
-            return whole_loss(
-                self.source.logits(self.model, batch.inputs, positions, plain, self.job.context_size), batch
-            )
+            return whole_loss(self.source.logits(*arguments, parts=self.job.context_size), batch)
         with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden).view(1, 1, 1)):
-            return self.source.output(self.model, batch.inputs, positions, plain).sum()
+            return self.source.output(*arguments).sum()
 
 
 def check_finite(step: int, values: dict[str, float]) -> None:

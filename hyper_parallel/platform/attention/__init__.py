@@ -1,0 +1,1 @@
+"""Causal attention within documents: their bounds, the operator, and the trial of a device's kernel."""

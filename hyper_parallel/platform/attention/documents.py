@@ -1,0 +1,58 @@
+"""Where the documents lie in a batch, known on the host, so that attention never reads the device for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.platform.lookup import platform_for
+
+
+class Documents:
+    """The bounds of the documents in a batch whose sequences are laid end to end.
+
+    Both tensors repeat the last bound up to a length of tokens + 1. Their shape is thus the same in every
+    step, and a compiled block takes any bounds. This is no dataclass, since HSDP would upload its fields.
+    """
+
+    def __init__(self, bounds: Sequence[int], device: torch.device) -> None:
+        """`bounds` rises from 0 to the number of tokens, and includes the start of every sequence."""
+        self.on_host = torch.full((bounds[-1] + 1,), bounds[-1], dtype=torch.int32, device="cpu")
+        self.on_host[: len(bounds)] = torch.tensor(bounds, dtype=torch.int32, device="cpu")
+        self.on_device = upload(self.on_host, device)
+
+    @staticmethod
+    def of_rows(count: int, length: int, device: torch.device) -> Documents:
+        """Each sequence is one document."""
+        return Documents(range(0, count * length + 1, length), device)
+
+    @staticmethod
+    def of_positions(positions: Tensor, device: torch.device) -> Documents:
+        """A document starts wherever the positions, of shape (sequences, length), do not rise.
+
+        The host waits for the device if the positions are there.
+        """
+        on_host = positions.cpu()
+        starts = on_host.diff(dim=1, prepend=on_host[:, :1]) <= 0
+        return Documents([*starts.flatten().nonzero().flatten().tolist(), starts.numel()], device)
+
+    def in_chunks(self, size: int) -> Documents:
+        """Cut each document every `size` tokens."""
+        bounds = read_bounds(self.on_host)
+        starts = [at for start, end in pairwise(bounds) for at in range(start, end, size)]
+        return Documents([*starts, bounds[-1]], self.on_device.device)
+
+
+def read_bounds(on_host: Tensor) -> tuple[int, ...]:
+    """The bounds in `Documents.on_host`, without the repeats of the last."""
+    return tuple(on_host[: int(torch.searchsorted(on_host, len(on_host) - 1)) + 1].tolist())
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy through pinned memory, since a copy from pageable memory waits for the device."""
+    if tensor.is_cpu and platform_for(device).capabilities.pinned_memory:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
