@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import OpOverload as Operator
 from torch.distributed import fsdp
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 from torch.distributed._composable_state import _insert_module_state
@@ -22,9 +23,19 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["DTensorSpec", "StridedShard", "is_wrapper_subclass"]
+__all__ = [
+    "DTensorSpec",
+    "Operator",
+    "StridedShard",
+    "TorchDispatchMode",
+    "is_wrapper_subclass",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 
@@ -201,6 +212,28 @@ def autograd_within_operator() -> Iterator[None]:
 def many_recompiles() -> AbstractContextManager[Any]:
     """Past its limit of 8 shapes, `torch.compile` would quietly stop compiling."""
     return torch._dynamo.config.patch(recompile_limit=256)
+
+
+def compiled_graphs() -> int:
+    """How many graphs `torch.compile` has made in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def joint_graph_pass(change: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Apply `change` to each graph of forward and backward that is compiled within.
+
+    The cache of such graphs is off, since its key leaves the pass out. The cache of kernels stays on.
+    """
+    return torch._functorch.config.patch(joint_custom_pass=change, enable_autograd_cache=False)
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Compile for any size of this dim at once, and not first for the size that it has now."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
 
 
 # What other libraries look for in a unit of FSDP2.

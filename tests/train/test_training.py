@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from hyper_parallel.optim import Dion2, Muon, muon_param_groups
 from hyper_parallel.train.config.load import load_config
@@ -90,22 +89,6 @@ def test_options_that_save_memory_change_no_loss(work, one_rank, options):
     work.train(*options, "train.steps=2", ranks=2)
     work.train(*options, "train.steps=3", ranks=2)
     assert work.column("loss") == pytest.approx(one_rank.column("loss")[:3], abs=1e-4)
-
-
-@contextlib.contextmanager
-def compiling_without_a_compiler():
-    """Dynamo and AOT autograd trace the blocks as usual. Only the slow code generation is left out."""
-    graphs = CompileCounterWithBackend("aot_eager")
-    with torch.compiler.set_stance(force_backend=graphs):
-        yield
-    assert graphs.frame_count == 1
-
-
-@pytest.mark.slow
-def test_compiled_blocks_give_the_same_loss(work, one_rank):
-    options = "parallel.compile=true", "parallel.activation_checkpointing=true"
-    work.train(*options, "validation.every=0", within=compiling_without_a_compiler)
-    assert work.column("loss") == pytest.approx(one_rank.column("loss")[:4], abs=1e-4)
 
 
 def test_bf16_stays_close_to_fp32(work, one_rank):

@@ -64,7 +64,7 @@ def tiny_tokenizer(chat_template=None, special=("<|start|>", "<|end|>")):
     )
 
 
-def tiny_model(family, dtype=torch.float32):
+def tiny_model(family, dtype=torch.float32, **changes):
     tokens, kind = (
         {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 0},
         transformers.AutoModelForCausalLM,
@@ -74,7 +74,9 @@ def tiny_model(family, dtype=torch.float32):
         config = transformers.AutoConfig.for_model(family, text_config=tokens | text, vision_config=vision)
         kind = transformers.AutoModelForImageTextToText
     else:
-        config = transformers.AutoConfig.for_model(family, **tokens, **_ARCHITECTURES[family])
+        config = transformers.AutoConfig.for_model(
+            family, **tokens, **_ARCHITECTURES.get(family, _LLAMA_LIKE) | changes
+        )
     torch.manual_seed(5)
     return kind.from_config(config, dtype=dtype)
 

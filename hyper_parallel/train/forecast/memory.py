@@ -91,14 +91,15 @@ def _state_numel(weight: Weight, plans: Plans) -> int:
 
 
 def _activations(plans: Plans) -> int:
-    """A block keeps about one input and one output of each of its matrices for each token.
-
-    That holds for a transformer whose attention kernel stores no scores.
-    """
+    """A block keeps about one input and one output of each of its matrices for each token."""
 
     def kept(weights: Sequence[Weight]) -> int:
         matrices = [weight for weight in weights if len(weight.shape) > 1]
         return sum(sum(w.block(plans.mesh["tensor"])[-2:]) * (top_k if w.is_expert else 1) for w in matrices)
+
+    def products(weights: Sequence[Weight]) -> int:
+        matrices = [weight for weight in weights if len(weight.shape) > 1]
+        return sum(w.block(plans.mesh["tensor"])[-2] * (top_k if w.is_expert else 1) for w in matrices)
 
     def width(weights: Sequence[Weight]) -> int:
         return next((min(w.shape[-2:]) for w in weights if len(w.shape) > 1), 0)
@@ -107,15 +108,36 @@ def _activations(plans: Plans) -> int:
     top_k = max((layer.top_k for layer in outline.expert_layers), default=1)
     is_of_experts = all(weight.is_expert for weight in outline.weights)
     blocks = Counter(outline.blocks).items()
-    if plans.config.parallel.activation_checkpointing:
-        numbers = sum(count * width(block) for block, count in blocks if not is_of_experts) + max(
-            kept(b) for b, _ in blocks
-        )
+    recomputation = plans.config.parallel.activation_checkpointing
+    if recomputation:
+        # Each block keeps its input, and one at a time holds all its activations.
+        inputs = sum(count * width(block) for block, count in blocks if not is_of_experts)
+        numbers = inputs + max(kept(block) for block, _ in blocks)
     else:
         numbers = sum(count * kept(block) for block, count in blocks)
+    if recomputation == "selective":
+        numbers += sum(count * products(block) for block, count in blocks)
     # An embedding keeps only token ids, and the head's output is counted as logits.
     numbers += 2 * width(outline.root) + kept([w for w in outline.root if outline.vocab_size not in w.shape])
     tokens = plans.micro_batch_tokens
     rows = min(tokens, chunk_rows(tokens, outline.vocab_size)) if outline.chunks_loss else tokens
     logits = rows * outline.vocab_size * (not is_of_experts)
-    return tokens * numbers * plans.compute_dtype.itemsize + logits * _BYTES_PER_LOGIT
+    attention = 0 if is_of_experts else _attention_bytes_per_token(plans)
+    return tokens * (numbers * plans.compute_dtype.itemsize + attention) + logits * _BYTES_PER_LOGIT
+
+
+def _attention_bytes_per_token(plans: Plans) -> int:
+    """What attention keeps beyond the inputs and outputs of the projections around it."""
+    outline, parallel, size = plans.outline, plans.config.parallel, plans.compute_dtype.itemsize
+    layers, seq_len, tensor = len(outline.blocks), plans.config.data.seq_len, plans.mesh["tensor"]
+    heads = outline.attention_heads[0] // tensor if outline.attention_heads else 0
+    if outline.attention_keeps == "scores":
+        # The softmax is in fp32, and its copy in another dtype is kept too.
+        each = heads * seq_len * (_STATE_BYTES + size * (size < _STATE_BYTES))
+    elif outline.attention_keeps == "mask":
+        each = seq_len * parallel.context * size
+    else:
+        each = heads * _STATE_BYTES
+    if parallel.activation_checkpointing == "selective" and outline.attention_keeps != "scores":
+        return each + layers * heads * _STATE_BYTES + outline.attention_width // tensor * size
+    return each * (1 if parallel.activation_checkpointing else layers)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import nn
@@ -109,6 +110,8 @@ class Outline:
     """Layers times experts, if the run watches their balance."""
     attention_heads: tuple[int, ...]
     attention_width: int
+    attention_keeps: Literal["statistics", "mask", "scores"]
+    """What each attention layer keeps for backward. A mask and the scores grow with length²."""
     context_sizes: tuple[int, ...]
     """The values of `parallel.context` that the model allows."""
 
@@ -154,6 +157,12 @@ def outline_model(config: Config) -> Outline:
     clips = QKLogits(model, threshold, 0).clips().values() if threshold else ()
     stacks = list(find_experts(model).values())
 
+    keeps: Literal["statistics", "mask", "scores"] = "statistics"
+    if source.head_counts and (obstacle := source.attention_obstacle(model)):
+        # Whether the data has documents to isolate is not known here, so the mask is counted.
+        keeps = "scores" if source.stores_scores(model) else "mask"
+        notes.append(f"Attention's memory grows with length², since {obstacle}.")
+
     def splits_into(size: int) -> bool:
         with suppress(ConfigError):
             check_axes(source, model, parallel.model_copy(update={"context": size, "expert": 1}))
@@ -180,6 +189,7 @@ def outline_model(config: Config) -> Outline:
         * bool(build_balancing(config.moe, source, model, None)),
         attention_heads=source.head_counts,
         attention_width=source.attention_width,
+        attention_keeps=keeps,
         context_sizes=tuple(
             size for size in range(1, 1 + max(source.head_counts, default=1)) if splits_into(size)
         ),

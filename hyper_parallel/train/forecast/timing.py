@@ -29,7 +29,7 @@ def estimate_time(plans: Plans, flows: list[Flow], device: Device) -> StepTime:
     outline, batches = plans.outline, plans.micro_batches
     flops_per_s = device.tflops * 1e12 * device.compute_efficiency
     tokens = batches * plans.micro_batch_tokens / plans.mesh["tensor"]
-    recomputed = outline.block_flops_per_token / 3 * plans.config.parallel.activation_checkpointing
+    recomputed = outline.block_flops_per_token / 3 * plans.config.parallel.recomputes_everything
     forward = tokens * outline.flops_per_token / 3 / flops_per_s
     backward = 2 * forward + tokens * recomputed / flops_per_s
 
@@ -62,7 +62,8 @@ def assumptions(device: Device) -> tuple[str, ...]:
         f"A hop takes {_LINK_HOP_SECONDS * 1e6:g} us within a node and {_NETWORK_HOP_SECONDS * 1e6:g} us "
         "between nodes. Gathers and reduce-scatters go round a ring, and other collectives through a tree.",
         "Blocks' collectives overlap with computation. The root's and those of the other axes do not.",
-        "Not counted: the host's time, elementwise updates, offloading's copies, data and checkpoints.",
+        "Attention spans the whole sequence, or its window. Packed documents cost less.",
+        "Not counted: the host's time, elementwise work, offloading's copies, data and checkpoints.",
     )
 
 

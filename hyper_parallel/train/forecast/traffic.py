@@ -99,7 +99,7 @@ def _of_mesh(plans: Plans) -> Iterator[Flow]:
 
 def _tokens(plans: Plans) -> Iterator[Flow]:
     """To their experts and back, after their counts, if routing is even."""
-    ranks, forwards = plans.config.parallel.expert, 1 + plans.config.parallel.activation_checkpointing
+    ranks, forwards = plans.config.parallel.expert, 1 + plans.config.parallel.recomputes_everything
     for layer in plans.outline.expert_layers:
         rows = plans.micro_batch_tokens * layer.top_k * layer.width * plans.compute_dtype.itemsize
         sizes = [4 * layer.experts, rows, rows] * forwards + [rows, rows]
@@ -111,7 +111,7 @@ def _heads(plans: Plans) -> Iterator[Flow]:
     outline, ranks = plans.outline, plans.config.parallel.context
     if ranks > 1:
         heads, key_heads = outline.attention_heads[0], lcm(outline.attention_heads[-1], ranks)
-        layers, passes = len(outline.blocks), 2 + plans.config.parallel.activation_checkpointing
+        layers, passes = len(outline.blocks), 2 + plans.config.parallel.recomputes_everything
         queries = plans.micro_batch_tokens * outline.attention_width // layers * plans.compute_dtype.itemsize
         yield _all_to_alls(
             plans, "context", ranks, [queries, queries * key_heads // heads] * 2 * layers * passes
@@ -214,5 +214,5 @@ def _exchanges(layer: SplitLayer, plans: Plans) -> list[tuple[Kind, int]]:
             backward.append(("all_gather", tokens * module.in_features // ranks))
     else:
         backward += [("all_reduce", param.numel()) for param in module.parameters()]
-    recomputed = layer.in_block and plans.config.parallel.activation_checkpointing
+    recomputed = layer.in_block and bool(plans.config.parallel.activation_checkpointing)
     return forward * (1 + recomputed) + backward

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+
 from torch import nn
 
 from hyper_parallel.parallel.expert import find_experts
@@ -15,4 +18,15 @@ def flops_per_token(model: nn.Module, source: ModelSource, seq_len: int) -> int:
     stacks = find_experts(model).values() if source.experts_per_token else ()
     shares = {p: source.experts_per_token / stack.num_experts for stack in stacks for p in stack.parameters()}
     products = sum((6 if p.requires_grad else 4) * p.numel() * shares.get(p, 1) for p in weights)
-    return round(products) + 12 * source.attention_width * seq_len
+    return round(products) + attention_flops(source, [seq_len]) // seq_len
+
+
+def attention_flops(source: ModelSource, lengths: Sequence[int]) -> int:
+    """The arithmetic of attention over documents of these lengths. A window cuts a corner off each square."""
+    windows = Counter(source.attention_windows)
+    squares = sum(
+        layers * (length**2 - max(0, length - (window or length)) ** 2)
+        for window, layers in windows.items()
+        for length in lengths
+    )
+    return 12 * source.attention_width * squares // windows.total()

@@ -95,6 +95,11 @@ class HfModel(ModelSource):
         return self._size("num_hidden_layers") * width if self.head_counts else 0
 
     @property
+    def attention_windows(self) -> tuple[int, ...]:
+        kinds = getattr(self._text, "layer_types", None) or ["sliding_attention"]
+        return tuple(self._size("sliding_window") * (kind == "sliding_attention") for kind in kinds)
+
+    @property
     def longest_sequence(self) -> int | None:
         return self._size("max_position_embeddings") or None
 
@@ -124,12 +129,15 @@ class HfModel(ModelSource):
     def attention_obstacle(self, model: Any) -> str | None:
         if getattr(self._text, "attn_logit_softcapping", None):
             return "the model caps its attention's logits"
-        if not model.is_backend_compatible() or model.config.get_text_config()._attn_implementation != "sdpa":
-            return "the model's attention is not scaled_dot_product_attention"
+        if not model.is_backend_compatible() or self.stores_scores(model):
+            return "the model has an attention of its own"
         rates = [
             key for key, rate in self._text.to_dict().items() if _ATTENTION_DROPOUT.fullmatch(key) and rate
         ]
         return f"the model's attention has dropout ({rates[0]})" if rates else None
+
+    def stores_scores(self, model: Any) -> bool:
+        return model.config.get_text_config()._attn_implementation == "eager"
 
     def use_document_attention(
         self, model: nn.Module, split: SequenceSplit | None = None

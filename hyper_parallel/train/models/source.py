@@ -72,6 +72,11 @@ class ModelSource(ABC):
         return 0
 
     @property
+    def attention_windows(self) -> tuple[int, ...]:
+        """Each layer's window, or 0 for a layer without one. One number stands for all layers."""
+        return (0,)
+
+    @property
     def longest_sequence(self) -> int | None:
         return None
 
@@ -109,6 +114,10 @@ class ModelSource(ABC):
     def attention_obstacle(self, model: nn.Module) -> str | None:
         """Why the model cannot have attention within documents, as far as can be told without a trial."""
         return "a model of your own keeps its own attention"
+
+    def stores_scores(self, model: nn.Module) -> bool:
+        """Whether its attention is written out, and so keeps a score for each pair of positions."""
+        return False
 
     def use_document_attention(
         self, model: nn.Module, split: SequenceSplit | None = None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
@@ -17,7 +17,9 @@ from hyper_parallel.parallel import parallelize_experts
 from hyper_parallel.parallel.expert import check_experts
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.parallelize.compiler import Compiler
 from hyper_parallel.train.parallelize.config import ParallelConfig
+from hyper_parallel.train.parallelize.recompute import selective_checkpoint
 from hyper_parallel.train.parallelize.tensor import plan_tensor_parallel
 from hyper_parallel.train.ranks.job import Job
 
@@ -61,6 +63,7 @@ def parallelize(
     job: Job,
     config: ParallelConfig,
     policy: MixedPrecisionPolicy,
+    compiler: Compiler | None = None,
 ) -> None:
     """Shard `model`, which is on the meta device, over the job's meshes."""
     check_axes(source, model, config)
@@ -81,10 +84,21 @@ def parallelize(
             }
             fully_shard(experts, reshard_after_forward=config.reshard_after_forward, **options | place)
     for block in blocks:
-        # Wrapping `forward` keeps the parameters' names, and leaves the sharding hooks outside.
-        if config.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if config.compile:
-            block.forward = torch.compile(block.forward)
+        if config.activation_checkpointing or compiler:
+            # Wrapping `forward` keeps the parameters' names, and leaves the sharding hooks outside.
+            block.forward = _wrapped(block.forward, config, compiler)
         fully_shard(block, reshard_after_forward=config.reshard_after_forward, **options)
     fully_shard(model, **options)
+
+
+def _wrapped(
+    forward: Callable[..., Any], config: ParallelConfig, compiler: Compiler | None
+) -> Callable[..., Any]:
+    if config.activation_checkpointing == "selective":
+        if compiler:
+            return compiler.compile(forward, "blocks", selective=True)
+        return partial(selective_checkpoint, forward)
+    if compiler:
+        forward = compiler.compile(forward, "blocks")
+    # The checkpoint lies outside, since the compiler gives up on one whose function has a side effect.
+    return partial(checkpoint, forward, use_reentrant=False) if config.activation_checkpointing else forward

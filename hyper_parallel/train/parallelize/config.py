@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import ValidationError, WrapValidator, model_validator
 
 from hyper_parallel import MixedPrecisionPolicy
 from hyper_parallel.platform import Capabilities, Platform
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.settings.section import DTYPES, Conflict, Count, Positive, Section, Size
+
+
+def _flag_or_selective(value: Any, validate: Any) -> Any:
+    try:
+        return validate(value.lower() if isinstance(value, str) else value)
+    except ValidationError:
+        raise ValueError("must be true, false or selective") from None
 
 
 class ParallelConfig(Section):
@@ -27,10 +34,12 @@ class ParallelConfig(Section):
     """Free a block's gathered weights after its forward pass. If false, more memory and fewer gathers."""
     bucket_bytes: Count | None = None
     """The size of a gradient bucket. By default that of `fully_shard`; 0 reduces each gradient alone."""
-    activation_checkpointing: bool = False
-    """Recompute each block in the backward pass, in place of keeping its activations."""
+    activation_checkpointing: Annotated[bool | Literal["selective"], WrapValidator(_flag_or_selective)] = (
+        False
+    )
+    """`true` recomputes each block in the backward pass. `selective` keeps products and attention."""
     compile: bool = False
-    """Run each block through `torch.compile`."""
+    """Run each block, and the chunked loss, through `torch.compile`."""
     offload: bool = False
     """Keep sharded weights, gradients and optimizer state in host memory."""
     timeout: Positive = 600.0
@@ -43,6 +52,10 @@ class ParallelConfig(Section):
                 "tensor", "parallel.tensor is not offered with parallel.expert or parallel.context."
             )
         return self
+
+    @property
+    def recomputes_everything(self) -> bool:
+        return self.activation_checkpointing is True
 
     def check_fits(self, platform: Platform) -> None:
         if self.compile and not platform.capabilities.compile:

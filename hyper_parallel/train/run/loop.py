@@ -98,6 +98,8 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
 def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMetrics:
     with monitor.profiling(step):
         metrics = trainer.step()
+    if trainer.compiler and (note := trainer.compiler.finish_step()):
+        monitor.say(note)
     every, is_last = trainer.config.validation.every, step == trainer.steps
     sources = trainer.corpus.validation
     if not (every and sources and (is_last or _due(step, every))):

@@ -23,8 +23,8 @@ from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
 from hyper_parallel.train.models.abilities import Abilities, find_head, try_abilities
 from hyper_parallel.train.models.attention import AttentionUse, split_context, switch_attention
-from hyper_parallel.train.models.flops import flops_per_token
-from hyper_parallel.train.models.loss import chunked_loss, in_place_of, whole_loss
+from hyper_parallel.train.models.flops import attention_flops, flops_per_token
+from hyper_parallel.train.models.loss import chunked_loss, for_any_rows, in_place_of, score_chunk, whole_loss
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.models.weights import allocate
@@ -32,6 +32,7 @@ from hyper_parallel.train.optimizer.build import build_optimizer
 from hyper_parallel.train.optimizer.qk_logits import QKLogits
 from hyper_parallel.train.parallelize.apply import blocks_for, parallelize
 from hyper_parallel.train.parallelize.balancing import build_balancing
+from hyper_parallel.train.parallelize.compiler import Compiler, uncompiled
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.seeds import seed_generators
 from hyper_parallel.train.watch.metrics import StepMetrics
@@ -51,7 +52,11 @@ class Trainer:
         context_group = job.context_mesh.get_group() if job.context_mesh else None
         self._balancing = build_balancing(config.moe, source, self.model, context_group)
         head = find_head(self.model, source.vocab_size, blocks_for(source, self.model, config.parallel))
-        parallelize(source, self.model, job, config.parallel, self.policy)
+        self.compiler = Compiler() if config.parallel.compile else None
+        self._score = (
+            for_any_rows(self.compiler.compile(score_chunk, "loss")) if self.compiler else score_chunk
+        )
+        parallelize(source, self.model, job, config.parallel, self.policy, self.compiler)
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
             head = None  # Tensor parallelism has split it.
@@ -127,13 +132,14 @@ class Trainer:
             lr=config.optimizer.lr * factor,
             tokens_per_s=speed,
             tokens=self.progress.tokens,
-            mfu=speed * self._flops_per_token / (peak_flops * job.size) if peak_flops else None,
+            mfu=speed * self._flops_in(batch) / (peak_flops * job.size) if peak_flops else None,
             peak_memory_bytes=job.platform.peak_memory_bytes(),
             router_loss=of_routers[0] if of_routers else None,
             expert_imbalance=of_routers[1] if of_routers else None,
         )
 
     @torch.no_grad()
+    @uncompiled()
     def validation_losses(self) -> dict[str, float]:
         """By source."""
         losses = {}
@@ -149,6 +155,7 @@ class Trainer:
         return losses
 
     @torch.no_grad()
+    @uncompiled()
     def predict(self, tokens: Tensor) -> Tensor:
         """The logits of the token after one sequence, without dropout. Every rank must take part."""
         ranks, last = self.job.context_size, tokens.size(1) - 1
@@ -173,6 +180,14 @@ class Trainer:
         for name, parameter in self._parameters.items():
             state |= {f"optimizer.{name}.{k}": v for k, v in self.optimizer.state.get(parameter, {}).items()}
         return state
+
+    def _flops_in(self, batch: GlobalBatch) -> float:
+        """The FLOPs of a token of this batch. Attention counts within documents, where those are apart."""
+        if not (self.corpus.isolates or self.corpus.pads):
+            return self._flops_per_token
+        seq_len, lengths = self.corpus.seq_len, [span.length for row in batch.rows for span in row.spans]
+        of_whole = attention_flops(self.source, [seq_len]) // seq_len
+        return self._flops_per_token - of_whole + attention_flops(self.source, lengths) / batch.tokens
 
     def _accumulate_gradients(self, whole: GlobalBatch) -> Tensor:
         """This rank's share of the batch's mean loss, then of the routers' loss and the experts' loads."""
@@ -203,7 +218,7 @@ class Trainer:
         arguments = self.model, batch.inputs, positions, plain, documents
         if head is None:
             return whole_loss(self.source.logits(*arguments, parts=self.job.context_size), batch)
-        with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden).view(1, 1, 1)):
+        with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden, self._score).view(1, 1, 1)):
             return self.source.output(*arguments).sum()
 
 

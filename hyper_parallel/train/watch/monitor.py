@@ -54,6 +54,9 @@ class Monitor:
         self._tensorboard: Any = None
         self._wandb: Any = None
 
+    def say(self, text: str) -> None:
+        self._display.say(text)
+
     @contextmanager
     def watching(self, done: int, settings: dict[str, Any]) -> Iterator[None]:
         with ExitStack() as stack:
