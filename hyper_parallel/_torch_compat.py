@@ -178,6 +178,12 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def many_recompiles() -> AbstractContextManager[Any]:
     """Past its limit of 8 shapes, `torch.compile` would quietly stop compiling."""
     return torch._dynamo.config.patch(recompile_limit=256)

@@ -14,9 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from hyper_parallel._torch_compat import disable_compiler, own_parameters
+from hyper_parallel._torch_compat import disable_compiler
+from hyper_parallel.distributed.mesh import exchange_group
 from hyper_parallel.layout import divisors
 from hyper_parallel.parallel.exchange import all_to_all
+from hyper_parallel.parallel.grouped import Groups, read_counts
+from hyper_parallel.parallel.hf_experts import can_run_sorted, holding, run_sorted, run_unsorted
+from hyper_parallel.parallel.routing import regroup_by_expert, sort_by_expert, weighted_sum
 
 
 def parallelize_experts(model: nn.Module, mesh: DeviceMesh) -> list[nn.Module]:
@@ -28,12 +32,20 @@ def parallelize_experts(model: nn.Module, mesh: DeviceMesh) -> list[nn.Module]:
     if mesh.ndim != 1:
         raise ValueError(f"parallelize_experts takes a 1-D mesh, such as mesh['expert'], not {mesh.shape}.")
     modules = list(check_experts(model, mesh.size()).values())
+    # A second group, if one is needed, is made now rather than in the first step.
+    exchange_group(mesh.get_group())
     for module in modules:
         for name, weight in module.named_parameters():
             part = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
             module.register_parameter(name, nn.Parameter(part, weight.requires_grad))
         module.forward = _Dispatch(module, mesh).forward
     return modules
+
+
+def group_experts(model: nn.Module) -> None:
+    """Run undivided experts of transformers on the platform's grouped products. Others keep their forward."""
+    for module in filter(can_run_sorted, find_experts(model).values()):
+        module.forward = _Grouped(module).forward
 
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
@@ -71,53 +83,58 @@ def check_experts(model: nn.Module, ranks: int) -> dict[str, Any]:
     return found
 
 
-def count_tokens(chosen: Tensor, experts: int) -> Tensor:
-    """`bincount`, without its read of the device."""
-    counts = chosen.new_zeros(experts, dtype=torch.int32)
-    return counts.scatter_add_(0, chosen.flatten(), torch.ones_like(chosen.flatten(), dtype=torch.int32))
+class _Grouped:
+    """The forward of undivided experts. Its shapes are fixed, so the compiler traces it whole."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._names = module, tuple(inspect.signature(module.forward).parameters)
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        return run_unsorted(self._module, *args, *[kwargs[name] for name in self._names[len(args) :]])
 
 
 class _Dispatch:
+    """The forward of experts that are divided among the ranks of `mesh`."""
+
     def __init__(self, module: Any, mesh: DeviceMesh) -> None:
         self._module, self._group, self._own_forward = module, mesh.get_group(), module.forward
-        self._signature = inspect.signature(module.forward)
+        self._signature, self._runs_sorted = inspect.signature(module.forward), can_run_sorted(module)
         self._experts, self._held = module.num_experts, module.num_experts // mesh.size()
 
+    # The numbers of rows change with each step.
     @disable_compiler
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         hidden, chosen, weights = self._signature.bind(*args, **kwargs).args
-        group, ranks, top_k = self._group, self._group.size(), chosen.size(-1)
-        tokens, chosen = hidden.flatten(0, -2), chosen.flatten().long()
-        order = chosen.argsort(stable=True)
-        sent = count_tokens(chosen, self._experts)
-        received = all_to_all(sent, group)
+        group, ranks = self._group, self._group.size()
+        by_expert, sent = sort_by_expert(chosen, self._experts)
+        received = all_to_all(sent, group).view(ranks, self._held)
+        rows = by_expert.apply(hidden.flatten(0, -2), chosen.size(-1))
         # The layer's one read of the device: the host must know the sizes.
-        incoming, outgoing = torch.stack([received, sent]).view(2, ranks, -1).sum(2).tolist()
+        on_host = read_counts(torch.stack([received, sent.view_as(received)]))
+        incoming, outgoing = on_host.sum(2).tolist()
         # An expert would sum the gradients of these ranks' losses, where all else takes their mean.
-        inputs = all_to_all(
-            tokens.index_select(0, order // top_k), group, incoming, outgoing, grad_scale=ranks
-        )
-        places = torch.arange(len(inputs), device=inputs.device)
-        own_experts = torch.searchsorted(received.cumsum(0), places, right=True) % self._held
-        outputs = all_to_all(
-            self._run_own(inputs, own_experts), group, outgoing, incoming, grad_scale=1 / ranks
-        )
-        outputs = outputs.index_select(0, order.argsort()).view(len(tokens), top_k, -1)
-        return (outputs * weights.reshape(-1, top_k, 1)).sum(1).to(hidden.dtype).view_as(hidden)
+        rows = all_to_all(rows, group, incoming, outgoing, grad_scale=ranks)
+        parts = {name: weight.to_local() for name, weight in self._module.named_parameters()}
+        with holding(self._module, parts, self._held):
+            rows = (
+                self._run_sorted(rows, received, on_host[0])
+                if self._runs_sorted
+                else self._run_own(rows, received)
+            )
+        rows = all_to_all(rows, group, outgoing, incoming, grad_scale=1 / ranks)
+        return weighted_sum(by_expert.undo(rows), weights.reshape(chosen.shape), hidden)
 
-    def _run_own(self, inputs: Tensor, experts: Tensor) -> Tensor:
-        """By the module's own forward, and so as one grouped product where it has one for this device."""
-        count = len(inputs)
+    def _run_sorted(self, rows: Tensor, counts: Tensor, on_host: Tensor) -> Tensor:
+        groups = Groups(counts.sum(0).cumsum(0), on_host.sum(0).cumsum(0))
+        if 1 in counts.shape:
+            return run_sorted(self._module, rows, groups)
+        by_expert = regroup_by_expert(counts, len(rows))
+        return by_expert.undo(run_sorted(self._module, by_expert.apply(rows), groups))
+
+    def _run_own(self, rows: Tensor, counts: Tensor) -> Tensor:
+        experts, count = Groups(counts.flatten().cumsum(0)).experts_of(rows) % self._held, len(rows)
         if not count:
             # Autograd must reach both all-to-alls on every rank, so one without tokens computes one in vain.
-            inputs, experts = torch.cat([inputs, inputs.new_zeros(1, inputs.size(1))]), experts.new_zeros(1)
-        table = own_parameters(self._module)
-        whole = dict(table)
-        table |= {name: weight.to_local() for name, weight in whole.items() if weight is not None}
-        self._module.num_experts = self._held
-        try:
-            outputs = self._own_forward(inputs, experts[:, None], inputs.new_ones(len(inputs), 1))
-        finally:
-            table |= whole
-            self._module.num_experts = self._experts
+            rows, experts = torch.cat([rows, rows.new_zeros(1, rows.size(1))]), experts.new_zeros(1)
+        outputs = self._own_forward(rows, experts[:, None], rows.new_ones(len(rows), 1))
         return outputs if count else outputs[:0]

@@ -86,5 +86,44 @@ class Kernels:
             if stop < size:
                 out[:, stop:, rows] = block[:, :, height:].mT
 
+    def argsort(self, keys: torch.Tensor) -> torch.Tensor:
+        """The stable order of flat int64 `keys`, which are numbers of experts and so below 2**24."""
+        return keys.argsort(stable=True)
+
+    def has_grouped_kernel(self, dtype: torch.dtype, groups: int, inner: int, outer: int) -> bool:
+        """Whether this backend's own two grouped products take such weights, with `ends` on the device.
+
+        They are called only then, and after they have matched the portable ones in a trial.
+        """
+        return False
+
+    def grouped_product(self, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        """Each group of `rows` times its matrix of `weights`, which is (groups, inner, outer).
+
+        Group g stops at row `ends[g]`, an int64, and may be empty. `rows` is contiguous, and so is `weights`
+        or its transpose.
+        """
+        out, stops = rows.new_empty(len(rows), weights.size(2)), ends.tolist()[:-1]
+        for part, matrix, result in zip(
+            rows.tensor_split(stops), weights, out.tensor_split(stops), strict=True
+        ):
+            if len(part):
+                torch.mm(part, matrix, out=result)
+        return out
+
+    def grouped_outer_product(
+        self, left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor
+    ) -> torch.Tensor:
+        """`left[group].T @ right[group]` for each group of rows, stacked. An empty group gives zeros."""
+        out, stops = left.new_empty(len(ends), left.size(1), right.size(1)), ends.tolist()[:-1]
+        for first, second, result in zip(
+            left.tensor_split(stops), right.tensor_split(stops), out, strict=True
+        ):
+            if len(first):
+                torch.mm(first.T, second, out=result)
+            else:
+                result.zero_()
+        return out
+
     def _block_height(self, out: torch.Tensor) -> int:
         return -(-out.size(-1) // (16 * self.symmetric_blocks(out.size(-1), out.dtype))) * 16

@@ -16,10 +16,12 @@ from hyper_parallel.platform import (
     AcceleratorPlatform,
     Capabilities,
     Collectives,
+    Kernels,
     PlatformBroken,
     PlatformUnavailable,
 )
 from hyper_parallel.platform.coalesced import CoalescingCollectives
+from hyper_parallel_ascend.grouped import AscendGroupedKernels
 
 _DEVICE_FILES = "/dev/davinci[0-9]*"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph")
@@ -51,6 +53,10 @@ class AscendPlatform(AcceleratorPlatform):
     @cached_property
     def collectives(self) -> Collectives:
         return CoalescingCollectives(self.capabilities.wire_dtypes)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return AscendGroupedKernels(self._torch_npu)
 
     def profiler(self) -> Any:
         profiler = self._torch_npu.profiler

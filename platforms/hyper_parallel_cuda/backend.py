@@ -76,7 +76,9 @@ class CudaPlatform(AcceleratorPlatform):
 
     @cached_property
     def kernels(self) -> Kernels:
-        return CudaKernels()
+        kernels = CudaKernels()
+        kernels.major = self.module.get_device_properties(self.module.current_device()).major
+        return kernels
 
     def set_device(self, local_rank: int, local_world_size: int) -> None:
         # NCCL runs an asynchronous collective on a stream of its own, which it makes with the group.

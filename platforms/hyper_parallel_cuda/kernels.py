@@ -7,7 +7,8 @@ import os
 
 import torch
 
-from hyper_parallel.platform import Kernels, PlatformUnavailable
+from hyper_parallel.platform import PlatformUnavailable
+from hyper_parallel_cuda.grouped import CudaGroupedKernels
 
 _TRITON = "HYPER_PARALLEL_CUDA_TRITON"
 TILE = 128
@@ -15,7 +16,7 @@ TILE = 128
 _MIN_TILES = 4
 
 
-class CudaKernels(Kernels):
+class CudaKernels(CudaGroupedKernels):
     """The Triton kernel is off unless HYPER_PARALLEL_CUDA_TRITON=1: it has yet to be measured on a GPU."""
 
     use_fused_adamw = True

@@ -21,6 +21,7 @@ _NO_NPU_KERNEL = {
     _aten._foreach_div.Tensor,
     _aten._foreach_div_.Tensor,
 }
+_SORTS = {_aten.sort.default, _aten.sort.stable}
 _NOT_ON_HCCL = {dist.ReduceOp.RedOpType.__members__[name].value: name for name in ("AVG", "PREMUL_SUM")}
 
 
@@ -44,6 +45,8 @@ def refuse_as_ascend(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         raise Refused(f"torch-npu has no kernel for {operator}. Ask capabilities.foreach_tensor_scalar.")
     if operator.__name__.startswith("_foreach") and _called_by_library():
         _refuse_foreach(operator, args)
+    if operator in _SORTS and not args[0].is_floating_point() and _called_by_library():
+        raise Refused(f"An NPU sorts integers on its slow AI CPU. Use kernels.argsort, at {calling_line()}")
     dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in dense_tensors(args))]
     if torch.float64 in dtypes and _called_by_library():
         raise Refused(f"An NPU would compute {operator} in float32, not float64, at {calling_line()}")

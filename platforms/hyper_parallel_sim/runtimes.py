@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hyper_parallel_cpu import CpuPlatform
-from hyper_parallel_sim import streams
+from hyper_parallel_sim import grouped, streams
 
 
 class Runtime:
@@ -78,6 +78,8 @@ class NpuRuntime(Runtime):
 
 class TorchNpu:
     __version__ = "simulated"
+    npu_grouped_matmul = staticmethod(grouped.npu_grouped_matmul)
+    npu_grouped_matmul_add_ = staticmethod(grouped.npu_grouped_matmul_add_)
     profiler = SimpleNamespace(
         ProfilerActivity=SimpleNamespace(CPU=torch.profiler.ProfilerActivity.CPU, NPU=None),
         profile=lambda activities: torch.profiler.profile(activities=[kind for kind in activities if kind]),

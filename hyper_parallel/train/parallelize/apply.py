@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from hyper_parallel.hsdp.structure import find_blocks
 from hyper_parallel.parallel import parallelize_experts
-from hyper_parallel.parallel.expert import check_experts
+from hyper_parallel.parallel.expert import check_experts, group_experts
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.parallelize.config import ParallelConfig
@@ -80,6 +80,8 @@ def parallelize(
                 "shard_placement_fn": lambda _, dim=dim: Shard(dim),
             }
             fully_shard(experts, reshard_after_forward=config.reshard_after_forward, **options | place)
+    else:
+        group_experts(model)
     for block in blocks:
         # Wrapping `forward` keeps the parameters' names, and leaves the sharding hooks outside.
         if config.activation_checkpointing:
