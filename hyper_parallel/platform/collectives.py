@@ -43,6 +43,11 @@ class Collectives:
             if name in vars(cls) and f"{name}_coalesced" not in vars(cls):
                 setattr(cls, f"{name}_coalesced", getattr(Collectives, f"{name}_coalesced"))
 
+    @property
+    def coalesces(self) -> bool:
+        """Whether a coalesced call is one launch, rather than one for each buffer. `plan` counts by this."""
+        return type(self).start_all_gather_coalesced is not Collectives.start_all_gather_coalesced
+
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> Handle:
         """Fill `output` with every rank's `input`. `input` may be this rank's own slice of `output`."""
         _check_buffers("all_gather", output, input)

@@ -27,6 +27,11 @@ _DEVICE_FILES = "/dev/davinci[0-9]*"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph")
 
 
+class HcclCollectives(CoalescingCollectives):
+    # torch-npu takes many buffers in one call, and then launches a collective for each.
+    coalesces = False
+
+
 class AscendPlatform(AcceleratorPlatform):
     name = "ascend"
     device_type = "npu"
@@ -52,7 +57,7 @@ class AscendPlatform(AcceleratorPlatform):
 
     @cached_property
     def collectives(self) -> Collectives:
-        return CoalescingCollectives(self.capabilities.wire_dtypes)
+        return HcclCollectives(self.capabilities.wire_dtypes)
 
     @cached_property
     def kernels(self) -> Kernels:

@@ -19,13 +19,14 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import get_platform
+from hyper_parallel.parallel import parallelize_experts
 from hyper_parallel.platform.contract import run_contract
 from hyper_parallel_ascend import AscendPlatform
 from hyper_parallel_sim.checking import checked
-from hyper_parallel_sim.runtimes import NpuRuntime
+from hyper_parallel_sim.runtimes import NpuRuntime, TorchNpu
 from tests.backends.test_accelerators import assert_has_the_protocols, assert_stands_in_for
 from tests.backends.test_training_step import train
-from tests.ranks import run_ranks
+from tests.ranks import cached_mesh, run_ranks
 
 _ROOT = Path(__file__).parents[2]
 _EMPTY_LIBRARIES = ["hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel"]
@@ -125,6 +126,50 @@ def test_the_wheel_has_a_kernel_for_every_operator_of_a_training_step(cann):
     assert {"c10d::alltoall_base_", "aten::mm"} <= used
     lacking = ["aten::_foreach_div_.Tensor", "aten::_foreach_mul_.Tensor"]
     assert _with_the_wheel(cann, _without_kernels, sorted(used) + lacking) == lacking
+
+
+def _grouped_products(torch_npu, _):
+    """The backend's calls go through the wheel's own schemas, to its kernels that compute only shapes."""
+    kernels = AscendPlatform(torch_npu).kernels
+    rows, grad, weights = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((9, 4), (9, 6), (3, 4, 6))
+    )
+    ends = torch.empty(3, dtype=torch.int64, device="meta")
+    found = [
+        kernels.grouped_product(rows, weights, ends),
+        kernels.grouped_product(grad, weights.mT, ends),
+        kernels.grouped_outer_product(rows, grad, ends),
+    ]
+    for name in ("npu_grouped_matmul", "npu_grouped_matmul_add_"):
+        real = {each.name: each for each in getattr(torch.ops.npu, name).default._schema.arguments}
+        for ours in inspect.signature(getattr(TorchNpu, name)).parameters.values():
+            assert real[ours.name].kwarg_only == (ours.kind is ours.KEYWORD_ONLY), ours
+            assert ours.default in (ours.empty, real[ours.name].default_value), ours
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"npu::{name}", "PrivateUse1")
+    return [[str(each.dtype), *each.shape] for each in found]
+
+
+def test_the_wheel_takes_the_calls_of_grouped_products(cann):
+    shapes = [[9, 6], [9, 4], [3, 4, 6]]
+    assert _with_the_wheel(cann, _grouped_products) == [["torch.bfloat16", *shape] for shape in shapes]
+
+
+def _operators_of_experts():
+    # The wheel's processes load this file too, and need no transformers.
+    from tests.parallel.test_experts import experts_of, results, routed_tokens
+
+    module, operators = experts_of("gpt_oss").bfloat16(), set()
+    parallelize_experts(module, cached_mesh()["shard"])
+    inputs = [each[0] for each in routed_tokens()]
+    with get_platform("sim-ascend").checking(), checked(lambda op, args, kwargs: operators.add(op.name())):
+        results(module, module, *inputs)
+    return operators
+
+
+def test_the_wheel_has_a_kernel_for_every_operator_of_divided_experts(cann):
+    used = set().union(*run_ranks(2, _operators_of_experts))
+    assert {"c10d::alltoall_base_", "aten::sort.stable", "aten::scatter_add_"} <= used
+    assert _with_the_wheel(cann, _without_kernels, sorted(used)) == []
 
 
 @pytest.mark.parametrize(("has_cann", "advice"), [(False, "set_env.sh"), (True, "npu-smi")])

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.hsdp.reference import recorded_meetings
+from tests.legs import leg_platform
 
 
 @dataclass
@@ -112,6 +113,10 @@ def _counting(collectives, axes, note):
         def call(*args):
             (group,) = (arg for arg in args if isinstance(arg, dist.ProcessGroup))
             note(axes[_ranks(group)], sent_by[name](*args))
+            if name.endswith("coalesced") and leg_platform().name.endswith("ascend"):
+                # HCCL launches a collective for each buffer.
+                for _ in args[0][1:]:
+                    note(axes[_ranks(group)], 0)
             return real(*args)
 
         return call

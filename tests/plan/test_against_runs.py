@@ -21,6 +21,8 @@ AWKWARD = "model.factory=tests.plan.models:Awkward"
 BF16 = "precision.param=bf16 optimizer.newton_schulz.dtype=bf16"
 # Its feed-forward matrices are large enough to be gathered one by one.
 WIDE = "model.dim=128 model.ffn_dim=2052 model.layers=1 optimizer.ns_steps=1"
+# So they are on an accelerator.
+WIDER = "model.dim=128 model.ffn_dim=16384 model.layers=1 optimizer.name=adamw precision.param=fp32"
 
 
 def _compare(file, overrides):
@@ -39,6 +41,7 @@ def _compare(file, overrides):
         pytest.param(2, f"{ACCUMULATE} {BUCKETS}", marks=pytest.mark.every_platform),
         (2, f"parallel.replicate=2 {ACCUMULATE} {BROADCAST}"),
         (2, f"{WIDE} parallel.bucket_bytes=2000000"),
+        pytest.param(2, f"{WIDER} parallel.bucket_bytes=20000000", marks=pytest.mark.every_platform),
         (2, "optimizer.name=adamw parallel.reshard_after_forward=false model.tie_embeddings=true"),
         (2, f"{BF16} precision.reduce=bf16 parallel.activation_checkpointing=true {ACCUMULATE}"),
         (2, "parallel.offload=true parallel.bucket_bytes=0 model.layers=3"),

@@ -115,6 +115,14 @@ def test_a_step_of_a_transformers_model_blocks_the_host_once(work):
     assert len(waits) == 1, waits
 
 
+@pytest.mark.parametrize("expert", [1, 2])
+def test_a_layer_of_experts_blocks_the_host_once_on_the_portable_kernels(work, expert):
+    save_tiny_model(work.path / "model", "qwen3_moe")
+    work.file.write_text(work.file.read_text().partition("\n")[2])
+    waits = steady_waits(work, f"model.hf={work.path / 'model'}", f"parallel.expert={expert}")
+    assert len(waits) == 1 + 2, waits
+
+
 @pytest.mark.parametrize(
     ("ranks", "settings"),
     [

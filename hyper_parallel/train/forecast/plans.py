@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import Shard
 
 from hyper_parallel.hsdp.comm.pack_plan import build_rs_plan
-from hyper_parallel.hsdp.comm.plan import ParamSpec
+from hyper_parallel.hsdp.comm.plan import ParamSpec, plan_gathers, plan_grads
 from hyper_parallel.hsdp.comm.summary import UnitSummary, summarize_unit
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
@@ -19,6 +19,14 @@ from hyper_parallel.optim.redistribute import PlanSummary, summarize_plan
 from hyper_parallel.platform import Platform
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.forecast.outline import Outline, Weight
+
+
+@dataclass(frozen=True)
+class Unit(UnitSummary):
+    """A unit's summary, with the launches that each of its collectives takes on the platform."""
+
+    gather_launches: tuple[int, ...]
+    scatter_launches: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -31,8 +39,8 @@ class Plans:
     coordinate: Shape
     compute_dtype: torch.dtype
     muon_dtype: torch.dtype
-    root: UnitSummary
-    blocks: tuple[UnitSummary, ...]
+    root: Unit
+    blocks: tuple[Unit, ...]
     muon: PlanSummary | None
     experts: Plans | None = None
     """Under expert parallelism: those of the experts, on their own mesh. All else here is without them."""
@@ -84,9 +92,9 @@ def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: 
         return ParamSpec.under(policy, pack, weight.dtype)
 
     @cache
-    def unit(weights: tuple[Weight, ...]) -> UnitSummary:
+    def unit(weights: tuple[Weight, ...]) -> Unit:
         trainable = sum(1 << at for at, weight in enumerate(weights) if weight.group is not None)
-        return summarize_unit(tuple(map(spec, weights)), trainable, capabilities, parallel.bucket_bytes)
+        return _unit(tuple(map(spec, weights)), trainable, platform, parallel.bucket_bytes)
 
     orthogonalizer, muon = Orthogonalizer.on(platform, optimizer.newton_schulz.build()), None
     if matrices := [(w.shape, w.placed_on(mesh), w.view) for w in outline.weights if w.view]:
@@ -103,3 +111,20 @@ def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: 
         blocks=tuple(map(unit, outline.blocks)),
         muon=muon,
     )
+
+
+def _unit(specs: tuple[ParamSpec, ...], trainable: int, platform: Platform, bucket_bytes: int | None) -> Unit:
+    capabilities = platform.capabilities
+    summary = summarize_unit(specs, trainable, capabilities, bucket_bytes)
+    gathers, scatters = [1] * len(summary.all_gathers), [1] * len(summary.reduce_scatters)
+    if not platform.collectives.coalesces:
+        sharded = [plan for plan in plan_gathers(specs, capabilities) if plan.world_size > 1]
+        buffers = sum(1 if p.packed_row else sum(specs[at].row > 0 for at in p.members) for p in sharded)
+        gathers = [buffers] * len(gathers)
+        scatters = [
+            sum(scatter.row > 0 for scatter in bucket.scatters)
+            for plan in plan_grads(specs, trainable, bucket_bytes, capabilities)
+            for bucket in plan.buckets
+            if plan.world_size > 1 and bucket.end > bucket.start
+        ]
+    return Unit(**vars(summary), gather_launches=tuple(gathers), scatter_launches=tuple(scatters))

@@ -150,16 +150,21 @@ def _stride(plans: Plans, axis: str) -> int:
 def _hsdp(plans: Plans) -> Iterator[Flow]:
     """The root is gathered before anything can run, and its last gradient is the last of all."""
     root, blocks, times = plans.root, plans.blocks, plans.micro_batches
-    gathers = [size for block in blocks for size in block.all_gathers]
-    yield _flow(plans, "shard", "weights", "all_gather", "exposed", root.all_gathers, times)
-    yield _flow(plans, "shard", "weights", "all_gather", "forward", gathers, times)
-    if plans.config.parallel.reshard_after_forward:
-        yield _flow(plans, "shard", "weights", "all_gather", "backward", gathers, times)
 
-    buckets = [bucket for unit in (*blocks, root) for bucket in unit.reduce_scatters]
-    early, last = buckets[:-1], buckets[-1:]
-    yield _flow(plans, "shard", "gradients", "reduce_scatter", "backward", early, times)
-    yield _flow(plans, "shard", "gradients", "reduce_scatter", "exposed", last, times)
+    def coalesced(purpose: Purpose, kind: Kind, phase: Phase, calls: list[tuple[int, int]]) -> Flow:
+        flow = _flow(plans, "shard", purpose, kind, phase, [size for size, _ in calls], times)
+        return replace(flow, collectives=times * sum(launches for _, launches in calls))
+
+    first, *others = (list(zip(u.all_gathers, u.gather_launches, strict=True)) for u in (root, *blocks))
+    gathers = [call for calls in others for call in calls]
+    yield coalesced("weights", "all_gather", "exposed", first)
+    yield coalesced("weights", "all_gather", "forward", gathers)
+    if plans.config.parallel.reshard_after_forward:
+        yield coalesced("weights", "all_gather", "backward", gathers)
+
+    buckets = [b for u in (*blocks, root) for b in zip(u.reduce_scatters, u.scatter_launches, strict=True)]
+    yield coalesced("gradients", "reduce_scatter", "backward", buckets[:-1])
+    yield coalesced("gradients", "reduce_scatter", "exposed", buckets[-1:])
     unsharded = [size for unit in (root, *blocks) for size in unit.shard_all_reduces]
     yield _flow(plans, "shard", "gradients", "all_reduce", "last backward", unsharded)
     sums = [size for block in blocks for size in block.replica_all_reduces]
