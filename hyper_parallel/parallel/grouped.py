@@ -29,7 +29,7 @@ class Groups:
     def product(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Each row times its expert's matrix, of `weights` with the shape (experts, inner, outer)."""
         ends = self.ends
-        if not ends.is_cpu and not _has_kernel(rows.device, rows.dtype, *weights.shape):
+        if not _has_kernel(rows.device, rows.dtype, *weights.shape):
             # The portable loop needs the sizes. One read serves all products of the layer, in backward too.
             if self.ends_on_host is None:
                 self.ends_on_host = read_counts(ends)

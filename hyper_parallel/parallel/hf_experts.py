@@ -94,7 +94,8 @@ class _AddBias(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
         ctx.save_for_backward(experts)
         ctx.count = biases.size(0)
-        return (rows + biases.index_select(0, experts)).to(rows.dtype)
+        # The cast must not come last: compiled by torch 2.11, a result that has an alias gets no gradient.
+        return rows + biases.to(rows.dtype).index_select(0, experts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

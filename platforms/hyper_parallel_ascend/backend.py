@@ -21,7 +21,7 @@ from hyper_parallel.platform import (
     PlatformUnavailable,
 )
 from hyper_parallel.platform.coalesced import CoalescingCollectives
-from hyper_parallel_ascend.grouped import AscendGroupedKernels
+from hyper_parallel_ascend.kernels import AscendKernels
 
 _DEVICE_FILES = "/dev/davinci[0-9]*"
 _CANN_LIBRARIES = ("libhccl", "libascendcl", "libacl_", "libge_runner", "libgraph")
@@ -61,7 +61,7 @@ class AscendPlatform(AcceleratorPlatform):
 
     @cached_property
     def kernels(self) -> Kernels:
-        return AscendGroupedKernels(self._torch_npu)
+        return AscendKernels(self._torch_npu)
 
     def profiler(self) -> Any:
         profiler = self._torch_npu.profiler

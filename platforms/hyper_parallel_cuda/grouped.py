@@ -14,14 +14,15 @@ _MAJORS_WITH_A_KERNEL = (9, 10)
 
 
 class CudaGroupedKernels(Kernels):
-    major = 0
-    """The first number of the GPU's compute capability."""
+    def __init__(self, major: int) -> None:
+        """`major` is the first number of the GPU's compute capability."""
+        self._major = major
 
     def has_grouped_kernel(self, dtype: torch.dtype, groups: int, inner: int, outer: int) -> bool:
         fits = groups <= _MOST_GROUPS and not any(
             n * dtype.itemsize % _ALIGNMENT_BYTES for n in (inner, outer)
         )
-        return fits and dtype == torch.bfloat16 and self.major in _MAJORS_WITH_A_KERNEL
+        return fits and dtype == torch.bfloat16 and self._major in _MAJORS_WITH_A_KERNEL
 
     def grouped_product(self, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         return F.grouped_mm(_aligned(rows), _aligned(weights), offs=ends.int())

@@ -8,6 +8,7 @@ import os
 import torch
 
 from hyper_parallel.platform import PlatformUnavailable
+from hyper_parallel_cuda.attention import CudaAttention
 from hyper_parallel_cuda.grouped import CudaGroupedKernels
 
 _TRITON = "HYPER_PARALLEL_CUDA_TRITON"
@@ -20,8 +21,10 @@ class CudaKernels(CudaGroupedKernels):
     """The Triton kernel is off unless HYPER_PARALLEL_CUDA_TRITON=1: it has yet to be measured on a GPU."""
 
     use_fused_adamw = True
+    attention = CudaAttention()
 
-    def __init__(self) -> None:
+    def __init__(self, major: int = 0) -> None:
+        super().__init__(major)
         self._triton = os.environ.get(_TRITON) == "1"
         if self._triton and importlib.util.find_spec("triton") is None:
             raise PlatformUnavailable(f"{_TRITON}=1 needs Triton. Install it, or unset the variable.")

@@ -155,7 +155,8 @@ def test_the_wheel_takes_the_calls_of_grouped_products(cann):
 
 
 def _operators_of_experts():
-    # The wheel's processes load this file too, and need no transformers.
+    # transformers would import the wheel, which does not load without its libraries.
+    sys.modules["torch_npu"] = None
     from tests.parallel.test_experts import experts_of, results, routed_tokens
 
     module, operators = experts_of("gpt_oss").bfloat16(), set()
@@ -167,7 +168,7 @@ def _operators_of_experts():
 
 
 def test_the_wheel_has_a_kernel_for_every_operator_of_divided_experts(cann):
-    used = set().union(*run_ranks(2, _operators_of_experts))
+    used = set().union(*run_ranks(2, _operators_of_experts, fresh=True))
     assert {"c10d::alltoall_base_", "aten::sort.stable", "aten::scatter_add_"} <= used
     assert _with_the_wheel(cann, _without_kernels, sorted(used)) == []
 

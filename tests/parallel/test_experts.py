@@ -135,8 +135,9 @@ def test_a_backends_kernels_run_where_they_apply(name, dtype, width, is_used):
     }
     with platform.checking():
         _products("cpu", dtype, width)
-        with mock.patch.multiple(platform.kernels, **spies):
+        with mock.patch.multiple(platform.kernels, **spies), Operators() as seen:
             _products("cpu", dtype, width)
+    assert seen.calls["hyper_parallel::read_counts"] == (not is_used)
     assert [spy.call_count for spy in spies.values()] == [2 * is_used, is_used]
 
 
@@ -250,8 +251,8 @@ def _count_operators(is_divided):
         with Operators() as seen:
             assert all(map(torch.equal, results(forward, module, *inputs), expected))
         own = {name.partition("::")[2]: n for name, n in seen.calls.items() if "hyper_parallel" in name}
-        exchanges = {"all_to_all": 5, "read_counts": 1} if is_divided else {}
-        assert own == {"sort_choices": 1, "grouped_product": 4, "grouped_outer_product": 2} | exchanges
+        assert own.pop("all_to_all", 0) == 5 * is_divided
+        assert own == {"sort_choices": 1, "read_counts": 1, "grouped_product": 4, "grouped_outer_product": 2}
         unwanted = ("aten::sort", "aten::index_add", "aten::index_put", "aten::_local_scalar_dense")
         assert not [name for name in seen.calls if name.startswith(unwanted)]
 
