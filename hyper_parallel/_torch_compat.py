@@ -199,6 +199,12 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 @contextmanager
 def autograd_within_operator() -> Iterator[None]:
     """Record a graph within a custom operator's kernel, where the dispatcher has switched autograd off."""

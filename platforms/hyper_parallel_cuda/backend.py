@@ -77,7 +77,7 @@ class CudaPlatform(AcceleratorPlatform):
 
     @cached_property
     def kernels(self) -> Kernels:
-        return CudaKernels()
+        return CudaKernels(self.module.get_device_properties(self.module.current_device()).major)
 
     def set_device(self, local_rank: int, local_world_size: int) -> None:
         # NCCL runs an asynchronous collective on a stream of its own, which it makes with the group.
