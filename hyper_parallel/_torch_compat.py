@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import OpOverload as Operator
 from torch.distributed import fsdp
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY, RegistryItem
 from torch.distributed._composable_state import _insert_module_state
@@ -23,9 +24,19 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["DTensorSpec", "StridedShard", "is_wrapper_subclass"]
+__all__ = [
+    "DTensorSpec",
+    "Operator",
+    "StridedShard",
+    "TorchDispatchMode",
+    "is_wrapper_subclass",
+    "tree_leaves",
+    "tree_map_only",
+]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = (torch.Tensor, nn.Parameter)
@@ -46,6 +57,10 @@ foreach_sign = torch._foreach_sign
 foreach_sign_ = torch._foreach_sign_
 foreach_sqrt = torch._foreach_sqrt
 fused_adamw_ = torch._fused_adamw_
+flash_attention = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+cpu_flash_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 # Unlike torch.compiler.disable, this does not import the compiler until the function is called.
 disable_compiler: Callable[..., Any] = torch._disable_dynamo
@@ -154,6 +169,17 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return group._get_backend(device).name()
 
 
+FUNCTIONAL_COLLECTIVES = "_c10d_functional"
+"""The namespace of the operators through which DTensor communicates."""
+dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device  # type: ignore[attr-defined]
+
+
+def group_named(group: Any) -> dist.ProcessGroup:
+    """The process group that an operator was given, by name or as itself."""
+    resolve: Any = dist.distributed_c10d._resolve_process_group
+    return resolve(group) if isinstance(group, str) else group
+
+
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
     tensor._local_tensor = local
 
@@ -185,9 +211,47 @@ def set_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
         vars(module)["_parameters"] = kind(module._parameters)
 
 
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextmanager
+def autograd_within_operator() -> Iterator[None]:
+    """Record a graph within a custom operator's kernel, where the dispatcher has switched autograd off."""
+    keys: Any = torch._C.DispatchKey
+    with ExitStack() as stack, torch.enable_grad():
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
 def many_recompiles() -> AbstractContextManager[Any]:
     """Past its limit of 8 shapes, `torch.compile` would quietly stop compiling."""
     return torch._dynamo.config.patch(recompile_limit=256)
+
+
+def compiled_graphs() -> int:
+    """How many graphs `torch.compile` has made in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def joint_graph_pass(change: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Apply `change` to each graph of forward and backward that is compiled within.
+
+    The cache of such graphs is off, since its key leaves the pass out. The cache of kernels stays on.
+    """
+    return torch._functorch.config.patch(joint_custom_pass=change, enable_autograd_cache=False)
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Compile for any size of this dim at once, and not first for the size that it has now."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
 
 
 # What other libraries look for in a unit of FSDP2.

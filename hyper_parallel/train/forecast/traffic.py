@@ -99,7 +99,7 @@ def _of_mesh(plans: Plans) -> Iterator[Flow]:
 
 def _tokens(plans: Plans) -> Iterator[Flow]:
     """To their experts and back, after their counts, if routing is even."""
-    ranks, forwards = plans.config.parallel.expert, 1 + plans.config.parallel.activation_checkpointing
+    ranks, forwards = plans.config.parallel.expert, 1 + plans.config.parallel.recomputes_everything
     for layer in plans.outline.expert_layers:
         rows = plans.micro_batch_tokens * layer.top_k * layer.width * plans.compute_dtype.itemsize
         sizes = [4 * layer.experts, rows, rows] * forwards + [rows, rows]
@@ -111,7 +111,7 @@ def _heads(plans: Plans) -> Iterator[Flow]:
     outline, ranks = plans.outline, plans.config.parallel.context
     if ranks > 1:
         heads, key_heads = outline.attention_heads[0], lcm(outline.attention_heads[-1], ranks)
-        layers, passes = len(outline.blocks), 2 + plans.config.parallel.activation_checkpointing
+        layers, passes = len(outline.blocks), 2 + plans.config.parallel.recomputes_everything
         queries = plans.micro_batch_tokens * outline.attention_width // layers * plans.compute_dtype.itemsize
         yield _all_to_alls(
             plans, "context", ranks, [queries, queries * key_heads // heads] * 2 * layers * passes
@@ -150,16 +150,21 @@ def _stride(plans: Plans, axis: str) -> int:
 def _hsdp(plans: Plans) -> Iterator[Flow]:
     """The root is gathered before anything can run, and its last gradient is the last of all."""
     root, blocks, times = plans.root, plans.blocks, plans.micro_batches
-    gathers = [size for block in blocks for size in block.all_gathers]
-    yield _flow(plans, "shard", "weights", "all_gather", "exposed", root.all_gathers, times)
-    yield _flow(plans, "shard", "weights", "all_gather", "forward", gathers, times)
-    if plans.config.parallel.reshard_after_forward:
-        yield _flow(plans, "shard", "weights", "all_gather", "backward", gathers, times)
 
-    buckets = [bucket for unit in (*blocks, root) for bucket in unit.reduce_scatters]
-    early, last = buckets[:-1], buckets[-1:]
-    yield _flow(plans, "shard", "gradients", "reduce_scatter", "backward", early, times)
-    yield _flow(plans, "shard", "gradients", "reduce_scatter", "exposed", last, times)
+    def coalesced(purpose: Purpose, kind: Kind, phase: Phase, calls: list[tuple[int, int]]) -> Flow:
+        flow = _flow(plans, "shard", purpose, kind, phase, [size for size, _ in calls], times)
+        return replace(flow, collectives=times * sum(launches for _, launches in calls))
+
+    first, *others = (list(zip(u.all_gathers, u.gather_launches, strict=True)) for u in (root, *blocks))
+    gathers = [call for calls in others for call in calls]
+    yield coalesced("weights", "all_gather", "exposed", first)
+    yield coalesced("weights", "all_gather", "forward", gathers)
+    if plans.config.parallel.reshard_after_forward:
+        yield coalesced("weights", "all_gather", "backward", gathers)
+
+    buckets = [b for u in (*blocks, root) for b in zip(u.reduce_scatters, u.scatter_launches, strict=True)]
+    yield coalesced("gradients", "reduce_scatter", "backward", buckets[:-1])
+    yield coalesced("gradients", "reduce_scatter", "exposed", buckets[-1:])
     unsharded = [size for unit in (root, *blocks) for size in unit.shard_all_reduces]
     yield _flow(plans, "shard", "gradients", "all_reduce", "last backward", unsharded)
     sums = [size for block in blocks for size in block.replica_all_reduces]
@@ -214,5 +219,5 @@ def _exchanges(layer: SplitLayer, plans: Plans) -> list[tuple[Kind, int]]:
             backward.append(("all_gather", tokens * module.in_features // ranks))
     else:
         backward += [("all_reduce", param.numel()) for param in module.parameters()]
-    recomputed = layer.in_block and plans.config.parallel.activation_checkpointing
+    recomputed = layer.in_block and bool(plans.config.parallel.activation_checkpointing)
     return forward * (1 + recomputed) + backward

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,17 +12,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_
-from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.parallel.exchange import all_to_all
+from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.checkpoint.manifest import Progress
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
 from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
-from hyper_parallel.train.models.abilities import Abilities, find_head, split_context, try_abilities
-from hyper_parallel.train.models.flops import flops_per_token
-from hyper_parallel.train.models.loss import chunked_loss, in_place_of, whole_loss
+from hyper_parallel.train.models.abilities import Abilities, find_head, try_abilities
+from hyper_parallel.train.models.attention import AttentionUse, split_context, switch_attention
+from hyper_parallel.train.models.flops import attention_flops, flops_per_token
+from hyper_parallel.train.models.loss import chunked_loss, for_any_rows, in_place_of, score_chunk, whole_loss
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.models.weights import allocate
@@ -31,6 +32,7 @@ from hyper_parallel.train.optimizer.build import build_optimizer
 from hyper_parallel.train.optimizer.qk_logits import QKLogits
 from hyper_parallel.train.parallelize.apply import blocks_for, parallelize
 from hyper_parallel.train.parallelize.balancing import build_balancing
+from hyper_parallel.train.parallelize.compiler import Compiler, uncompiled
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.seeds import seed_generators
 from hyper_parallel.train.watch.metrics import StepMetrics
@@ -50,16 +52,21 @@ class Trainer:
         context_group = job.context_mesh.get_group() if job.context_mesh else None
         self._balancing = build_balancing(config.moe, source, self.model, context_group)
         head = find_head(self.model, source.vocab_size, blocks_for(source, self.model, config.parallel))
-        parallelize(source, self.model, job, config.parallel, self.policy)
+        self.compiler = Compiler() if config.parallel.compile else None
+        self._score = (
+            for_any_rows(self.compiler.compile(score_chunk, "loss")) if self.compiler else score_chunk
+        )
+        parallelize(source, self.model, job, config.parallel, self.policy, self.compiler)
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
             head = None  # Tensor parallelism has split it.
-        self.abilities = Abilities()
+        self.abilities, self.attention = Abilities(), AttentionUse(obstacle="the run began with that")
         if source.version > 1:
             self.abilities = try_abilities(source, self.model, head, job, seq_len, corpus.isolates)
-        if job.context_mesh:
-            split_context(source, self.model, ContextParallel(job.context_mesh), job)
-            self.abilities = replace(self.abilities, skips_search_for_documents=False)
+        if context_group:
+            self.attention = split_context(source, self.model, SequenceSplit(context_group), job)
+        elif source.version > 1:
+            self.attention = switch_attention(source, self.model, job, seq_len, self.abilities.isolates)
         clips = self._qk_logits.clips() if self._qk_logits else None
         self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -125,13 +132,14 @@ class Trainer:
             lr=config.optimizer.lr * factor,
             tokens_per_s=speed,
             tokens=self.progress.tokens,
-            mfu=speed * self._flops_per_token / (peak_flops * job.size) if peak_flops else None,
+            mfu=speed * self._flops_in(batch) / (peak_flops * job.size) if peak_flops else None,
             peak_memory_bytes=job.platform.peak_memory_bytes(),
             router_loss=of_routers[0] if of_routers else None,
             expert_imbalance=of_routers[1] if of_routers else None,
         )
 
     @torch.no_grad()
+    @uncompiled()
     def validation_losses(self) -> dict[str, float]:
         """By source."""
         losses = {}
@@ -147,6 +155,7 @@ class Trainer:
         return losses
 
     @torch.no_grad()
+    @uncompiled()
     def predict(self, tokens: Tensor) -> Tensor:
         """The logits of the token after one sequence, without dropout. Every rank must take part."""
         ranks, last = self.job.context_size, tokens.size(1) - 1
@@ -172,6 +181,14 @@ class Trainer:
             state |= {f"optimizer.{name}.{k}": v for k, v in self.optimizer.state.get(parameter, {}).items()}
         return state
 
+    def _flops_in(self, batch: GlobalBatch) -> float:
+        """The FLOPs of a token of this batch. Attention counts within documents, where those are apart."""
+        if not (self.corpus.isolates or self.corpus.pads):
+            return self._flops_per_token
+        seq_len, lengths = self.corpus.seq_len, [span.length for row in batch.rows for span in row.spans]
+        of_whole = attention_flops(self.source, [seq_len]) // seq_len
+        return self._flops_per_token - of_whole + attention_flops(self.source, lengths) / batch.tokens
+
     def _accumulate_gradients(self, whole: GlobalBatch) -> Tensor:
         """This rank's share of the batch's mean loss, then of the routers' loss and the experts' loads."""
         balancing, valid_tokens = self._balancing, whole.valid_tokens
@@ -193,13 +210,16 @@ class Trainer:
 
     def _loss_sum(self, batch: Batch) -> Tensor:
         head, positions = self.abilities.head, batch.positions if self.corpus.isolates else None
-        plain = positions is None and self.abilities.skips_search_for_documents
+        documents, plain = None, False
+        if not self.attention.takes_documents:
+            plain = positions is None and self.abilities.skips_search_for_documents
+        elif self.corpus.isolates or self.corpus.pads:
+            documents = Documents(batch.bounds, self._device)
+        arguments = self.model, batch.inputs, positions, plain, documents
         if head is None:
-            return whole_loss(
-                self.source.logits(self.model, batch.inputs, positions, plain, self.job.context_size), batch
-            )
-        with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden).view(1, 1, 1)):
-            return self.source.output(self.model, batch.inputs, positions, plain).sum()
+            return whole_loss(self.source.logits(*arguments, parts=self.job.context_size), batch)
+        with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden, self._score).view(1, 1, 1)):
+            return self.source.output(*arguments).sum()
 
 
 def check_finite(step: int, values: dict[str, float]) -> None:
