@@ -122,6 +122,8 @@ class UnitForward:
         if dtype := group.settings.mp_policy.output_dtype:
             output = map_tensors(partial(cast, dtype), output)
         output = map_tensors(self._watch_output, output, in_objects=True)
+        for kept in self._unit.structure.tensor_attributes() if self._hooks else ():
+            self._hook_node_of(kept)
         if self._inputs:
             output = self._inputs.write_back(output, group.label)
         if self._is_outermost and not self._is_recomputing:
@@ -157,14 +159,20 @@ class UnitForward:
         if is_weight and group.all_gather.index_of(watched) is not None:
             # A view of a weight would be freed under its user.
             watched = _in_graph(output := output.clone())
-        if self._call and watched.requires_grad and (self._hooks or watched is output):
-            # An in-place change of a view takes its node out of the graph, but not its base's.
-            for tensor in (watched, compat.view_base(watched)):
-                node = None if tensor is None else tensor.grad_fn
-                if node is not None and compat.node_number(node) >= self._first_node:
-                    node.register_prehook(partial(_before_node, self._call))
-                    self._has_backward = True
+        if watched.requires_grad and (self._hooks or watched is output):
+            self._has_backward |= self._hook_node_of(watched)
         return output
+
+    def _hook_node_of(self, made: torch.Tensor) -> bool:
+        """Have the backward of `made` announce itself. Return False unless this call has computed it."""
+        is_hooked = False
+        # An in-place change of a view takes its node out of the graph, but not its base's.
+        for tensor in (made, compat.view_base(made)):
+            node = None if tensor is None else tensor.grad_fn
+            if self._call and node is not None and compat.node_number(node) >= self._first_node:
+                node.register_prehook(partial(_before_node, self._call))
+                is_hooked = True
+        return is_hooked
 
 
 def _untransformed() -> AbstractContextManager[Any]:

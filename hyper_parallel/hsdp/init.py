@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from math import prod
 from typing import Any
 
@@ -252,6 +252,11 @@ class Structure:
         self._modules = [module for _, module in own_modules(self._roots)]
         self._outline = self._take_outline()
         return None
+
+    def tensor_attributes(self) -> list[torch.Tensor]:
+        """List the plain tensors that the modules keep in attributes, such as auxiliary losses."""
+        values = [*chain.from_iterable(map(_values, map(vars, self._modules)))]
+        return [*compress(values, map(operator.is_, map(type, values), repeat(torch.Tensor)))]
 
     def _parameters(self) -> Iterator[tuple[str, nn.Module, str]]:
         for prefix, module in own_modules(self._roots):

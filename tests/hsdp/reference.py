@@ -129,6 +129,16 @@ def assert_same(ours, whole, name="", **tolerance):
     torch.testing.assert_close(ours.cpu(), whole.cpu(), msg=lambda text: f"{name}: {text}", **tolerance)
 
 
+class Fails(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: 1 / 0)
+
+
+def failing_backward(layer, ranks):
+    """A context in whose forwards `layer` gets a backward that raises on `ranks`."""
+    return layer.register_forward_hook(lambda _, args, y: Fails.apply(y) if dist.get_rank() in ranks else y)
+
+
 def is_gathered(module):
     """Whether the unit's unsharded parameters take up memory."""
     buffers = fully_shard.state(module).group.all_gather.buffers

@@ -1,13 +1,16 @@
 """Models that break sharded training elsewhere. Each must equal one unsharded process."""
 
+import abc
 import dataclasses
 import functools
 import sys
+import typing
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +18,7 @@ from hyper_parallel import CPUOffloadPolicy, FSDPModule, fully_shard, register_f
 from tests.hsdp.reference import (
     MESHES,
     Block,
+    Fails,
     Net,
     assert_same_grads,
     assert_same_weights,
@@ -26,6 +30,7 @@ from tests.hsdp.reference import (
     square_loss,
     train_both,
 )
+from tests.legs import leg_platform
 from tests.ranks import run_ranks
 
 CASES = []
@@ -234,6 +239,81 @@ def the_loss_comes_from_a_side_channel_alone(mesh):
         return model.blocks[1 + rank % 2].auxiliary
 
     _train(mesh, lambda: Net(Stashing), loss)
+
+
+def _within(context):
+    def run(function, **inputs):
+        with context():
+            return function(**inputs)
+
+    return run
+
+
+HIDING = [
+    lambda function, **inputs: checkpoint(function, use_reentrant=False, **inputs),
+    _within(lambda: saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)),
+    _within(save_on_cpu),
+]
+"""Ways to call a function under other people's saved-tensor hooks, which hide it from ours."""
+
+
+@case
+def a_side_loss_under_other_saved_tensor_hooks(mesh):
+    for hide in HIDING:
+        side = []
+
+        class Listing(Block):
+            def forward(self, x, hide=hide, side=side):
+                y = super().forward(x)
+                side.append(hide(lambda x: self.up(self.down(x)).square().mean(), x=x))
+                return y
+
+        class Keeping(Block):
+            def forward(self, x, hide=hide):
+                y = super().forward(x)
+                self.auxiliary = hide(lambda x, w: (x @ w.t()).square().mean(), x=x, w=self.down.weight)
+                return y
+
+        def loss(model, x, rank, side=side):
+            side.clear()
+            output = model(x)
+            losses = side or [block.auxiliary for block in model.blocks]
+            return losses[rank] if rank < 3 else output.square().mean() + sum(losses)
+
+        for block in (Listing, Keeping):
+            side.clear()
+            _train(mesh, functools.partial(Net, block), loss)
+
+
+@case
+def classes_whose_first_base_is_no_module(mesh):
+    class Abstract(abc.ABC, Block):
+        @abc.abstractmethod
+        def scale(self): ...
+
+    class Concrete(Abstract):
+        def scale(self):
+            return 0.5
+
+        def forward(self, x):
+            return super().forward(x) * self.scale()
+
+    class Typed(typing.Generic[typing.AnyStr], Net):
+        pass
+
+    model = _train(mesh, lambda: Typed(Concrete))
+    assert isinstance(model.blocks[0], Concrete) and type(model.blocks[0]).__name__ == "Concrete"
+
+
+@case
+def a_buffer_that_modules_share_stays_shared(mesh):
+    model, table = Net(), torch.zeros(3)
+    holders = [model.blocks[0].up, model.blocks[0].down, model.blocks[1], model]
+    for holder in holders:
+        holder.register_buffer("table", table)
+    shard_blocks(model, mesh)
+    assert model.table.device == leg_platform().device
+    assert all(holder.table is model.table for holder in holders)
 
 
 @case
@@ -455,10 +535,6 @@ def ranks_start_from_different_seeds(mesh):
 
 @case
 def an_exception_on_every_rank_then_the_next_batch(mesh):
-    class Fails(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, grad: 1 / 0)
-
     faults = [lambda x: 1 / 0, Fails.apply, lambda x: next(iter(())), lambda x: sys.exit()]
     model, reference = pair()
     shard_blocks(model, mesh)
@@ -490,6 +566,7 @@ def test_equals_one_process(name, shape):
         "uneven_shards_of_dim_1",
         "ranks_use_different_experts",
         "checkpoints_inside_and_around_units",
+        "a_buffer_that_modules_share_stays_shared",
         "an_exception_on_every_rank_then_the_next_batch",
     ],
 )

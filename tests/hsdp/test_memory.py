@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel import MixedPrecisionPolicy
+from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from hyper_parallel.hsdp.comm import context
 from tests.hsdp.reference import (
     Block,
@@ -96,6 +96,70 @@ def _collectives_of_a_step(shape, setter, options):
 )
 def test_collectives_of_three_micro_batches(shape, setter, options, expected):
     assert run_ranks(4, _collectives_of_a_step, shape, setter, options)[0] == expected
+
+
+def _weights_in_their_shards(options):
+    model, reference = pair()
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    reference.blocks[1].up.weight = reference.blocks[0].up.weight
+    shard_blocks(model, mesh_of((2, 1)), **options)
+    address, found = model.blocks[1].up.weight.to_local().data_ptr(), set()
+    model.blocks[1].up.register_forward_pre_hook(
+        lambda layer, _: found.add(layer.weight.data_ptr() == address)
+    )
+    if "mp_policy" in options:
+        model(batch()).sum().backward()
+    else:
+        train_both(model, reference)
+    return found
+
+
+@pytest.mark.every_platform
+@pytest.mark.parametrize(
+    ("options", "is_in_place"),
+    [
+        ({}, True),
+        ({"reshard_after_forward": True, "bucket_bytes": 0}, True),
+        ({"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}, False),
+        ({"offload_policy": CPUOffloadPolicy()}, False),
+    ],
+    ids=["plain", "in buckets", "cast", "offloaded"],
+)
+def test_with_one_shard_the_forward_reads_the_shard_itself(options, is_in_place):
+    assert run_ranks(2, _weights_in_their_shards, options) == [{is_in_place}] * 2
+
+
+def _changes_of_a_weight_in_its_shard():
+    model, reference = pair()
+    shard_blocks(model, mesh_of((2, 1)))
+    train_both(model, reference, steps=1)
+
+    old = weakref.ref(model.blocks[0].up.weight.to_local().untyped_storage())
+    for each in (model, reference):
+        each.load_state_dict({name: 2 * value for name, value in each.state_dict().items()}, assign=True)
+    train_both(model, reference, steps=2)
+    gc.collect()
+    assert old() is None
+
+    loss = model(batch()).sum()
+    with torch.no_grad():
+        model.blocks[1].up.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation: blocks.1.up.weight"):
+        loss.backward()
+
+    model.unshard()
+    torch.nn.init.zeros_(model.head.weight)
+    with pytest.warns(UserWarning, match="head.weight was changed in place"):
+        model.reshard()
+
+    table, plain = pair(lambda: torch.nn.Linear(3, 3))
+    table.forward = lambda: table.weight
+    fully_shard(table, mesh=mesh_of((2, 1)), reshard_after_forward=True)
+    torch.testing.assert_close(table(), plain.weight)
+
+
+def test_changes_of_a_weight_that_lies_in_its_shard_are_followed_or_reported():
+    run_ranks(2, _changes_of_a_weight_in_its_shard)
 
 
 def _live_bytes():

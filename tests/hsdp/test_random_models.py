@@ -1,21 +1,26 @@
 """Seeded random models, control flow, meshes and step schedules, against one unsharded process."""
 
+import contextlib
 import random
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import CPUOffloadPolicy, FSDPModule, fully_shard
-from tests.hsdp.reference import assert_same_grads, assert_same_weights, batch, mesh_of, pair, sgd
+from tests.hsdp.reference import Fails, assert_same_grads, assert_same_weights, batch, mesh_of, pair, sgd
 from tests.ranks import run_ranks
 
 
 class Node(nn.Module):
     """Runs its children as `flow` says, and its own layers as `choices` says, which differs by rank."""
+
+    has_other_hooks = False
+    """Whether children and side losses run under other people's saved-tensor hooks."""
 
     def __init__(self, rng, depth):
         super().__init__()
@@ -41,7 +46,8 @@ class Node(nn.Module):
                 with torch.no_grad():
                     y = child(x, seed, choices, None).clone()
             else:
-                y = child(x, seed, choices, side)
+                with self.other_hooks(shared):
+                    y = child(x, seed, choices, side)
             x = own.choice([y, y, 0.5 * (x + y), x, y.detach() * x])
             x = self._own_layer(x, own, side)
         return x * self.gain if own.random() < 0.7 else x
@@ -52,7 +58,18 @@ class Node(nn.Module):
         y = own.choice(self.layers)(x)
         if own.random() < 0.2 and side is not None:
             side.append(own.choice(self.layers)(y).mean())
+        if self.has_other_hooks and side is not None and (style := own.random()) < 0.5:
+            layer = own.choice(self.layers)
+            with self.other_hooks(own):
+                hidden = checkpoint(layer, input=y, use_reentrant=False) if style < 0.25 else layer(y)
+            side.append(hidden.mean())
         return torch.tanh(x + y)
+
+    def other_hooks(self, rng):
+        as_they_are = saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+        copying = saved_tensors_hooks(lambda tensor: [tensor.detach().clone()], lambda packed: packed[0])
+        choices = [contextlib.nullcontext(), as_they_are, copying, save_on_cpu()]
+        return rng.choice(choices) if self.has_other_hooks else choices[0]
 
 
 def _with_skip(child, x, flow, choices):
@@ -155,6 +172,77 @@ def check_seeds(seeds, ranks_stray=False):
             assert_same_weights(model, reference)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
+
+
+def _with_always(model, args, output):
+    """Tie the output to the input and to a weight, so that every rank's backward goes through the model."""
+    return 0.5 * (output + args[0] * model.always.mean())
+
+
+def _joint_loss(models, used, key, rank, failing=None):
+    """Run the `used` models one after the other. Backward raises at the input of the `failing` one."""
+    side, x = [], batch(key, rank=rank).requires_grad_()
+    for at in used:
+        with models[at].other_hooks(random.Random(f"{key} {at}")):
+            x = models[at](Fails.apply(x) if at == failing else x, 0, (key, rank), side)
+    return x.square().mean() + sum(side)
+
+
+def _fail(models, references, used, rng, key):
+    """One rank raises in one model. After a backward the `used` ones start again, and any other goes on."""
+    rank, culprit, in_forward = rng.randrange(4), rng.choice(used), rng.random() < 0.3
+    is_odd = dist.get_rank() == rank
+    with (
+        models[culprit].register_forward_pre_hook(lambda *_: 1 / 0 if in_forward and is_odd else None),
+        pytest.raises(ZeroDivisionError if is_odd else RuntimeError, match=None if is_odd else "failed"),
+    ):
+        _joint_loss(models, used, key, dist.get_rank(), culprit if is_odd else None).backward()
+    for at in () if in_forward else used:
+        models[at].zero_grad()
+        references[at].zero_grad()
+
+
+def check_two_models(seeds):
+    for seed in seeds:
+        rng = random.Random(seed)
+        models, references = pair(lambda seed=seed: nn.ModuleList([_make(seed), _make(1000 + seed)]))
+        for node in (*_nodes(models), *_nodes(references)):
+            node.has_other_hooks = True
+        for model in (*models, *references):
+            model.register_forward_hook(_with_always)
+        for model in models:
+            _shard(model, rng)
+        optimizers = [sgd(models), sgd(references)]
+        try:
+            for step in range(2):
+                plan = [rng.choice([[0], [1], [0], [1], [0, 1], [1, 0]]) for _ in range(4)]
+                for at, used in enumerate([*plan, rng.choice([[0, 1], [1, 0]])]):
+                    for model in models:
+                        model.set_requires_gradient_sync(at == 4 or rng.random() < 0.4)
+                        model.set_requires_all_reduce(at == 4 or rng.random() < 0.3)
+                        model.set_is_last_backward(rng.random() < 0.5)
+                    if 0 < at < 4 and rng.random() < 0.5:
+                        _fail(models, references, used, rng, (step, at))
+                        continue
+                    _joint_loss(models, used, (step, at), dist.get_rank()).backward()
+                    for rank in range(4):
+                        (_joint_loss(references, used, (step, at), rank) / 4).backward()
+                assert_same_grads(models, references)
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            assert_same_weights(models, references)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+
+
+def test_two_random_models_with_failures_and_other_saved_tensor_hooks():
+    run_ranks(4, check_two_models, range(400, 405))
+
+
+@pytest.mark.every_platform
+def test_two_random_models_on_every_platform():
+    run_ranks(4, check_two_models, [500])
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))

@@ -1,5 +1,6 @@
 """Recorded schedules on real ranks: few meetings, ranks that leave them, and ranks that raise."""
 
+import os
 import random
 import time
 from datetime import timedelta
@@ -16,6 +17,7 @@ from hyper_parallel.platform import Handle
 from tests.hsdp.reference import (
     MESHES,
     Block,
+    Fails,
     Net,
     assert_same_grads,
     backward_both,
@@ -200,11 +202,6 @@ def test_a_late_rank_does_not_keep_the_others_from_queuing_their_pass(tmp_path, 
     run_ranks(2, _late_rank, tmp_path / "queued", in_backward)
 
 
-class Fails(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, grad: 1 / 0)
-
-
 def _one_rank_raises(shape, where, steps_before):
     model, reference = pair()
     mesh, is_odd = mesh_of(shape), dist.get_rank() == 1
@@ -273,30 +270,37 @@ def test_a_models_own_collectives_keep_their_order_while_ranks_use_different_par
     run_ranks(4, _with_collectives_of_its_own, shape)
 
 
-def _synced_model(timeout):
+def _synced_model(timeout, own_timeout=8):
     mesh = leg_platform().init_mesh(timeout=timeout)
     model = shard_blocks(pair(lambda: Routed(Synced, 4))[0], mesh)
     for block in model.blocks:
         block.uses_weights = True
-    model.blocks[2].group = dist.new_group(timeout=timedelta(seconds=8))
+    model.blocks[2].group = dist.new_group(timeout=timedelta(seconds=own_timeout))
     model(batch(), [0, 2, 3]).sum().backward()
     return model
 
 
-def _crash_while_the_other_waits_elsewhere():
-    model = _synced_model(timeout=100)
-    if dist.get_rank() == 1:
+def _crash_while_the_other_waits_elsewhere(events):
+    def note(event):
+        with events.open("a") as file:
+            print(event, file=file)
+
+    model, is_odd = _synced_model(100, own_timeout=100), dist.get_rank() == 1
+    if is_odd:
         model.blocks[0].up.register_forward_hook(lambda *_: 1 / 0)
     with mock.patch.object(launcher, "PATIENCE_AFTER_FAILURE", timedelta(seconds=1)):
-        with pytest.raises(ZeroDivisionError if dist.get_rank() else RuntimeError):
+        with pytest.raises(ZeroDivisionError if is_odd else RuntimeError):
             model(batch(), [0, 2, 3])
-        return time.monotonic()
+        note("raised" if is_odd else "stuck")
+    if is_odd:
+        # Its exit, as in a crash, is all that ends the other rank's wait in the model's collective.
+        os._exit(1)
 
 
-def test_a_rank_that_raises_does_not_wait_long_for_those_stuck_in_the_models_own_collective():
-    # The model's collective gives up after 8 s, so the rank that raised must be the first to leave.
-    stuck, raised = run_ranks(2, _crash_while_the_other_waits_elsewhere, fresh=True)
-    assert raised < stuck
+def test_a_rank_that_raises_does_not_wait_long_for_those_stuck_in_the_models_own_collective(tmp_path):
+    events = tmp_path / "events"
+    run_ranks(2, _crash_while_the_other_waits_elsewhere, events, fresh=True, may_die=[1], timeout=60)
+    assert events.read_text().split() == ["raised", "stuck"]
 
 
 def _off_the_schedule_with_own_collectives(replays):

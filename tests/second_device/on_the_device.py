@@ -1,4 +1,4 @@
-"""The platform contract and the trainer on the second device type, beside the CPU."""
+"""The platform contract, HSDP's failures and the trainer on the second device type, beside the CPU."""
 
 import contextlib
 import json
@@ -11,6 +11,10 @@ from hyper_parallel.platform.contract import run_contract
 from hyper_parallel.train.export import export
 from hyper_parallel.train.run import loop
 from hyper_parallel.train.watch.monitor import Monitor
+from tests.hsdp import test_awkward_models as awkward_models
+from tests.hsdp import test_random_models as random_models
+from tests.hsdp import test_replay as replay
+from tests.hsdp import test_several_models as several_models
 from tests.legs import leg_platform
 from tests.platform.test_check_command import check
 from tests.ranks import run_ranks
@@ -68,6 +72,34 @@ def test_the_contract():
 def test_the_check_command(tmp_path):
     done = check("--nproc", "2", folder=tmp_path)
     assert done.returncode == 0 and "FSDP2" in done.stdout, done.stdout + done.stderr
+
+
+# Here backward runs in a thread of its own, as on an accelerator.
+test_when_one_rank_raises = replay.test_when_one_rank_raises_all_do_and_training_goes_on
+test_a_backward_within_a_forward = replay.test_a_backward_within_a_forward_leaves_its_gradients_there_and_then
+test_held_gradients_outlive_a_failure = several_models.test_held_gradients_outlive_another_models_failure
+test_a_frozen_model = (
+    several_models.test_a_frozen_model_keeps_its_held_gradients_when_a_backward_through_it_fails
+)
+test_all_ranks_drop = (
+    several_models.test_all_ranks_drop_the_held_gradients_of_a_model_that_any_rank_had_reached
+)
+test_blocks_without_a_root = several_models.test_blocks_without_a_root_drop_their_held_gradients_together
+test_a_thread_evaluates = several_models.test_a_thread_evaluates_a_model_with_its_own_process_group
+test_a_deleted_model = several_models.test_a_deleted_model_that_held_gradients_back_is_freed
+test_two_random_models = random_models.test_two_random_models_on_every_platform
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "an_exception_on_every_rank_then_the_next_batch",
+        "a_side_loss_under_other_saved_tensor_hooks",
+        "a_buffer_that_modules_share_stays_shared",
+    ],
+)
+def test_awkward_models(name):
+    awkward_models.test_equals_one_process(name, (2, 2))
 
 
 @contextlib.contextmanager
