@@ -25,7 +25,7 @@ from hyper_parallel.hsdp.inputs import CastInputs, cast, map_tensors
 from hyper_parallel.hsdp.pack_plan import shard_of
 from hyper_parallel.hsdp.param_group import KEPT, SHARDED, UNSHARDED, ParamGroup, finish_gathers
 from hyper_parallel.hsdp.registry import Registry
-from hyper_parallel.hsdp.runtime import Backward, Forward, ForwardCall, Model
+from hyper_parallel.hsdp.runtime import Backward, Forward, ForwardCall, Model, recover
 from hyper_parallel.hsdp.state import HSDPState
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -51,8 +51,8 @@ class Unit:
         owned_by(None, (_OptimizerHooks, group.registry), lambda: _OptimizerHooks(group.registry))
         for module in group.modules:
             vars(module)[UNIT_ATTRIBUTE] = self
-            module.register_state_dict_pre_hook(partial(_register_shards, group))
-            module.register_load_state_dict_pre_hook(partial(_register_shards, group))
+            module.register_state_dict_pre_hook(partial(_register_shards, self.model))
+            module.register_load_state_dict_pre_hook(partial(_register_shards, self.model))
         by_holder: dict[nn.Module, list[int]] = defaultdict(list)
         for index, param in enumerate(group.params):
             by_holder[param.slots[0][0]].append(index)
@@ -346,6 +346,7 @@ class _OptimizerHooks:
 
     @compat.never_compiled
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        recover(self._registry)
         groups = self._registry.alive()
         gathering = _stepped_by(optimizer, list(self._registry.gathering.values()))
         finish_gathers(self._registry, gathering.__contains__)
@@ -391,8 +392,9 @@ def _refuse_unsharded(optimizer: Optimizer, groups: list[ParamGroup]) -> None:
                 )
 
 
-def _register_shards(group: ParamGroup, *_: Any) -> None:
-    group.register_shards_if_idle()
+def _register_shards(model: Model, *_: Any) -> None:
+    model.recover()
+    model.root.register_shards_if_idle()
 
 
 def _compare_copies(ref: weakref.ref[ParamGroup], indices: list[int], *_: Any) -> None:

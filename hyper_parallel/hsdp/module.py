@@ -46,22 +46,22 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather and register the unsharded parameters. With `async_op`, return at once, with a handle."""
+        self._hsdp_unit.model.recover()
         return self._hsdp_unit.state.unshard(async_op)
 
     def reshard(self) -> None:
         """Register the sharded parameters, and free the unsharded ones."""
+        self._hsdp_unit.model.recover()
         self._hsdp_unit.group.reshard()
 
     def reset_iter_state(self) -> None:
         """Reshard all units below, and drop their unreduced gradients. Not needed after an exception."""
-        self._hsdp_unit.model.recover()
         for group in self._hsdp_groups(recurse=True):
             group.discard_grads()
             group.reshard()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As `nn.Module.zero_grad`, and also drop gradients that were accumulated without being reduced."""
-        self._hsdp_unit.model.recover()
         for group in self._hsdp_groups(recurse=True):
             group.discard_grads()
             group.register_shards_if_idle()
@@ -194,6 +194,7 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         return super()._apply(*args, **kwargs)
 
     def _hsdp_groups(self, recurse: bool) -> list[ParamGroup]:
+        self._hsdp_unit.model.recover()
         modules = self.modules() if recurse else [self]
         return [unit_of(module).group for module in modules if isinstance(module, FSDPModule)]
 

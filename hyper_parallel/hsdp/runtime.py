@@ -22,7 +22,7 @@ from hyper_parallel.hsdp import launcher
 from hyper_parallel.hsdp.comm.context import profiled
 from hyper_parallel.hsdp.launcher import UnitLauncher, UnitPass
 from hyper_parallel.hsdp.param_group import HELD, HELD_AS_ROOT, UNSHARDED, ParamGroup
-from hyper_parallel.hsdp.registry import Scope
+from hyper_parallel.hsdp.registry import Registry, Scope
 from hyper_parallel.hsdp.schedule.record import Schedule
 
 
@@ -35,7 +35,7 @@ class Model:
         self.schedules: list[Schedule] = []
         self.backward: Backward | None = None
         """The backward that is going through the model."""
-        self.running = owned_by(None, (_Running, root.registry), _Running)
+        self.running = _running_on(root.registry)
         self.thread, self._trained = threading.get_ident(), self.running.this_thread.trained
 
     def claim(self, training: bool) -> None:
@@ -491,6 +491,16 @@ class _Ending:
 
     def __del__(self) -> None:
         self._backward.fail()
+
+
+def recover(registry: Registry[ParamGroup]) -> None:
+    """Do what `Model.recover` does, for every model that the calling thread has run."""
+    for backward in list(_running_on(registry).backwards):
+        backward.recover()
+
+
+def _running_on(registry: Registry[ParamGroup]) -> _Running:
+    return owned_by(None, (_Running, registry), _Running)
 
 
 def _purpose(training: bool, passes: int) -> str:

@@ -213,6 +213,9 @@ def _one_rank_raises(shape, where, steps_before):
     hook = model.blocks[1].down.register_forward_hook(lambda _, args, out: fault(out) if is_odd else out)
     with pytest.raises((ZeroDivisionError, RuntimeError), match=None if is_odd else "Rank 1 failed"):
         model(batch("bad")).sum().backward()
+    if leg_platform().device.type != "cpu":
+        # Autograd's own thread may still be winding the backward down, and this waits for it.
+        model.reshard()
     # The user's own collectives must pair with each other, and not with one of ours.
     for group in mesh.get_all_groups():
         ones = torch.ones(3, device=leg_platform().device)

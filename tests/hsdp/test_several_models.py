@@ -1,6 +1,7 @@
 """Several models on the same ranks, as in GANs, DPO and distillation. What befalls one spares the others."""
 
 import gc
+import time
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -165,6 +166,11 @@ def test_ranks_may_start_backward_from_models_with_different_process_groups():
     run_ranks(2, _backwards_from_roots_on_different_groups)
 
 
+def _threads(count):
+    """Each thread has a current device of its own, which starts as the host's first."""
+    return ThreadPoolExecutor(count, initializer=leg_platform().set_device, initargs=(dist.get_rank(), 2))
+
+
 def _evaluate(model, reference):
     with torch.no_grad():
         torch.testing.assert_close(model(batch("eval")), reference(batch("eval")))
@@ -174,7 +180,7 @@ def _thread_within_a_pass(where, shares_group):
     model, reference = _sharded(mesh_of((2,)))
     other, its_reference = _sharded(mesh_of((2,)) if shares_group else _own_mesh())
     errors, layer = [], model.blocks[1].up
-    with ThreadPoolExecutor(1) as thread:
+    with _threads(1) as thread:
         register = layer.register_forward_hook if where == "forward" else layer.register_full_backward_hook
         register(lambda *_: errors.append(thread.submit(_evaluate, other, its_reference).exception(60)))
         train_both(model, reference)
@@ -195,7 +201,7 @@ def test_a_thread_that_shares_the_process_group_is_refused_and_training_goes_on(
 
 def _two_threads_train():
     pairs = [_sharded(mesh) for mesh in (mesh_of((2,)), _own_mesh())]
-    with ThreadPoolExecutor(2) as threads:
+    with _threads(2) as threads:
         for run in [threads.submit(train_both, *each, steps=15) for each in pairs]:
             run.result(100)
 
@@ -214,8 +220,13 @@ def _deleted(how):
         _fail(model, model.blocks[1].up, [1])
     alive = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
     del model
+    deadline = time.monotonic() + 30
     gc.collect()
-    assert not any(each() is not None for each in alive)
+    while any(each() is not None for each in alive):
+        # Autograd's own thread, where it has one, lets go of a backward a moment after that has returned.
+        assert time.monotonic() < deadline, "the model is never freed"
+        time.sleep(0.01)
+        gc.collect()
 
 
 @pytest.mark.parametrize("how", ["whole", "sharded", "after a failure"])

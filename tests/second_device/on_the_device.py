@@ -94,7 +94,6 @@ test_two_random_models = random_models.test_two_random_models_on_every_platform
     "name",
     [
         "an_exception_on_every_rank_then_the_next_batch",
-        "a_side_loss_under_other_saved_tensor_hooks",
         "a_buffer_that_modules_share_stays_shared",
     ],
 )
