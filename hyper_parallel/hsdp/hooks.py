@@ -236,28 +236,25 @@ class _SavedTensorHooks:
     # These two run for every saved tensor, so their usual paths are short.
 
     def _pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int, ParamGroup | None]:
-        unit = self._unit_of_storage.get(storage_address(tensor))
-        owner = None if unit is None else self._owner(unit)
+        address = storage_address(tensor)
+        owner = self._owner(address) if address in self._unit_of_storage else None
         # Holding an output itself would tie it and its node in a cycle that is never freed.
         return tensor if tensor.is_leaf else tensor.detach(), version(tensor), owner
 
     def _unpack(self, packed: tuple[torch.Tensor, int, ParamGroup | None]) -> torch.Tensor:
         tensor, saved_version, owner = packed
-        call = self.call
+        call, group = self.call, self.call.group
         if version(tensor) != saved_version:
-            raise _modified(f"a tensor of shape {tuple(tensor.shape)} in {call.group}")
-        if owner is not None:
-            self._provide_weight(owner, tensor)
-        elif (
-            call.served_in != backward_id() or call.group.state < UNSHARDED
-        ) and call.group.settings.unshard_in_backward:
-            _announce(call, True)
-        return tensor
+            raise _modified(f"a tensor of shape {tuple(tensor.shape)} in {group}")
+        is_served = call.served_in == backward_id() and group.state >= UNSHARDED
+        if is_served and (owner is None or (owner is group and self._unchanged == (call.served_in, group))):
+            return tensor
+        return self._provide(owner, tensor)
 
     def _pack_for_outer(self, tensor: torch.Tensor) -> tuple[Any, ParamGroup | None]:
         assert self.outer
-        unit = self._unit_of_storage.get(storage_address(tensor))
-        owner = None if unit is None else self._owner(unit)
+        address = storage_address(tensor)
+        owner = self._owner(address) if address in self._unit_of_storage else None
         return self.outer[0](tensor), owner
 
     def _unpack_for_outer(self, packed: tuple[Any, ParamGroup | None]) -> torch.Tensor:
@@ -265,32 +262,28 @@ class _SavedTensorHooks:
         (theirs, owner), call = packed, self.call
         # Their hook may read a weight. It may also recompute other units, and free ours meanwhile.
         _announce(call, True, None if owner is call.group else owner)
-        tensor = self.outer[1](theirs)
-        if owner is not None:
-            self._provide_weight(owner, tensor)
-        elif call.group.settings.unshard_in_backward:
-            _announce(call, True)
-        return tensor
+        return self._provide(owner, self.outer[1](theirs))
 
-    def _owner(self, unit: int) -> ParamGroup | None:
+    def _owner(self, address: int) -> ParamGroup | None:
         """Find the unit of a saved weight. That may be another, which left its weight in an attribute."""
-        group = self.call.group
+        group, unit = self.call.group, self._unit_of_storage[address]
         owner = group if unit == group.id else group.registry.units.get(unit)
         if owner is not None and owner not in self._versions:
             self._versions[owner] = owner.gathered_versions or owner.versions()
         return owner
 
-    def _provide_weight(self, owner: ParamGroup, tensor: torch.Tensor) -> None:
-        """Have the bytes of a saved weight gathered, and raise if its shard has changed since the forward."""
+    def _provide(self, owner: ParamGroup | None, tensor: torch.Tensor) -> torch.Tensor:
+        """Have the weights gathered. If `tensor` is one of `owner`, raise if its shard has changed since."""
         call, task = self.call, backward_id()
-        if owner is not call.group or call.served_in != task or owner.state < UNSHARDED:
+        if owner is not None or call.group.settings.unshard_in_backward:
             _announce(call, True, None if owner is call.group else owner)
-        if self._unchanged != (task, owner):
+        if owner is not None and self._unchanged != (task, owner):
             then, now = self._versions[owner], owner.versions()
             if then == now:
                 self._unchanged = (task, owner)
             elif (index := owner.all_gather.index_of(tensor)) is not None and then[index] != now[index]:
                 raise _modified(owner.params[index].name)
+        return tensor
 
 
 class _Watched(threading.local):
@@ -310,12 +303,13 @@ class _WatchedParameters(dict[str, Any]):
 
     @partial(compat.never_compiled, may_inline=True)
     def __getitem__(self, name: str) -> Any:
-        if not torch.compiler.is_compiling() and (call := _watched.call) is not None:
+        weight = dict.__getitem__(self, name)
+        if weight is not None and not torch.compiler.is_dynamo_compiling() and (call := _watched.call):
             top = compat.current_saved_tensor_hooks()
             if top and type(getattr(top[0], "__self__", None)) is not _SavedTensorHooks:
                 compat.pop_saved_tensor_hooks()
                 _SavedTensorHooks(call, top)
-        return dict.__getitem__(self, name)
+        return weight
 
 
 def _modified(what: str) -> RuntimeError:

@@ -240,6 +240,8 @@ class Structure:
         self._roots = roots
         self._slots = {(module, name) for _, module, name in self._parameters()}
         self._modules: list[nn.Module] = []
+        self._custom: list[nn.Module] = []
+        """The modules that are none of torch's own layers, and so may set attributes in their forward."""
         self._outline: list[Any] = []
 
     def added_parameter(self) -> str | None:
@@ -250,12 +252,13 @@ class Structure:
             if (module, name) not in self._slots:
                 return prefix + name
         self._modules = [module for _, module in own_modules(self._roots)]
+        self._custom = [m for m in self._modules if not type(m).__module__.startswith("torch.nn.")]
         self._outline = self._take_outline()
         return None
 
     def tensor_attributes(self) -> list[torch.Tensor]:
         """List the plain tensors that the modules keep in attributes, such as auxiliary losses."""
-        values = [*chain.from_iterable(map(_values, map(vars, self._modules)))]
+        values = [*chain.from_iterable(map(_values, map(vars, self._custom)))]
         return [*compress(values, map(operator.is_, map(type, values), repeat(torch.Tensor)))]
 
     def _parameters(self) -> Iterator[tuple[str, nn.Module, str]]:

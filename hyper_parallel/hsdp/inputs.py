@@ -46,6 +46,8 @@ class CastInputs:
         self._watched: list[torch.Tensor] = []
 
     def cast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if not any(map(self._may_change, (*args, *kwargs.values()))):
+            return args, kwargs
         walk = _Walk(self._change)
         args = tuple(walk.visit(item, 0) for item in args)
         kwargs = {key: walk.visit(item, 0) for key, item in kwargs.items()}
@@ -73,6 +75,12 @@ class CastInputs:
             if self._redo(original, twin, before)
         }
         return _Walk(lambda tensor: tensor, changed).visit(output, 0) if changed else output
+
+    def _may_change(self, item: Any) -> bool:
+        """Rule out the usual inputs of an inner unit quickly: plain values, and tensors that are cast."""
+        if type(item) is torch.Tensor:
+            return self._device is not None or (item.dtype != self._dtype and item.is_floating_point())
+        return any(map(self._may_change, item)) if type(item) is tuple else not isinstance(item, _LEAVES)
 
     def _change(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to(self._device) if self._device else tensor

@@ -353,10 +353,11 @@ class Backward:
             self._served, call.served_in = call, task
 
     def add_grad(self, group: ParamGroup, index: int, grad: torch.Tensor) -> None:
-        group.grads.add(index, grad)
+        """Accumulate a gradient that autograd has computed, and reduce its bucket if that is now full."""
         if self._is_within_forward:
-            return
+            return group.grads.add(index, grad)
         self.reduce_later(group)
+        group.grads.add(index, grad)
         if group.grads.bucket_bytes is not None:
             bucket = group.grads.bucket_filled_by(index, group.settings.reduce.trainable)
             if bucket is not None and group.id in self._open:

@@ -6,6 +6,7 @@ no rank needs anything. So without a schedule, all of a pass is negotiated.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ class Pass:
         `schedules` are the root's, the latest first. Ranks whose `purpose` differs negotiate.
         """
         self._place, self._schedules, self._launcher, self._meet = ending, schedules, launcher, meet
-        self._own = next((each for each in schedules if each.purpose == purpose and self._fits(each)), None)
+        self._own = next(filter(self._fits, [each for each in schedules if each.purpose == purpose]), None)
         units = self._own.layouts if self._own else {}
         signatures = launcher.signatures(units) if all(map(launcher.allows_replay, units)) else None
         number = self._own.number if self._own else None
@@ -144,7 +145,7 @@ class Pass:
         self._meet(self._place, error=error)
 
     def _fits(self, schedule: Schedule) -> bool:
-        return all(self._launcher.layout(unit) == layout for unit, layout in schedule.layouts.items())
+        return all(map(operator.eq, map(self._launcher.layout, schedule.layouts), schedule.layouts.values()))
 
     def _end_backward_of(self, units: set[int]) -> None:
         self._trace += [Step(Kind.REDUCE, unit) for unit in sorted(units)]
