@@ -60,7 +60,8 @@ def switch_attention(source: ModelSource, model: Any, job: Job, seq_len: int, is
                 after = source.logits(model, tokens, positions, documents=documents)[:, compared]
         obstacle = watch.obstacle or _difference(before.float(), after.float(), half, watch.rounding)
     except Exception as error:
-        obstacle = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
+        obstacle = f"the model fails with another attention ({type(error).__name__}: {first_line})"
     model.reshard()
     if obstacle := job.agreement.meet("a trial of the model", obstacle or "", max):
         if undo:
@@ -95,7 +96,7 @@ def _difference(before: Tensor, after: Tensor, half: int, rounding: float) -> st
     leak, shift = (after[0, half:] - after[1, half:]).norm(), (after - before).norm()
     if leak <= LEAK * unrelated and shift <= rounding * before.norm():
         return None
-    return "its logits change with another attention"
+    return "the model's logits change with another attention"
 
 
 class _Watch(TorchFunctionMode):
@@ -122,8 +123,8 @@ class _Watch(TorchFunctionMode):
     @property
     def obstacle(self) -> str | None:
         if self.is_dense:
-            return "its mask is neither causal, nor a window, nor chunks"
-        return None if self.kernels else "it has no attention that can be replaced"
+            return "the model's mask is neither causal, nor a window, nor chunks"
+        return None if self.kernels else "the model has no attention that can be replaced"
 
     def use(self, obstacle: str | None = None) -> AttentionUse:
         return AttentionUse(True, " and the ".join(sorted(self.kernels)), self.has_window, obstacle)

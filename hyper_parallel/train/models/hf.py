@@ -129,8 +129,8 @@ class HfModel(ModelSource):
     def attention_obstacle(self, model: Any) -> str | None:
         if getattr(self._text, "attn_logit_softcapping", None):
             return "the model caps its attention's logits"
-        if not model.is_backend_compatible() or self.stores_scores(model):
-            return "the model has an attention of its own"
+        if self.stores_scores(model):
+            return "the model computes its attention's scores itself"
         rates = [
             key for key, rate in self._text.to_dict().items() if _ATTENTION_DROPOUT.fullmatch(key) and rate
         ]

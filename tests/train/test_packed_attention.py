@@ -1,0 +1,198 @@
+"""Packed and padded rows train as each would alone, without a mask of length², in every family that packs."""
+
+import contextlib
+import copy
+import json
+from itertools import accumulate
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hyper_parallel import fully_shard
+from hyper_parallel.parallel import ContextParallel
+from hyper_parallel.parallel.transformers_attention import DocumentAttention
+from hyper_parallel.platform.attention.documents import Documents
+from hyper_parallel.train.models.abilities import try_abilities
+from hyper_parallel.train.models.attention import switch_attention
+from hyper_parallel.train.models.build import open_model
+from hyper_parallel.train.models.config import ModelConfig
+from hyper_parallel.train.optimizer.qk_logits import QKLogits
+from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.run.trainer import Trainer
+from tests.legs import leg_platform
+from tests.ranks import cached_mesh, run_ranks
+from tests.train.reference import corpus_of, plain_training
+from tests.train.test_fine_tuning import ADAMW, base, chats
+from tests.train.tiny_hf import CHAT_TEMPLATE, shrunken_config, tiny_model
+
+LENGTHS = [13, 1, 7, 19]
+
+
+def packed(lengths, device="cpu"):
+    tokens = torch.randint(3, 300, (1, sum(lengths)), generator=torch.Generator().manual_seed(0))
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    documents = Documents(list(accumulate(lengths, initial=0)), torch.device(device))
+    return tokens.to(device), positions.to(device), documents
+
+
+def each_alone(model, tokens, lengths):
+    return torch.cat([model(input_ids=part, use_cache=False).logits for part in tokens.split(lengths, 1)], 1)
+
+
+class NoSquares(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            assert not isinstance(tensor, torch.Tensor) or tensor.shape[-2:] != (60, 60), func
+        return result
+
+
+@contextlib.contextmanager
+def refusing_squares():
+    step = Trainer.step
+
+    def watched(trainer):
+        with NoSquares():
+            return step(trainer)
+
+    with mock.patch.object(Trainer, "step", watched):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks"),
+    [
+        pytest.param("mistral", "", 2, marks=pytest.mark.every_platform),
+        ("gemma3", "parallel.context=2", 2),
+        ("deepseek_v3", "data.packing=false moe.balance_loss=0", 1),
+    ],
+)
+def test_a_run_makes_no_tensor_of_length_squared(work, family, settings, ranks):
+    folder, model = base(work, family, template=CHAT_TEMPLATE)
+    settings = model, *chats(work), *ADAMW, "train.steps=2", "data.seq_len=60", *settings.split()
+    output = work.train(*settings, ranks=ranks, within=refusing_squares)
+    assert "Kernel  attention within documents" in output
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    losses, norms = plain_training(plain, work.config(*settings, ranks=ranks))
+    assert work.column("loss") == pytest.approx(losses, abs=1e-5)
+    assert work.column("grad_norm") == pytest.approx(norms, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "words"),
+    [
+        ("gemma2", "attn_logit_softcapping=5.0", "caps its attention's logits"),
+        ("llama", "attention_dropout=0.1", "has dropout (attention_dropout)"),
+    ],
+)
+def test_a_model_that_needs_more_keeps_its_mask_and_the_run_says_so(work, family, change, words):
+    settings = base(work, family, template=CHAT_TEMPLATE)[1], *chats(work), f"model.args.{change}"
+    output = work.train(*settings, "train.steps=1")
+    assert "with a mask of length²" in output and words in output and "padded" not in output
+    with pytest.raises(AssertionError, match="aten"):
+        work.train(*settings, "data.seq_len=60", name="squares", within=refusing_squares)
+
+
+def test_dropout_and_an_unknown_rule_fall_back_to_a_dense_mask():
+    tokens, positions, documents = packed(LENGTHS)
+    model = tiny_model("mistral", attention_dropout=1e-9).train()
+    expected = each_alone(model, tokens, LENGTHS)
+    DocumentAttention(model)
+    with NoSquares(), pytest.raises(AssertionError):
+        model(input_ids=packed([60])[0])
+    torch.testing.assert_close(model(input_ids=tokens, position_ids=positions).logits, expected)
+    with mock.patch("hyper_parallel.parallel.transformers_attention._limits_of", lambda rule: None):
+        torch.testing.assert_close(model.eval()(input_ids=tokens, position_ids=positions).logits, expected)
+
+
+def _split_by_host_positions():
+    device, context = leg_platform().device, ContextParallel(cached_mesh()["shard"])
+    model, (tokens, positions, _) = tiny_model("mistral").to(device), packed(LENGTHS)
+    expected = each_alone(model, tokens.to(device), LENGTHS)
+    context.apply(model)
+    for given in (positions, positions.to(device)):
+        found = model(tokens.to(device), position_ids=given).logits
+        torch.testing.assert_close(found, context.stretch(expected))
+
+
+@pytest.mark.every_platform
+def test_the_library_finds_the_documents_in_positions_on_the_host_or_the_device():
+    run_ranks(2, _split_by_host_positions)
+
+
+@pytest.mark.parametrize("family", ["mistral", "deepseek_v3"])
+def test_qk_clip_sees_the_largest_logit_of_any_document_alone(family):
+    model, (tokens, positions, documents) = tiny_model(family).train(), packed(LENGTHS)
+    probes = QKLogits(model, 1.0, 0)
+    each_alone(model, tokens, LENGTHS)
+    expected = probes.take()
+    DocumentAttention(model)
+    model(input_ids=tokens, position_ids=positions, documents=documents)
+    torch.testing.assert_close(probes.take(), expected)
+
+
+def test_mfu_counts_the_documents_own_squares(work):
+    settings = *chats(work), "train.steps=1", "log.peak_flops=1"
+    work.train(base(work, template=CHAT_TEMPLATE)[1], *settings)
+    (row,), config = work.metrics(), work.config(f"model.hf={work.path / 'base'}", *settings)
+    lengths = [span.length for each in corpus_of(config).rows_at(0, 8) for span in each.spans]
+    weights = sum(p.numel() for p in tiny_model("llama").parameters() if p.dim() > 1)
+    expected = 6 * weights + 12 * 2 * 32 * sum(n * n for n in lengths) / sum(lengths)
+    assert row["mfu"] / row["tokens_per_s"] == pytest.approx(expected)
+
+
+def _packs_as_each_row_alone(family, folder):
+    """What the run would do with this family: `packs`, `masks`, `pads`, or None if it cannot run so small."""
+    tokens, positions, documents = packed(LENGTHS)
+    try:
+        shrunken_config(family).save_pretrained(folder)
+        source = open_model(ModelConfig(hf=folder, pretrained=False, tokenizer="bytes"))
+        with torch.device("meta"):
+            assert sum(p.numel() for p in source.construct().parameters()) < 5e6
+        torch.manual_seed(0)
+        plain = source.construct().eval()
+        model = copy.deepcopy(plain)
+        expected = each_alone(plain, tokens, LENGTHS)
+        F.cross_entropy(expected[0], tokens[0].roll(1)).backward()
+        fully_shard(model, mesh=cached_mesh()["shard"])
+    except Exception:
+        return None
+    job = Job(leg_platform(), cached_mesh(1, 1, 1))
+    if not try_abilities(source, model, None, job, 64, True).isolates:
+        return "pads"
+    if not switch_attention(source, model, job, 64, True).takes_documents:
+        return "masks"
+    with torch.no_grad():
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            ours.to_local().copy_(theirs)
+    found = source.logits(model, tokens, positions, documents=documents)
+    F.cross_entropy(found[0], tokens[0].roll(1)).backward()
+    pairs = [(p.grad, q.grad) for p, q in zip(model.parameters(), plain.parameters(), strict=True)]
+    errors = torch.stack([(p.to_local() - q).norm() for p, q in pairs if q is not None])
+    norms = torch.stack([q.norm() for _, q in pairs if q is not None])
+    is_equal = (found - expected).norm() < 1e-4 * expected.norm() and errors.norm() < 1e-4 * norms.norm()
+    return "packs" if is_equal else "wrong"
+
+
+def _sweep(folder):
+    return {
+        name: _packs_as_each_row_alone(name, f"{folder}/{name}") for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    }
+
+
+@pytest.mark.slow
+def test_every_family_that_gets_the_kernel_gives_the_logits_and_gradients_of_each_row_alone(tmp_path):
+    (outcomes,) = run_ranks(1, _sweep, tmp_path, timeout=550, fresh=True)
+    by_outcome = {
+        kind: [name for name in outcomes if outcomes[name] == kind] for kind in {*outcomes.values()}
+    }
+    print(json.dumps({str(kind): " ".join(names) for kind, names in by_outcome.items()}, indent=1))
+    assert "wrong" not in by_outcome, by_outcome["wrong"]
+    assert {"llama", "llama4_text", "gemma3_text", "qwen3_moe", "gpt2", "phi3"} <= set(by_outcome["packs"])
+    assert len(by_outcome["packs"]) >= 70
