@@ -1,18 +1,7 @@
-"""Every benchmark that has a target, in one table: `make bench`."""
+"""Every benchmark that has a target: `make bench`. Those of the trainer need its packages."""
 
-from __future__ import annotations
+from benchmarks.harness import each_of, run
 
-from collections.abc import Iterator
+_MODULES = ("muon_step", "overlap", "hsdp_step", "host_time", "checkpoint", "trainer_parts", "model_step")
 
-from torch.distributed.device_mesh import DeviceMesh
-
-from benchmarks import checkpoint, host_time, hsdp_step, muon_step, overlap, trainer_parts
-from benchmarks.harness import Row, run
-
-
-def measure(mesh: DeviceMesh) -> Iterator[Row]:
-    for benchmark in (muon_step, overlap, hsdp_step, host_time, checkpoint, trainer_parts):
-        yield from benchmark.measure(mesh)
-
-
-run(measure)
+run(each_of(*(f"benchmarks.{module}:measure" for module in _MODULES)))

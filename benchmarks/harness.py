@@ -1,31 +1,33 @@
-"""What all benchmarks share: the launch, a timer under which contestants take turns, counters, the table."""
+"""What all benchmarks share: the launch, a timer under which contestants take turns, counters, the rows."""
 
 from __future__ import annotations
 
 import gc
+import json
 import os
+import pkgutil
 import platform as host
 import statistics
 import subprocess
 import sys
 import time
+import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
-from rich.table import Table
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import get_platform
 from hyper_parallel.distributed.host import HostChannel
 
 Step = Callable[[], object]
+Measure = Callable[[DeviceMesh], Iterable["Row"]]
 _QUIET_RANKS = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
 
 
@@ -48,38 +50,77 @@ class Row:
         return ""
 
 
-def run(measure: Callable[[DeviceMesh], Iterable[Row]], nproc: int = 2) -> None:
-    """Print the rows that `measure(mesh)` gives on rank 0 of a (1, ranks) mesh.
+def run(measure: Measure, nproc: int = 2) -> None:
+    """Print each row that `measure(mesh)` gives on rank 0 of a (1, ranks) mesh, as soon as it is measured.
 
-    Outside torchrun, this starts the same `python -m` command on `nproc` ranks, with one thread each.
-    `--fp32` multiplies in that dtype even where bf16 is faster.
+    Each is also added to the JSON lines file that BENCH_ROWS names, so that a time limit loses none.
+    Outside torchrun, this starts the same `python -m` command on `nproc` ranks, or on BENCH_RANKS, with one
+    thread each. `--fp32` multiplies in that dtype even where bf16 is faster.
     """
     if "WORLD_SIZE" not in os.environ:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        module = sys.modules["__main__"].__spec__.name
-        command = [sys.executable, *launcher, f"--nproc-per-node={nproc}", "-m", "--", module, *sys.argv[1:]]
+        module, ranks = sys.modules["__main__"].__spec__.name, os.environ.get("BENCH_RANKS", nproc)
+        command = [sys.executable, *launcher, f"--nproc-per-node={ranks}", "-m", "--", module, *sys.argv[1:]]
         sys.exit(subprocess.run(command, env=_QUIET_RANKS | os.environ).returncode)
     if "--fp32" in sys.argv:
         sys.argv.remove("--fp32")
         get_platform().capabilities = replace(get_platform().capabilities, matmul_dtype=torch.float32)
-    rows = list(measure(get_platform().init_mesh()))
+    mesh = get_platform().init_mesh()
+    machine, file = _machine(), Path(os.environ.get("BENCH_ROWS", "runs/benchmarks.jsonl"))
     if dist.get_rank() == 0:
-        print_rows(rows)
+        print(f"{machine}. Rows are added to {file}.", flush=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
+    for row in measure(mesh):
+        if dist.get_rank() == 0:
+            digits = 6 if row.value >= 1000 else 4 if 1 < row.value < 1.01 else 3
+            print(f"{row.what:<66}{row.value:>9.{digits}g}  {row.target:<17}{row.detail}", flush=True)
+            with file.open("a") as lines:
+                print(json.dumps({"machine": machine} | asdict(row)), file=lines)
     barrier()
 
 
-def print_rows(rows: Iterable[Row]) -> None:
+def each_of(*parts: Measure | str) -> Measure:
+    """Run all parts, whatever comes of the others, and fail at the end if one has failed.
+
+    A part that is given as `module:function` is imported only then. One that lacks a package says so.
+    """
+
+    def measure(mesh: DeviceMesh) -> Iterator[Row]:
+        failures = 0
+        for part in parts:
+            try:
+                yield from (pkgutil.resolve_name(part) if isinstance(part, str) else part)(mesh)
+            except Exception as error:
+                if isinstance(error, ModuleNotFoundError) and is_another_package(error.name or ""):
+                    print(f"SKIPPED: {part} needs the package {error.name}.", flush=True)
+                else:
+                    failures += 1
+                    traceback.print_exc()
+            gc.collect()
+        if failures:
+            sys.exit(f"{failures} part(s) FAILED.")
+
+    return measure
+
+
+def is_another_package(module: str) -> bool:
+    """Whether a module that is missing is neither torch's nor this project's, whose absence is a fault."""
+    return not module.startswith(("torch.", "hyper_parallel", "benchmarks", "tests"))
+
+
+def has_accelerator() -> bool:
+    """Whether the device is fast enough for the sizes of a real model."""
     platform = get_platform()
-    device = f"{_cpu_name()}, " if platform.device.type == "cpu" else ""
-    title = (
-        f"{dist.get_world_size()} ranks on {device}{platform.describe()['device']}; "
+    return platform.device.type != "cpu" and platform.capabilities.matmul_dtype != torch.float32
+
+
+def _machine() -> str:
+    platform = get_platform()
+    cpu = f"{_cpu_name()}, " if platform.device.type == "cpu" else ""
+    return (
+        f"{dist.get_world_size()} rank(s) on {cpu}{platform.describe()['device']}; "
         f"products in {platform.capabilities.matmul_dtype}; torch {torch.__version__}"
     )
-    table = Table("what", "value", "target", "from", title=title, box=None)
-    for row in rows:
-        digits = 4 if row.value >= 1000 or 1 < row.value < 1.01 else 3
-        table.add_row(row.what, f"{row.value:.{digits}g}", row.target, row.detail)
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160).print(table)
 
 
 def barrier() -> None:

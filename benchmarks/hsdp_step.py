@@ -15,7 +15,16 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import hyper_parallel
-from benchmarks.harness import Row, Step, count_calls, in_fast_dtype, peak_bytes, run, take_turns
+from benchmarks.harness import (
+    Row,
+    Step,
+    count_calls,
+    has_accelerator,
+    in_fast_dtype,
+    peak_bytes,
+    run,
+    take_turns,
+)
 from benchmarks.llama import WORKLOADS, Workload, with_our_collectives
 from hyper_parallel.optim import Muon, muon_param_groups
 
@@ -26,12 +35,12 @@ def measure(mesh: DeviceMesh, parts: Sequence[str] = PARTS) -> Iterator[Row]:
     mesh = mesh["shard"]
     for part in parts:
         if part in WORKLOADS:
-            yield from _forward_backward(part, WORKLOADS[part], mesh)
+            yield from forward_backward(part, WORKLOADS[part], mesh)
         else:
             yield from {"training": _training, "growth": _growth}[part](mesh)
 
 
-def _forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterator[Row]:
+def forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterator[Row]:
     models = {
         "unsharded": workload.model().to(hyper_parallel.get_platform().capabilities.matmul_dtype),
         "ours": workload.sharded(hyper_parallel, mesh),
@@ -40,12 +49,12 @@ def _forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterat
     }
     steps = {key: workload.forward_backward(model) for key, model in models.items()}
     for key in ("FSDP2", "same collectives"):
-        torch.testing.assert_close(steps["ours"](), steps[key]())
+        _assert_same(steps["ours"](), steps[key]())
         for ours, theirs in zip(models["ours"].parameters(), models[key].parameters(), strict=True):
-            torch.testing.assert_close(ours.grad.to_local(), theirs.grad.to_local())
+            _assert_same(ours.grad.to_local(), theirs.grad.to_local())
 
     ms = {
-        key: 1e3 * seconds for key, seconds in take_turns(steps, rounds=15 if name == "smol" else 25).items()
+        key: 1e3 * seconds for key, seconds in take_turns(steps, rounds=25 if name == "deep" else 15).items()
     }
     ours, theirs = (ms[key] - ms["unsharded"] for key in ("ours", "FSDP2"))
     times = f"unsharded {ms['unsharded']:.0f}, ours {ms['ours']:.0f}, FSDP2 {ms['FSDP2']:.0f} ms"
@@ -74,6 +83,14 @@ def _forward_backward(name: str, workload: Workload, mesh: DeviceMesh) -> Iterat
     yield Row(
         f"HSDP {name}: collectives per step", collectives, f"FSDP2 {their_collectives}", their_collectives
     )
+
+
+def _assert_same(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    if not has_accelerator():
+        torch.testing.assert_close(ours, theirs)
+    elif not (ours - theirs).norm() <= 5e-2 * theirs.norm():
+        # A device's attention adds its gradients in no fixed order, and bf16 magnifies that.
+        raise AssertionError("The two libraries compute different gradients.")
 
 
 def _peak_mib(workload: Workload, library: object, mesh: DeviceMesh) -> float:

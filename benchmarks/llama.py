@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel import get_platform
-from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.decoder import Decoder
 
 _VOCABULARY = 256
@@ -32,8 +31,10 @@ class Workload:
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
-        sizes = {name: size for name, size in vars(self).items() if name != "tokens"}
-        return Decoder(ModelConfig(**sizes, tie_embeddings=False), _VOCABULARY).to(get_platform().device)
+        # The trainer's own config class would need pydantic.
+        config: Any = SimpleNamespace(**vars(self), tie_embeddings=False, norm_eps=1e-5, rope_theta=1e4)
+        with get_platform().device:
+            return Decoder(config, _VOCABULARY)
 
     def sharded(self, library: ModuleType, mesh: DeviceMesh) -> Any:
         """One unit per block, computing in the platform's fast dtype and reducing in fp32."""

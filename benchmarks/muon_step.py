@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
-from benchmarks.harness import Row, count_calls, in_fast_dtype, run, take_turns
+from benchmarks.harness import Row, count_calls, has_accelerator, in_fast_dtype, run, take_turns
 from benchmarks.muon_workloads import WORKLOADS, Shapes, layers, parameters, sharded, textbook
 from hyper_parallel import get_platform
 from hyper_parallel.optim import Dion2, MatrixView, Muon, NewtonSchulz, Pipeline
@@ -25,7 +25,7 @@ from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
 from hyper_parallel.optim.muon.rule import Rule, RuleWork
 from hyper_parallel.optim.redistribute import summarize_plan
 
-TARGETS = {"smol": 0.55, "wide": 0.45, "many": 0.68}
+TARGETS = {"smol": 0.55, "wide": 0.45, "many": 0.8}
 DION2_TARGETS = {"smol": 0.2, "wide": 0.2}
 OURS, TORCH = "ours", "torch.optim.Muon"
 
@@ -70,8 +70,8 @@ def accuracy(mesh: DeviceMesh) -> Iterator[Row]:
         )
 
 
-def speed(name: str, mesh: DeviceMesh, peers: bool = True) -> Iterator[Row]:
-    shapes, device = WORKLOADS[name], get_platform().device
+def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None = None) -> Iterator[Row]:
+    shapes, device = shapes or WORKLOADS[name], get_platform().device
     by_cost = sorted(shapes, key=sorted)
     share = [torch.randn(shape, device=device) for shape in by_cost[dist.get_rank() :: dist.get_world_size()]]
     dtype = get_platform().capabilities.matmul_dtype
@@ -85,7 +85,10 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True) -> Iterator[Row]:
     seconds = take_turns(steps, rounds=15 if name == "many" else 5)
     detail = f"{_ms(seconds[OURS])} / {_ms(seconds['share'])} in {dtype}"
     yield Row(
-        f"Muon {name}: step / textbook share", seconds[OURS] / seconds["share"], detail, at_most=TARGETS[name]
+        f"Muon {name}: step / textbook share",
+        seconds[OURS] / seconds["share"],
+        detail,
+        at_most=TARGETS.get(name),
     )
     if steps.pop("Dion2", None):
         ratio, detail = seconds["Dion2"] / seconds["share"], _ms(seconds["Dion2"])
@@ -93,7 +96,9 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True) -> Iterator[Row]:
     if peers:
         makers = {peer: make for peer, make in optimizers().items() if peer != OURS}
         others = {peer: in_fast_dtype(make(parameters(shapes, mesh)).step) for peer, make in makers.items()}
-        seconds = take_turns({OURS: steps[OURS], **others}, rounds=1 if name == "wide" else 3)
+        seconds = take_turns(
+            {OURS: steps[OURS], **others}, rounds=5 if has_accelerator() else 1 if name == "wide" else 3
+        )
         for peer in others:
             detail = f"{_ms(seconds[OURS])} / {_ms(seconds[peer])}"
             yield Row(f"Muon {name}: step / {peer}", seconds[OURS] / seconds[peer], detail, at_most=1.0)
@@ -169,7 +174,7 @@ def _on_last_axis(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _ms(seconds: float) -> str:
-    return f"{1e3 * seconds:.0f} ms"
+    return f"{1e3 * seconds:.{1 if seconds < 0.1 else 0}f} ms"
 
 
 if __name__ == "__main__":

@@ -30,11 +30,11 @@ def sharded(whole: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 def parameters(shapes: Shapes, mesh: DeviceMesh) -> list[torch.nn.Parameter]:
     """In fp32, with gradients; the same at each call."""
-    generator = torch.Generator().manual_seed(0)
-    params = []
+    torch.manual_seed(0)
+    params, device = [], get_platform().device
     for shape in shapes:
-        params.append(torch.nn.Parameter(sharded(0.02 * torch.randn(shape, generator=generator), mesh)))
-        params[-1].grad = sharded(torch.randn(shape, generator=generator), mesh)
+        params.append(torch.nn.Parameter(sharded(0.02 * torch.randn(shape, device=device), mesh)))
+        params[-1].grad = sharded(torch.randn(shape, device=device), mesh)
     return params
 
 

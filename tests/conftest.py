@@ -4,10 +4,12 @@ Each other leg runs those marked `every_platform`, under its checks.
 """
 
 import os
+import re
 import signal
 
 import pytest
 
+from benchmarks.harness import is_another_package
 from hyper_parallel.platform import PlatformUnavailable
 from tests.legs import VARIABLE, leg_platform, platform_of_leg
 
@@ -27,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--platform", help=f"cpu, sim, cuda or ascend (default: ${VARIABLE}, else cpu)")
     parser.addoption("--slow", action="store_true", help="run the slow tests, in place of the quick ones")
     parser.addoption("--need-hardware", action="store_true", help="fail rather than simulate the platform")
+    parser.addoption("--installed-only", action="store_true", help="skip the tests that lack a package")
 
 
 def pytest_configure(config):
@@ -50,6 +53,23 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def _skip_if_a_package_is_missing(node, report):
+    missing = re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", report.longreprtext)
+    if node.config.getoption("--installed-only") and missing and is_another_package(missing[1]):
+        report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"needs {missing[1]}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skip_if_a_package_is_missing(collector, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skip_if_a_package_is_missing(item, (yield))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -31,6 +31,7 @@ jobs:
           - test-slow
           - test-cluster
           - test-second-device
+          - test-gpu-steps
           - test-torch-npu
           - test-triton
           - test-clients

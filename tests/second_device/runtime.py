@@ -17,6 +17,7 @@ import torch
 
 from hyper_parallel.platform import AcceleratorPlatform, Capabilities
 from hyper_parallel.platform.coalesced import CoalescingCollectives
+from hyper_parallel.platform.gloo_on_devices import register_functional_all_gather
 from tests.second_device.build import LIBRARY
 
 NAME = "second"
@@ -187,3 +188,4 @@ class SecondPlatform(AcceleratorPlatform):
 
     def __init__(self):
         super().__init__(getattr(torch, NAME))
+        register_functional_all_gather(NAME)

@@ -1,13 +1,15 @@
-import numpy as np
 import pytest
-
-from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.data.corpus import open_corpus
-from hyper_parallel.train.data.tokenizer import ByteTokenizer
 
 
 @pytest.fixture
 def read(tmp_path):
+    # pytest imports this file even where only the library's tests can run.
+    import numpy as np
+
+    from hyper_parallel.train.data.config import DataConfig
+    from hyper_parallel.train.data.corpus import open_corpus
+    from hyper_parallel.train.data.tokenizer import ByteTokenizer
+
     def read(files, path=None, tokenizer=None, said=None, seed=0, **settings):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

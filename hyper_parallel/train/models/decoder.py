@@ -6,6 +6,7 @@ Its names and arithmetic are Llama's, so that an export loads as a `LlamaForCaus
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.platform.attention.operator import causal_attention
-from hyper_parallel.train.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    from hyper_parallel.train.models.config import ModelConfig
 
 _INIT_STD = 0.02
 
