@@ -77,7 +77,8 @@ def _experts(cache: str) -> Iterator[Row]:
             )
             for size in (ranks, 1)
         }
-        divided, alone = take_turns({name: trainer.step for name, trainer in trainers.items()}, 5).values()
+        # Routing changes from step to step, and with it the wait for the busier rank.
+        divided, alone = take_turns({name: trainer.step for name, trainer in trainers.items()}, 15).values()
         detail = f"{divided * 1e3:.0f} ms, HSDP alone {alone * 1e3:.0f} ms"
         yield Row(f"16 experts, {optimizer}: speed / HSDP alone's", alone / divided, detail, at_least=1.3)
         if optimizer == "adamw":
