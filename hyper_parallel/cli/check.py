@@ -19,6 +19,7 @@ import torch.distributed as dist
 from hyper_parallel import __version__
 from hyper_parallel.cli.check_attention import attention_checks
 from hyper_parallel.cli.check_bandwidth import Bandwidth, measure_bandwidth
+from hyper_parallel.cli.check_experts import expert_checks
 from hyper_parallel.cli.check_speed import Speed, measure_speed
 from hyper_parallel.cli.check_training import training_checks
 from hyper_parallel.cli.launch import add_nproc_argument, launch, positive_int, should_launch, world_size
@@ -102,7 +103,8 @@ def _check(platform: Platform, report: CheckReport, timeout: int, text: _Text) -
     note([_same_versions(report.ranks), *run_contract(platform, _world())])
     # After a failure, training could only hang or repeat it.
     if not any(outcome.error for outcome in report.checks):
-        for name, check in (training_checks(platform, mesh, timeout) | attention_checks(platform)).items():
+        of_kernels = attention_checks(platform) | expert_checks(platform)
+        for name, check in (training_checks(platform, mesh, timeout) | of_kernels).items():
             note([run_on_all_ranks(name, check, platform, _world())])
     if report.world_size > 1 and not any(outcome.error for outcome in report.checks):
         report.bandwidth = measure_bandwidth(platform, _world())

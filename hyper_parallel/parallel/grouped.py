@@ -17,6 +17,8 @@ from hyper_parallel.platform.lookup import platform_for
 _PORTABLE = Kernels()
 # Groups that are empty, first and last too, and groups that end at no multiple of a tile.
 _TRIAL_ENDS = (0, 1, 38, 38, 171, 176, 176)
+TRIAL_SHAPE = (len(_TRIAL_ENDS), 128, 256)
+"""The (groups, inner, outer) of the weights with which a backend's kernels are tried."""
 
 
 @dataclass
@@ -113,18 +115,19 @@ def _kernels_for(rows: Tensor, groups: int, inner: int, outer: int) -> Kernels:
 
 @cache
 def _passes_trial(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> bool:
+    if fault := fault_of(kernels, device, dtype):
+        warnings.warn(f"{fault}. The experts run on the portable one, which is slower.", stacklevel=1)
+    return not fault
+
+
+def fault_of(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What a trial finds wrong with a backend's grouped products, if anything."""
+    subject = f"The grouped product of {type(kernels).__name__} in {dtype}"
     try:
-        if _equals_portable(kernels, device, dtype):
-            return True
-        fault = "gives other results than the portable one"
+        is_equal = _equals_portable(kernels, device, dtype)
     except Exception as error:
-        fault = f"raises {error!r}"
-    warnings.warn(
-        f"The grouped product of {type(kernels).__name__} in {dtype} {fault}. "
-        "The experts run on the portable one, which is slower.",
-        stacklevel=1,
-    )
-    return False
+        return f"{subject} raises {error!r}"
+    return None if is_equal else f"{subject} gives other results than the portable one"
 
 
 def _equals_portable(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> bool:
@@ -132,7 +135,7 @@ def _equals_portable(kernels: Kernels, device: torch.device, dtype: torch.dtype)
     generator, ends = torch.Generator().manual_seed(0), torch.tensor(_TRIAL_ENDS, device="cpu")
     rows, grad, weights = (
         torch.randint(-1, 2, shape, generator=generator, device="cpu").float()
-        for shape in ((_TRIAL_ENDS[-1], 128), (_TRIAL_ENDS[-1], 256), (len(ends), 128, 256))
+        for shape in ((_TRIAL_ENDS[-1], TRIAL_SHAPE[1]), (_TRIAL_ENDS[-1], TRIAL_SHAPE[2]), TRIAL_SHAPE)
     )
     for portable, kernel, first, second, is_transposed in (
         (_PORTABLE.grouped_product, kernels.grouped_product, rows, weights, False),

@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 
 import hyper_parallel.platform
+import hyper_parallel_ascend
 from hyper_parallel_sim.memory import Allocation
 from hyper_parallel_sim.race import calling_line
 from hyper_parallel_sim.schemas import Kind, dense_tensors, signature
 
 _LIBRARY = os.path.dirname(os.path.dirname(hyper_parallel.platform.__file__)) + os.sep
+_BACKEND = os.path.dirname(hyper_parallel_ascend.__file__) + os.sep
 _aten = torch.ops.aten
 _NO_NPU_KERNEL = {
     _aten._foreach_mul.Tensor,
@@ -83,4 +85,4 @@ def _is_reduce_op(argument: Any) -> bool:
 
 
 def _called_by_library() -> bool:
-    return calling_line().file.startswith(_LIBRARY)
+    return calling_line().file.startswith((_LIBRARY, _BACKEND))

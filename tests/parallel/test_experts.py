@@ -20,6 +20,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 from hyper_parallel import fully_shard, get_platform
 from hyper_parallel._torch_compat import local_tensor
+from hyper_parallel.cli.check_experts import expert_checks
 from hyper_parallel.parallel import RouterBalance, parallelize_experts
 from hyper_parallel.parallel.expert import find_experts, group_experts
 from hyper_parallel.parallel.grouped import Groups
@@ -183,6 +184,15 @@ def test_a_faulty_kernel_is_named_once_and_not_used(kind, words):
     with mock.patch.object(leg_platform(), "kernels", kind()), pytest.warns(match=words) as seen:
         _products("cpu", torch.float32)
     assert len(seen) == 1
+
+
+def test_the_check_command_tries_a_backends_kernels():
+    platform = get_platform("sim-ascend")
+    (check,) = expert_checks(platform).values()
+    check()
+    with mock.patch.object(platform, "kernels", Raising()), pytest.raises(Exception, match="no kernel image"):
+        next(iter(expert_checks(platform).values()))()
+    assert not expert_checks(get_platform("cpu"))
 
 
 def test_gradients_of_gradients():
