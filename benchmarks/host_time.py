@@ -40,7 +40,7 @@ def measure(mesh: DeviceMesh) -> Iterator[Row]:
         meetings.clear()
         steps["ours"]()
     detail = "ours {ours:.0f}, FSDP2 {FSDP2:.0f}, ours without replay {every unit:.0f} ms".format_map(ms)
-    yield Row("HSDP deep: host time at 1,024 ranks / FSDP2's", ms["ours"] / ms["FSDP2"], detail, at_most=1.0)
+    yield Row("HSDP deep: host time at 1,024 ranks / FSDP2's", ms["ours"] / ms["FSDP2"], detail, at_most=0.85)
     yield Row("HSDP deep: host meetings per micro-batch", len(meetings), "FSDP2 0", at_most=4)
 
 

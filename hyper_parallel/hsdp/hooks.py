@@ -230,6 +230,7 @@ class _SavedTensorHooks:
         self._versions: dict[ParamGroup, list[int]] = {}
         """The versions of each unit's shards, when one of its weights was first saved."""
         self._unchanged: tuple[int, ParamGroup] | None = None
+        """The autograd call and the unit for which the shards were last found unchanged."""
         hooks = (self._pack_for_outer, self._unpack_for_outer) if self.outer else (self._pack, self._unpack)
         compat.push_saved_tensor_hooks(*hooks)
 

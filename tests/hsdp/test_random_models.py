@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import warnings
 
 import pytest
 import torch
@@ -193,6 +194,7 @@ def _fail(models, references, used, rng, key):
     rank, culprit, in_forward = rng.randrange(4), rng.choice(used), rng.random() < 0.3
     is_odd = dist.get_rank() == rank
     with (
+        warnings.catch_warnings(record=True),
         models[culprit].register_forward_pre_hook(lambda *_: 1 / 0 if in_forward and is_odd else None),
         pytest.raises(ZeroDivisionError if is_odd else RuntimeError, match=None if is_odd else "failed"),
     ):
