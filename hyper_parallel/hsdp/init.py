@@ -387,7 +387,7 @@ def _data_axes(param: torch.Tensor, data: DataMesh) -> tuple[tuple[int, ...], in
 def _on_full_mesh(
     data: DataMesh, before: Placements, placement: Placement, shard_axis: int
 ) -> tuple[DeviceMesh, Placements]:
-    """As in FSDP2, several axes that shard give way to the flattened ones, where the first was."""
+    """Place a shard on the full mesh. As in FSDP2, several axes that shard become one flattened axis."""
     full, dims = data.full, data.dims
     assert full is not None and dims is not None
     if len(dims.shard_names) < 2:

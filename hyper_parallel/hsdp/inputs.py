@@ -77,7 +77,7 @@ class CastInputs:
         return _Walk(lambda tensor: tensor, changed).visit(output, 0) if changed else output
 
     def _may_change(self, item: Any) -> bool:
-        """Rule out the usual inputs of an inner unit quickly: plain values, and tensors that are cast."""
+        """Rule out the usual inputs of an inner unit quickly: plain values, and tensors in the dtype."""
         if type(item) is torch.Tensor:
             return self._device is not None or (item.dtype != self._dtype and item.is_floating_point())
         return any(map(self._may_change, item)) if type(item) is tuple else not isinstance(item, _LEAVES)
@@ -120,7 +120,7 @@ class CastInputs:
 
 class _Walk:
     def __init__(self, change: Change, substitutes: dict[int, Any] | None = None) -> None:
-        """`substitutes` take the place of the items with those ids."""
+        """Prepare to apply `change`. `substitutes` take the place of the items with those ids."""
         self._change = change
         # By id, with the item itself to keep that id taken. A tensor passed twice stays one tensor.
         self._seen: dict[int, tuple[Any, Any]] = {key: (new, new) for key, new in (substitutes or {}).items()}

@@ -18,7 +18,7 @@ NOTHING = nullcontext()
 
 
 class CommContext:
-    """All memory is allocated and freed on the caller's stream. Other streams borrow it until a wait."""
+    """HSDP's streams. The caller's stream allocates and frees all memory, and these borrow it."""
 
     def __init__(self, platform: Platform) -> None:
         self.platform, self.device = platform, platform.device
@@ -68,7 +68,7 @@ class Flat:
 
 
 class Pool:
-    """Buffers are taken and given back on the caller's stream, once it has waited for their last use.
+    """Staging buffers, which the caller's stream gives back once it has waited for their last use.
 
     An idle one has no memory, which would add to the peak. The device's allocator caches that.
     """

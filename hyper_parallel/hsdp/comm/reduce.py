@@ -124,7 +124,7 @@ class Gradients:
             self.held |= 1 << index
 
     def bucket_filled_by(self, index: int, trainable: int) -> int | None:
-        """The bucket that has just become full, unless it is the last to, and so goes with the unit."""
+        """Return the bucket that a gradient has just filled. The last one goes with its unit instead."""
         if self._arrived >> index & 1:
             return None
         self._arrived |= 1 << index
@@ -345,7 +345,7 @@ def _split(flat: torch.Tensor, bucket: GradBucket) -> list[torch.Tensor]:
 
 
 def _predivisor(ranks: int) -> int:
-    """float16 overflows in a sum and underflows in a mean. So divide half before, as FSDP2 does."""
+    """Choose a divisor for before the sum, since float16 overflows in sums and underflows in means."""
     return 1 << ((ranks - 1).bit_length() + 1) // 2
 
 
@@ -389,7 +389,7 @@ class AllReduce:
         self._release(result)
 
     def _on_the_all_reduce_stream(self, result: Flat, host: torch.Tensor | None) -> Stages:
-        """The buffers are that stream's until the caller's is known to be after `done`."""
+        """Sum, divide and offload on the all-reduce stream, which has the buffers until `done`."""
         reducer, stream = self.reducer, self.reducer.context.all_reduce_stream
         done, is_over = None, False
         try:

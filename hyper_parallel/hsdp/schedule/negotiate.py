@@ -19,7 +19,7 @@ class Need(NamedTuple):
     urgency: list[int]
     step: Sequence[Any]
     running: list[int]
-    """The units in whose backward the rank is. Any other's is over, on every rank."""
+    """The units in whose backward the rank is. That of any other unit is over, on every rank."""
     upcoming: list[int]
     """A unit to prefetch, or none."""
 

@@ -197,7 +197,7 @@ class Replay:
     def __init__(
         self, steps: Sequence[Step], held: Collection[int], launcher: Launcher, taken: Taken
     ) -> None:
-        """All ranks have the weights of the units in `held`."""
+        """Prepare to replay `steps`. The units in `held` skip a gather, since all ranks have them."""
         self.position = 0
         self.used = 0
         """A bit for each step that this rank had a use for."""
@@ -235,7 +235,7 @@ class Replay:
         return True
 
     def finish(self) -> None:
-        """Launch the rest."""
+        """Launch the steps that are left."""
         if not self.is_finished:
             self.is_finished = True
             while self.position < len(self._steps):
