@@ -37,7 +37,9 @@ def measure_step(trainer):
         note_gathered()
 
     def note_gathered():
-        gathered.append(sum(storage.nbytes() for storage in unsharded))
+        # A weight that needs no gather lies in its shard, which counts among the parameters.
+        shards = {_local(weight).untyped_storage() for weight in sharded}
+        gathered.append(sum(storage.nbytes() for storage in unsharded - shards))
 
     def note_collective(axis, sent):
         measured.collectives[axis] += 1
