@@ -6,6 +6,7 @@ PLATFORM ?= cpu
 ARGS ?=
 DEVICE ?= cuda
 GPUS ?= 1
+PATIENCE ?= 1
 RESULTS ?= runs/gpu
 WHEELS ?= build/wheels
 # The GPU machine's version of Python, if it is not this one's.
@@ -58,14 +59,14 @@ bench: $(BENCH)
 	$(RUN) -m benchmarks $(ARGS)
 
 # The benchmarks, `check` and the tests, on GPUS GPUs. Each step runs whatever came of the others, and the limits add
-# up to 590 s. With one rank NCCL itself is called; two ranks on one GPU use gloo. The logs and rows go to RESULTS.
+# up to 590 s times PATIENCE. With one rank NCCL itself is called; two ranks on one GPU use gloo. The logs and rows go to RESULTS.
 gpu: $(DEV) $(BENCH) $(OFFLINE)
 	@export HYPER_PARALLEL_PLATFORM=$(DEVICE) HYPER_PARALLEL_SHARE_GPUS=1 PYTHONUNBUFFERED=1 \
 		BENCH_RANKS=$(GPUS) BENCH_ROWS="$(RESULTS)/rows.jsonl"; \
 	mkdir -p "$(RESULTS)"; set -o pipefail; failed=; \
 	step() { \
 		echo "== $$1"; \
-		timeout --signal=INT --kill-after=5 $$2 $(GPU_RUN) -m "$${@:3}" 2>&1 | tee "$(RESULTS)/$$1.log" || failed+=" $$1"; \
+		timeout --signal=INT --kill-after=5 $$(($$2 * $(PATIENCE))) $(GPU_RUN) -m "$${@:3}" 2>&1 | tee "$(RESULTS)/$$1.log" || failed+=" $$1"; \
 	}; \
 	step benchmarks 230 benchmarks.device; \
 	if $(GPU_RUN) -c "import numpy" 2>/dev/null; then \
@@ -81,7 +82,8 @@ wheels:
 	$(PYTHON) -m pip download $(FOR_GPU_MACHINE) --no-deps $(GPU_PACKAGES_ON_TORCH)
 
 # `make gpu` on the second device type with torch and pytest alone, and then the rest of it with the wheels.
-test-gpu-steps: SECOND = PYTHONPATH="$(CURDIR)/build/second_device" PIP_NO_INDEX=1 $(MAKE) --no-print-directory gpu \
+test-gpu-steps: SECOND = PYTHONPATH="$(CURDIR)/build/second_device" PIP_NO_INDEX=1 TORCH_CPP_LOG_LEVEL=ERROR \
+	PYTHONWARNINGS="ignore:Failed to initialize NumPy" $(MAKE) --no-print-directory gpu PATIENCE=4 \
 	VENV= PYTHON=build/bare/bin/python DEVICE=second RESULTS=build/rehearsal
 test-gpu-steps: build/second_device/libsecond_device.so
 	$(RUN) -m tests.second_device.bare_environment build/bare

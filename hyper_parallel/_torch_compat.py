@@ -171,7 +171,7 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
 
 FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 """The namespace of the operators through which DTensor communicates."""
-dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device  # type: ignore[attr-defined]
+dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device
 
 
 def group_named(group: Any) -> dist.ProcessGroup:

@@ -17,6 +17,11 @@ def leg_platform():
     return get_platform(os.environ.get(VARIABLE) or "cpu")
 
 
+def is_looped_over_gloo(buffer):
+    """Whether ranks share a device. gloo cannot coalesce its buffers, so one launch is a loop there."""
+    return not buffer.is_cpu and leg_platform().process_group_backend.endswith(":gloo")
+
+
 def platform_of_leg(leg, need_hardware=False):
     """The hardware where there is some, else its stand-in. Hardware that is here but broken is an error."""
     try:

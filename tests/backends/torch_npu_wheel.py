@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from hyper_parallel import get_platform
 from hyper_parallel.parallel import parallelize_experts
+from hyper_parallel.platform import AttentionPattern
 from hyper_parallel.platform.contract import run_contract
 from hyper_parallel_ascend import AscendPlatform
 from hyper_parallel_sim.checking import checked
@@ -182,3 +183,20 @@ def test_check_says_what_is_missing(cann, has_cann, advice):
     assert done.returncode == 1
     assert ("CPU build" if torch.backends.cuda.is_built() else advice) in done.stderr
     assert "Traceback" not in done.stderr and len(done.stderr.splitlines()) < 8, done.stderr
+
+
+def _attention(torch_npu, _):
+    """The backend's calls go through the wheel's own functions and schemas, on the meta device."""
+    kernel, shapes = AscendPlatform(torch_npu).kernels.attention, []
+    query, key = (torch.empty(9, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    for window in (0, 3):
+        pattern = AttentionPattern((0, 4, 9), torch.empty(3), window, 0.5)
+        out, statistics = kernel.forward(query, key, key, pattern)
+        gradients = kernel.backward(out, (query, key, key), out, statistics, pattern)
+        shapes.append([list(tensor.shape) for tensor in (out, statistics, *gradients)])
+    return shapes
+
+
+def test_the_wheel_takes_the_calls_of_attention(cann):
+    shapes = [[9, 4, 8], [9 * 4 * 16], [9, 4, 8], [9, 2, 8], [9, 2, 8]]
+    assert _with_the_wheel(cann, _attention) == [shapes, shapes]

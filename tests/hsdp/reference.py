@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel import fully_shard
 from hyper_parallel.distributed.agreement import Agreement
-from tests.legs import leg_platform
+from tests.legs import is_looped_over_gloo, leg_platform
 from tests.ranks import cached_mesh
 
 MESHES = [(4,), (2, 2)]
@@ -154,9 +154,14 @@ def recorded_collectives():
         original = getattr(collectives, name)
 
         def record(first, *args, **kwargs):
-            numel = sum(each.numel() for each in first) if isinstance(first, list) else first.numel()
-            calls.append((name.removeprefix("start_").removesuffix("_coalesced"), numel))
-            return original(first, *args, **kwargs)
+            buffers, before = first if isinstance(first, list) else [first], len(calls)
+            calls.append(
+                (name.removeprefix("start_").removesuffix("_coalesced"), sum(map(torch.numel, buffers)))
+            )
+            handle = original(first, *args, **kwargs)
+            if is_looped_over_gloo(buffers[0]):
+                del calls[before + 1 :]
+            return handle
 
         return record
 

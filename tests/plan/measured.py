@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.hsdp.reference import recorded_meetings
-from tests.legs import leg_platform
+from tests.legs import is_looped_over_gloo, leg_platform
 
 
 @dataclass
@@ -107,12 +107,17 @@ def _counting(collectives, axes, note):
         "reduce_scatter_coalesced": lambda outputs, inputs, group: _total(inputs) - _total(outputs),
     }
 
+    originals = {f"start_{name}": getattr(collectives, f"start_{name}") for name in sent_by}
+
     def counted(name):
         real = getattr(collectives, f"start_{name}")
 
         def call(*args):
             (group,) = (arg for arg in args if isinstance(arg, dist.ProcessGroup))
             note(axes[_ranks(group)], sent_by[name](*args))
+            if name.endswith("coalesced") and is_looped_over_gloo(args[0][0]):
+                with mock.patch.multiple(collectives, **originals):
+                    return real(*args)
             if name.endswith("coalesced") and leg_platform().name.endswith("ascend"):
                 # HCCL launches a collective for each buffer.
                 for _ in args[0][1:]:

@@ -39,7 +39,7 @@ def install(folder, name, version, source, entry_points=""):
 @pytest.mark.every_platform
 def test_it_passes_on_two_ranks(tmp_path):
     done = check("--nproc", "2", folder=tmp_path)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     for words in (f"platform {leg_platform().name}: 2 rank(s)", "ok      HSDP", "ok      Muon", "GB/s"):
         assert words in done.stdout
     assert done.stdout.count("checks passed") == 1

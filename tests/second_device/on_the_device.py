@@ -20,7 +20,8 @@ from tests.platform.test_check_command import check
 from tests.ranks import run_ranks
 from tests.second_device.runtime import host_waits
 from tests.train import reference
-from tests.train.tiny_hf import save_tiny_model
+from tests.train.test_fine_tuning import base, chats
+from tests.train.tiny_hf import CHAT_TEMPLATE, save_tiny_model
 
 pytestmark = pytest.mark.every_platform
 
@@ -191,3 +192,17 @@ def test_training_saving_resuming_and_exporting_equal_a_plain_loop_on_the_cpu(wo
     assert work.column("val_loss")[-1] == pytest.approx(reference.held_out_loss(model, config), abs=1e-5)
     export(work.path / "run", work.path / "out", None, print)
     assert (work.path / "out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", "parallel.activation_checkpointing=selective optimizer.qk_clip=0.01"),
+        ("mistral", "parallel.context=2"),
+        (None, "data.packing=false"),
+    ],
+)
+def test_a_step_of_packed_chats_blocks_the_host_once(work, family, settings):
+    model = [base(work, family, template=CHAT_TEMPLATE)[1]] if family else []
+    waits = steady_waits(work, *model, *chats(work), "train.micro_batch_size=2", *settings.split())
+    assert len(waits) == 1, waits

@@ -76,7 +76,7 @@ def split_context(source: ModelSource, model: Any, split: SequenceSplit, job: Jo
     randomise(model, job.hsdp_rank)
     generator, ranks, device = torch.Generator().manual_seed(0), job.context_size, job.platform.device
     tokens = torch.randint(source.vocab_size, (4, 2 * ranks), generator=generator).to(device)
-    documents, obstacle = Documents.of_rows(*tokens.shape, device), source.attention_obstacle(model)
+    documents, obstacle = Documents.of_rows(4, 2 * ranks, device), source.attention_obstacle(model)
     with torch.compiler.set_stance("force_eager"):
         whole = split.stretch(source.logits(model.eval(), tokens)).float()
         source.use_document_attention(model, split)
