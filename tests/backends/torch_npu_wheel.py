@@ -187,6 +187,8 @@ def test_check_says_what_is_missing(cann, has_cann, advice):
 
 def _attention(torch_npu, _):
     """The backend's calls go through the wheel's own functions and schemas, on the meta device."""
+    # The wheel's kernel for shapes would ask the NPU for its model, to choose a warning.
+    torch_npu.op_plugin.meta._meta_registrations._npu_fusion_attention_warning_printed = True
     kernel, shapes = AscendPlatform(torch_npu).kernels.attention, []
     query, key = (torch.empty(9, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
     for window in (0, 3):
