@@ -215,7 +215,12 @@ def peak_bytes(step: Step) -> int:
 
 
 def _computes(name: str, children: list) -> bool:
-    if "empty" in name or name in ("item", "_unsafe_view", "resolve_conj"):
+    if "empty" in name or name in (
+        "item",
+        "_unsafe_view",
+        "resolve_conj",
+        "_has_compatible_shallow_copy_type",
+    ):
         return False
     packet = getattr(torch.ops.aten, name)
     if any(getattr(packet, overload).is_view for overload in packet.overloads()):

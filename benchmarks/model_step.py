@@ -57,6 +57,8 @@ def packing(mesh: DeviceMesh) -> Iterator[Row]:
             yield Row(f"{name}: step / the batch's", ours / theirs, detail, at_most=target)
             doubled.step()
             ours, theirs, longer = (peak_bytes(trainer.step) / 2**20 for trainer in (packed, batch, doubled))
+            if not theirs:
+                continue  # This device tells the profiler of no allocations.
             yield Row(f"{name}: peak / the batch's", ours / theirs, f"{ours:.0f} / {theirs:.0f} MiB")
             yield Row(
                 f"{name}: peak at twice the length / at once", longer / ours, f"{longer:.0f} MiB", at_most=2

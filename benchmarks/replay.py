@@ -155,14 +155,14 @@ def _shard_at_full_size(replicate: int, shard: int) -> float:
         return time.perf_counter() - start
 
 
-def _peak_memory(cache_dir: str, recompute: bool) -> Row:
+def _peak_memory(cache_dir: str, recompute: str) -> Row:
     config = narrow_config(2, 4, cache_dir, *_WIDER.split(), f"parallel.activation_checkpointing={recompute}")
     with fake_job(2, 4) as job:
         trainer = start_trainer(config, job)
         held = sum(state.to_local().nbytes for state in trainer.state().values() if state.dim())
         measured = held + peak_bytes(trainer.step)
     estimate = make_report(config, 8).memory_bytes.peak_estimate
-    what = f"peak memory{', recomputing' * recompute}: estimated / measured"
+    what = f"peak memory, recomputation {recompute}: estimated / measured"
     return Row(what, estimate / measured, f"{estimate / 2**20:.1f} / {measured / 2**20:.1f} MiB")
 
 
@@ -171,7 +171,7 @@ def _fake_job_rows() -> Iterator[Row]:
         # Fills the token cache, and pays for torch's lazy imports.
         _replay(1, 2, cache_dir, 1)
         (first, step), *large = (_replay(*mesh, cache_dir, _STEPS) for mesh in _MESHES)
-        yield from (_peak_memory(cache_dir, recompute) for recompute in (False, True))
+        yield from (_peak_memory(cache_dir, recompute) for recompute in ("false", "selective", "true"))
     for (replicate, shard), (its_first, its_step) in zip(_MESHES[1:], large, strict=True):
         name = f"replay, {replicate} x {shard} / 2 x 4"
         yield Row(f"{name}: start-up", its_first / first, f"{its_first:.2f} / {first:.2f} s, with one step")

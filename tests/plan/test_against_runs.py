@@ -106,7 +106,12 @@ def _totals(file, overrides):
 
 @pytest.mark.parametrize(
     ("ranks", "overrides"),
-    [(2, "parallel.context=2"), (2, "parallel.expert=2"), (4, "parallel.expert=2 parallel.context=2")],
+    [
+        (2, "parallel.context=2"),
+        (2, "parallel.expert=2"),
+        (4, "parallel.expert=2 parallel.context=2"),
+        (2, "parallel.expert=2 parallel.context=2 parallel.activation_checkpointing=selective"),
+    ],
 )
 def test_so_it_is_with_experts_and_sequences_divided(tmp_path, ranks, overrides):
     from tests.train.tiny_hf import save_tiny_model

@@ -184,3 +184,45 @@ def test_bad_input_gets_a_message_and_no_traceback(capsys, words, message):
     output = capsys.readouterr()
     assert code and not output.out
     assert message in output.err and "Traceback" not in output.err
+
+
+def test_each_kind_of_recomputation_has_its_memory_and_its_time(plan):
+    def forecast(kind):
+        words = (
+            f"--world-size 8 --json {DEVICE} model.vocab_size=1024 parallel.activation_checkpointing={kind}"
+        )
+        report = plan(LLAMA, f"{words} parallel.shard=8")
+        compute = report["ranking"]["meshes"][0]["step_seconds_estimate"]["compute"]
+        return report["memory_bytes"]["activations_estimate"], compute
+
+    (plain, quick), (selective, as_quick), (least, slow) = map(forecast, ("false", "selective", "true"))
+    # In bf16: the outputs of q, k, v, attention, o, gate, up and down. In fp32: a number for each head.
+    kept = 2 * (4096 + 1024 + 1024 + 4096 + 4096 + 14336 + 14336 + 4096) + 4 * 32
+    assert least < 0.1 * plain and selective - least == 32 * 4096 * kept
+    assert quick == as_quick == pytest.approx(0.75 * slow, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bytes_per_pair"),
+    [
+        ({}, 0),
+        ({"attention_dropout": 0.1}, 2),
+        ({"attn_implementation": "eager"}, 4 * 6),
+    ],
+    ids=["kernel", "mask", "scores"],
+)
+def test_attention_of_length_squared_is_counted_and_announced(plan, tmp_path, settings, bytes_per_pair):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 3}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llama", "vocab_size": 8} | sizes | settings)
+    )
+    (tmp_path / "run.yaml").write_text("precision: {param: bf16}\ntrain: {global_batch_size: 1}")
+    short, long = (
+        plan(tmp_path / "run.yaml", f"--world-size 1 --json model.hf={tmp_path} data.seq_len={length}")
+        for length in (512, 1024)
+    )
+    beyond_linear = (
+        long["memory_bytes"]["activations_estimate"] - 2 * short["memory_bytes"]["activations_estimate"]
+    )
+    assert beyond_linear == 3 * bytes_per_pair * (1024**2 - 2 * 512**2)
+    assert any("length²" in warning for warning in long["warnings"]) == bool(bytes_per_pair)

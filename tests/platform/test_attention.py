@@ -8,6 +8,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from hyper_parallel.cli.check_attention import attention_checks
 from hyper_parallel.platform import AttentionKernel, Kernels
 from hyper_parallel.platform.attention.documents import Documents, read_bounds
 from hyper_parallel.platform.attention.operator import causal_attention
@@ -115,6 +116,13 @@ def test_a_wrong_kernel_is_announced_once_and_not_used(use_kernel, kernel, words
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_like_dense([30, 2], 6, dtype)
+
+
+def test_check_fails_on_a_wrong_kernel(use_kernel):
+    use_kernel(Wrong(lambda pattern: replace(pattern, window=2 * pattern.window)))
+    (check,) = attention_checks(leg_platform()).values()
+    with pytest.raises(Exception, match="differs from the portable one's .* with a window"):
+        check()
 
 
 def test_the_trial_draws_from_no_global_generator(use_kernel):

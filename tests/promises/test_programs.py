@@ -56,9 +56,10 @@ def test_flags_keep_their_values_and_no_new_one_is_required(released, today):
 
 
 def test_yaml_keys_keep_their_defaults_and_choices(released, tmp_path):
-    (file := tmp_path / "c.yaml").write_text("seed: 0")
-
     def value_of(key, *overrides):
+        # A section that is off by default has its defaults once it is on.
+        switches = {"model.lora": "model: {lora: {}}", "optimizer.dion2": "optimizer: {dion2: {}}"}
+        (file := tmp_path / "c.yaml").write_text(switches.get(key.rpartition(".")[0], "seed: 0"))
         values = load_config(file, overrides).model_dump(mode="json")
         for part in key.split("."):
             values = values[part]

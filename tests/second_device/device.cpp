@@ -279,8 +279,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
 
 // gloo then serves the device's tensors.
 TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
-  for (auto name : {"allreduce_", "allreduce_coalesced_", "broadcast_", "alltoall_base_", "scatter_", "allgather_",
-                    "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_",
+  for (auto name : {"allreduce_", "allreduce_coalesced_", "broadcast_", "alltoall_base_", "scatter_", "gather_",
+                    "allgather_", "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_",
                     "reduce_scatter_tensor_coalesced_", "send", "recv_", "barrier"})
     library.impl(name, as_cpu());
 }

@@ -16,6 +16,7 @@ def summary(trainer: Trainer) -> str:
     held_out = {source.name: len(source.sequences) for source in corpus.validation}
     size = f"{parameters:,} parameters" + f" ({trained:,} trained)" * (trained < parameters)
     loss = "whole" if trainer.abilities.head is None else "chunked"
+    attention = trainer.attention.describe(corpus.isolates or corpus.pads)
 
     def of_data(source: Source) -> str:
         others = held_out.get(source.name, 0 if config.data.mix else sum(held_out.values()))
@@ -25,7 +26,7 @@ def summary(trainer: Trainer) -> str:
     lines = [
         *corpus.notes,
         f"Model   {trainer.source.name}, {size}, {dtype}, {config.optimizer.name}, {loss} loss",
-        f"Kernel  {trainer.attention.describe(corpus.isolates or corpus.pads)}",
+        f"Kernel  {attention if trainer.source.head_counts else 'those of the model itself'}",
         *map(of_data, corpus.training),
         f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
         f"shard {parallel.shard}, tensor {parallel.tensor}"
