@@ -62,7 +62,9 @@ class Dion2(Rule):
         assert lines is not None and isinstance(task.work.method, Method)
         dim, other = (1, 2) if lines.are_rows else (2, 1)
         norms = torch.abs(whole, out=batch.spare).sum(other, dtype=torch.float32)[:, : task.work.vector]
-        chosen = norms.sort(descending=True, stable=True).indices[:, : lines.count].sort().values
+        largest = norms.sort(descending=True, stable=True).indices[:, : lines.count]
+        # An NPU sorts integers very slowly. As fp32, the numbers of up to 2**24 lines are exact.
+        chosen = (largest.float() if norms.size(1) <= 2**24 else largest).sort().values.long()
         counting = torch.arange(1, lines.count + 1, dtype=places.dtype, device=places.device)
         places.scatter_(1, chosen, counting.expand_as(chosen))
 
