@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import threading
 from collections import defaultdict
 from datetime import timedelta
 
@@ -44,6 +45,7 @@ class SharedMemory:
         self._link = link
         self._ours: dict[int, list[_Segment]] = defaultdict(list)
         self._theirs: dict[tuple[int, int], _Segment] = {}
+        self._choosing = threading.Lock()
 
     def close(self) -> None:
         self._ours.clear()
@@ -53,15 +55,19 @@ class SharedMemory:
         self, tensors: list[torch.Tensor], nbytes: int, peer: int, topic: int, timeout: timedelta
     ) -> None:
         ours, file = self._ours[peer], None
-        fitting = [(s.size, at) for at, s in enumerate(ours) if s.size >= nbytes and not s.is_lent.value]
-        index = min(fitting)[1] if fitting else len(ours)
         try:
-            if not fitting:
-                # Unlike a file in /dev/shm, this has no quota, and goes when its last process does.
-                file = os.memfd_create("hyper_parallel")
-                os.ftruncate(file, _HEADER_BYTES + max(2**16, 1 << (nbytes - 1).bit_length()))
-                ours.append(_Segment(file))
-            ours[index].is_lent.value = True
+            # Two threads that took one segment would overwrite each other's message.
+            with self._choosing:
+                fitting = [
+                    (s.size, at) for at, s in enumerate(ours) if s.size >= nbytes and not s.is_lent.value
+                ]
+                index = min(fitting)[1] if fitting else len(ours)
+                if not fitting:
+                    # Unlike a file in /dev/shm, this has no quota, and goes when its last process does.
+                    file = os.memfd_create("hyper_parallel")
+                    os.ftruncate(file, _HEADER_BYTES + max(2**16, 1 << (nbytes - 1).bit_length()))
+                    ours.append(_Segment(file))
+                ours[index].is_lent.value = True
             sources = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
             torch._foreach_copy_(ours[index].like(tensors), sources)
             self._link.send(peer, topic, _NOTICE.pack(index, nbytes), timeout, file)
