@@ -20,6 +20,7 @@ from hyper_parallel import __version__
 from hyper_parallel.cli.check_attention import attention_checks
 from hyper_parallel.cli.check_bandwidth import Bandwidth, measure_bandwidth
 from hyper_parallel.cli.check_experts import expert_checks
+from hyper_parallel.cli.check_kernels import Comparison, compare_kernels
 from hyper_parallel.cli.check_speed import Speed, measure_speed
 from hyper_parallel.cli.check_training import training_checks
 from hyper_parallel.cli.launch import add_nproc_argument, launch, positive_int, should_launch, world_size
@@ -44,6 +45,7 @@ class CheckReport:
     checks: list[Outcome] = field(default_factory=list)
     bandwidth: list[Bandwidth] = field(default_factory=list)
     speed: Speed | None = None
+    kernels: list[Comparison] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -112,6 +114,11 @@ def _check(platform: Platform, report: CheckReport, timeout: int, text: _Text) -
     if not any(outcome.error for outcome in report.checks):
         report.speed = measure_speed(platform, mesh, Agreement([_world()], "check"))
         text.speed(report.speed)
+        for comparison in compare_kernels(platform, Agreement([_world()], "check")):
+            report.kernels.append(comparison)
+            text.kernel(comparison, is_first=len(report.kernels) == 1)
+            if comparison.is_wrong_and_on:
+                note([Outcome(f"kernels: {comparison.name}", comparison.advice)])
     failed = sum(outcome.error is not None for outcome in report.checks)
     report.ok = not failed
     text.line(
@@ -170,6 +177,13 @@ class _Text:
             if speed.fsdp2_seconds
             else f"  {speed.error}"
         )
+
+    def kernel(self, comparison: Comparison, is_first: bool) -> None:
+        if is_first:
+            self.line("optional kernels, and their time over the portable one's:")
+        own, portable = comparison.seconds, comparison.portable_seconds
+        share = f"{own / portable:.2f} ({own * 1e3:.1f} ms). " if own and portable else ""
+        self.line(f"  {comparison.name}: {share}{comparison.advice}")
 
 
 def _same_versions(ranks: list[dict[str, str]]) -> Outcome:

@@ -70,6 +70,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
             "pipeline's budget": "default" if self._options.pipeline._budget_may_grow else "given"
         }
 
+    def _lacks_kernel(self) -> bool:
+        """Whether this rank cannot have an optional kernel that its step would use."""
+        return False
+
     def _forget(self) -> None:
         self._params: list[Param] = []
         self._has_stepped = False
@@ -208,7 +212,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             checked = arguments()
         except ValueError as error:
             problem = str(error)
-        self._step_check.confirm(hypers, checked, problem)
+        self._step_check.confirm(hypers, checked, problem, not problem and self._lacks_kernel())
         self._has_stepped = True
 
         active = {i: p for i, p in enumerate(self._params) if p.here and p.tensor.grad is not None}

@@ -35,12 +35,13 @@ class _News(NamedTuple):
     """The ranks that have heard all."""
     sweeps: int
     """How many it took them."""
+    lacks_kernel: bool
 
     @staticmethod
     def combine(ours: Sequence[Any], theirs: Sequence[Any]) -> _News:
         heard, named, informed = (either_mask(ours[at], theirs[at]) for at in (2, 3, 4))
         problem, linked = _first(ours[0], theirs[0]), ours[1] or theirs[1]
-        return _News(problem, linked, heard, named, informed, max(ours[5], theirs[5]))
+        return _News(problem, linked, heard, named, informed, max(ours[5], theirs[5]), ours[6] or theirs[6])
 
 
 class StepCheck:
@@ -56,11 +57,18 @@ class StepCheck:
         self._named = hex(sum(1 << rank for rank in {r for ranks in self._agreements for r in ranks.members}))
         self._fixed_digests: dict[Ranks, str] = {}
         self._sweeps = 1
+        self.any_lacks_kernel = False
+        """Whether some rank told the latest `confirm` that it cannot have an optional kernel."""
 
     def confirm(
-        self, hypers: Sequence[Hyperparameters], arguments: Mapping[Ranks, list[str]], problem: str | None
+        self,
+        hypers: Sequence[Hyperparameters],
+        arguments: Mapping[Ranks, list[str]],
+        problem: str | None,
+        lacks_kernel: bool,
     ) -> None:
         """Raise on every rank if any has a `problem`, or if two are about to take different steps."""
+        self.any_lacks_kernel = lacks_kernel
         if self._agreements:
             problem = self._spread(hypers, arguments, problem)
         if problem is not None:
@@ -80,7 +88,9 @@ class StepCheck:
         """Sweep over the meshes until all ranks know that all have heard all. They then stop together."""
         rank = dist.get_rank()
         own = [] if problem is None else [rank, f"On rank {rank}: {problem}"]
-        news = _News(own, len(self._agreements) > 1, hex(1 << rank), self._named, "0x0", 0)
+        news = _News(
+            own, len(self._agreements) > 1, hex(1 << rank), self._named, "0x0", 0, self.any_lacks_kernel
+        )
         for sweep in count(1):
             for ranks, agreement in self._agreements.items():
                 digest = self._digest(ranks, hypers, arguments.get(ranks)) if sweep == 1 else ""
@@ -93,7 +103,7 @@ class StepCheck:
                 news = news._replace(informed=hex(informed | 1 << rank), sweeps=max(news.sweeps, sweep))
             if not news.linked or (news.informed == news.named and sweep >= 2 * news.sweeps):
                 break
-        self._sweeps = news.sweeps
+        self._sweeps, self.any_lacks_kernel = news.sweeps, news.lacks_kernel
         return problem or (news.problem[1] if news.problem else None)
 
     def _sweep(self, facts: Any, combine: Callable[[Any, Any], Any]) -> Any:

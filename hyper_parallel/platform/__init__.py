@@ -6,7 +6,7 @@ from hyper_parallel.platform.attention_tiles import AttentionPattern
 from hyper_parallel.platform.capabilities import Capabilities
 from hyper_parallel.platform.collectives import Collectives, Handle, Reduction
 from hyper_parallel.platform.interface import Event, Platform, PlatformBroken, PlatformUnavailable, Stream
-from hyper_parallel.platform.kernels import Kernels
+from hyper_parallel.platform.kernels import Kernels, OptionalProducts
 from hyper_parallel.platform.lookup import get_platform
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Event",
     "Handle",
     "Kernels",
+    "OptionalProducts",
     "Platform",
     "PlatformBroken",
     "PlatformUnavailable",

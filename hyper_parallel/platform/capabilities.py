@@ -13,6 +13,8 @@ class Capabilities:
 
     matmul_dtype: torch.dtype = torch.float32
     """The faster of bf16 and fp32 for matrix products."""
+    newton_schulz_dtype: torch.dtype | None = None
+    """The default of Muon's products, where that is not `matmul_dtype`."""
     wire_dtypes: frozenset[torch.dtype] = frozenset({torch.float32, torch.uint8})
     """Dtypes that all-gather, all-to-all and broadcast move natively. Others travel as bytes."""
     foreach: bool = False

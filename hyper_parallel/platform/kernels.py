@@ -2,9 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 
 from hyper_parallel.platform.attention_kernel import AttentionKernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionalProducts:
+    """A backend's own kernel for Muon's products, which an environment variable turns on (1) or off (0)."""
+
+    name: str
+    variable: str
+    is_on: bool
+    obstacle: Callable[[], str | None]
+    """Gives the reason why this rank cannot have the kernel, if there is one. It may compile the kernel."""
+    with_it: Kernels
+    without_it: Kernels
 
 
 class Kernels:
@@ -23,6 +39,8 @@ class Kernels:
     """Only where torch's kernel treats every element alike. A CPU's rounds a tensor's last few otherwise."""
     attention: AttentionKernel = AttentionKernel()
     """Causal attention within documents."""
+    optional_products: OptionalProducts | None = None
+    """`hyper-parallel check` times it. If one rank cannot have it, all go without."""
 
     def __repr__(self) -> str:
         """Ranks compare this: with other kernels they would make other plans."""

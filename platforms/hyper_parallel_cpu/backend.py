@@ -15,7 +15,7 @@ import torch
 
 from hyper_parallel.platform import Capabilities, Collectives, Event, Kernels, Platform, Stream
 from hyper_parallel_cpu.collectives import GlooCollectives
-from hyper_parallel_cpu.kernels import CpuKernels
+from hyper_parallel_cpu.kernels import chosen_kernels
 from hyper_parallel_cpu.streams import CpuEvent, CpuStream, CurrentStream
 
 _WIRE_DTYPES = frozenset(
@@ -54,7 +54,7 @@ class CpuPlatform(Platform):
 
     @cached_property
     def kernels(self) -> Kernels:
-        return CpuKernels()
+        return chosen_kernels()
 
     def set_device(self, local_rank: int, local_world_size: int) -> None:
         if "OMP_NUM_THREADS" not in os.environ:

@@ -1,14 +1,22 @@
-"""Sizes that keep a CPU core's work in its cache."""
+"""A CPU's products, from torch's operators or from our own kernel, in sizes that stay in its cache."""
 
 from __future__ import annotations
 
+import os
+from functools import cached_property
+
 import torch
 
-from hyper_parallel.platform import Kernels
+from hyper_parallel.platform import Kernels, OptionalProducts, PlatformUnavailable
 from hyper_parallel_cpu.attention import CpuAttention
+from hyper_parallel_cpu.products import KernelUnavailable, Operands, Products, best_instructions, takes
+
+_VARIABLE = "HYPER_PARALLEL_CPU_KERNEL"
 
 
 class CpuKernels(Kernels):
+    """Symmetric products are built from blocks, by torch's operators alone."""
+
     batch_bytes = 2**20
     min_bucket_bytes = 2 * 2**20
     pass_elements = 2**18
@@ -65,3 +73,84 @@ class CpuKernels(Kernels):
                 part = added[start:stop, start:] if beta else block
                 torch.addmm(part, rows[start:stop], columns[:, start:], beta=beta, alpha=alpha, out=block)
                 result[stop:, start:stop] = block[:, height:].T
+
+
+class CompiledKernels(CpuKernels):
+    """The products are those of `products.c`. Where that cannot be compiled, they are `CpuKernels`'."""
+
+    def __init__(self) -> None:
+        # The library multiplies bf16 on AMX's tiles, which no vector instruction can match.
+        self._dtypes = (torch.float32,) + (torch.bfloat16,) * (not torch.cpu._is_amx_tile_supported())
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}, compiled for {self._dtypes}"
+
+    def obstacle(self) -> str | None:
+        return self._products if isinstance(self._products, str) else None
+
+    def symmetric_cost(self, size: int, dtype: torch.dtype) -> float:
+        return (size + 16) / (2 * size) if self._serves(dtype) else super().symmetric_cost(size, dtype)
+
+    def product(
+        self,
+        out: torch.Tensor,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        addend: torch.Tensor | None = None,
+        beta: float = 0.0,
+        alpha: float = 1.0,
+    ) -> None:
+        if not self._multiplied((out, left, right, out if addend is None else addend), beta, alpha, False):
+            super().product(out, left, right, addend, beta, alpha)
+
+    def symmetric_product(
+        self,
+        out: torch.Tensor,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        addend: torch.Tensor | None = None,
+        beta: float = 0.0,
+        alpha: float = 1.0,
+    ) -> None:
+        if not self._multiplied((out, left, right, out if addend is None else addend), beta, alpha, True):
+            super().symmetric_product(out, left, right, addend, beta, alpha)
+
+    @cached_property
+    def _products(self) -> Products | str:
+        """The kernel, or the reason why there is none."""
+        try:
+            return Products(best_instructions())
+        except KernelUnavailable as error:
+            return str(error)
+
+    def _serves(self, dtype: torch.dtype) -> bool:
+        return dtype in self._dtypes and not self.obstacle()
+
+    def _multiplied(self, batches: Operands, beta: float, alpha: float, is_symmetric: bool) -> bool:
+        if (
+            torch.compiler.is_compiling()
+            or not self._serves(batches[0].dtype)
+            or not takes(batches, is_symmetric)
+        ):
+            return False
+        assert isinstance(self._products, Products)
+        self._products.multiply(batches, beta, alpha, is_symmetric)
+        return True
+
+
+def chosen_kernels() -> CpuKernels:
+    """The compiled kernels, unless the environment turns them off."""
+    setting = os.environ.get(_VARIABLE) or "1"
+    if setting not in ("0", "1"):
+        raise PlatformUnavailable(f"{_VARIABLE} must be 0 or 1, not {setting!r}.")
+    compiled, blocks = CompiledKernels(), CpuKernels()
+    kernels = compiled if setting == "1" else blocks
+    kernels.optional_products = OptionalProducts(
+        name="compiled",
+        variable=_VARIABLE,
+        is_on=kernels is compiled,
+        obstacle=compiled.obstacle,
+        with_it=compiled,
+        without_it=blocks,
+    )
+    return kernels

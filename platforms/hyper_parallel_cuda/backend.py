@@ -50,9 +50,12 @@ class CudaPlatform(AcceleratorPlatform):
     @cached_property
     def capabilities(self) -> Capabilities:
         gpu = self.module.get_device_properties(self.module.current_device())
+        # With this setting of torch's, fp16 products would also be summed in fp16.
+        has_fp16 = gpu.major >= 8 and not torch.backends.cuda.matmul.allow_fp16_accumulation
         return Capabilities(
             # Before Ampere, bf16 is emulated.
             matmul_dtype=torch.bfloat16 if gpu.major >= 8 else torch.float32,
+            newton_schulz_dtype=torch.float16 if has_fp16 else None,
             wire_dtypes=frozenset(
                 {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.uint8}
             ),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from copy import copy
 
 import torch
 
-from hyper_parallel.platform import PlatformUnavailable
+from hyper_parallel.platform import OptionalProducts, PlatformUnavailable
 from hyper_parallel_cuda.attention import CudaAttention
 from hyper_parallel_cuda.grouped import CudaGroupedKernels
 
@@ -25,9 +26,22 @@ class CudaKernels(CudaGroupedKernels):
 
     def __init__(self, major: int = 0) -> None:
         super().__init__(major)
-        self._triton = os.environ.get(_TRITON) == "1"
-        if self._triton and importlib.util.find_spec("triton") is None:
+        setting = os.environ.get(_TRITON) or "0"
+        if setting not in ("0", "1"):
+            raise PlatformUnavailable(f"{_TRITON} must be 0 or 1, not {setting!r}.")
+        self._triton = setting == "1"
+        if self._triton and _lack_of_triton():
             raise PlatformUnavailable(f"{_TRITON}=1 needs Triton. Install it, or unset the variable.")
+        with_it, without_it = copy(self), copy(self)
+        with_it._triton, without_it._triton = True, False
+        self.optional_products = OptionalProducts(
+            name="Triton",
+            variable=_TRITON,
+            is_on=self._triton,
+            obstacle=_lack_of_triton,
+            with_it=with_it,
+            without_it=without_it,
+        )
 
     def __repr__(self) -> str:
         return f"{super().__repr__()}, Triton: {self._triton}"
@@ -52,3 +66,7 @@ class CudaKernels(CudaGroupedKernels):
 
     def _uses_triton(self, size: int) -> bool:
         return self._triton and size >= _MIN_TILES * TILE
+
+
+def _lack_of_triton() -> str | None:
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"

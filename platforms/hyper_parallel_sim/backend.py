@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from hyper_parallel.platform import Capabilities, Collectives, Event, Stream
+from hyper_parallel.platform import Capabilities, Collectives, Event, Kernels, Stream
 from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_cpu import CpuPlatform
+from hyper_parallel_cpu.kernels import CpuKernels
 from hyper_parallel_sim import streams
 from hyper_parallel_sim.checking import checked, is_checking
 
@@ -33,6 +34,11 @@ class SimPlatform(CpuPlatform):
     def collectives(self) -> Collectives:
         # The calls that an accelerator makes, not the CPU's own fast forms.
         return CoalescingCollectives(self.capabilities.wire_dtypes)
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        # The checker sees only what torch's operators read and write.
+        return CpuKernels()
 
     def new_stream(self) -> Stream:
         return streams.SimStream()

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hyper_parallel.optim.muon.coefficients import Iteration
-from hyper_parallel.optim.muon.newton_schulz import choose_method, iterate, normalize
+from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz, Orthogonalizer
 from hyper_parallel.platform import Kernels, PlatformUnavailable
 from hyper_parallel_cuda import kernels as cuda_kernels
 
@@ -49,8 +49,8 @@ def _products():
     gradient, results = torch.randn(1, 64, 256, device=DEVICE), []
     assert cuda_kernels.CudaKernels().symmetric_cost(64, torch.float32) == 5 / 8
     for kernels in cuda_kernels.CudaKernels(), Kernels():
-        x, method = gradient.clone(), choose_method(64, 256, Iteration(), "gram", torch.float32, kernels)
-        iterate(*normalize(x, torch.empty_like(x), method), method, kernels)
+        x, iteration = gradient.clone(), Orthogonalizer(NewtonSchulz(method="gram"), torch.float32, kernels)
+        iteration.run(x, torch.empty_like(x), iteration.method_for(64, 256, Iteration()))
         results.append(x)
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
@@ -69,7 +69,7 @@ def _compile():
 
     names = symmetric_kernel.arg_names
     for capability, shared_bytes, instruction in (80, 163 * 1024, "mma.sync"), (90, 227 * 1024, "wgmma"):
-        for dtype, pointer in (torch.bfloat16, "*bf16"), (torch.float32, "*fp32"):
+        for dtype, pointer in (torch.bfloat16, "*bf16"), (torch.float16, "*fp16"), (torch.float32, "*fp32"):
             constants = {"HAS_ADDEND": True, "TILE": cuda_kernels.TILE, "DEPTH_STEP": depth_step(dtype)}
             # As a launch specialises X @ X.T: strides of 1 are constants, and the rest multiples of 16.
             constants |= {"left_depth_stride": 1, "right_depth_stride": 1}
@@ -86,7 +86,7 @@ def _compile():
                 options={"num_warps": WARPS, "num_stages": STAGES},
             )
             assert compiled.asm["cubin"] and compiled.metadata.shared <= shared_bytes
-            assert (instruction in compiled.asm["ptx"]) == (dtype == torch.bfloat16), (
+            assert (instruction in compiled.asm["ptx"]) == (dtype != torch.float32), (
                 "tensor cores, but no TF32"
             )
 

@@ -48,6 +48,9 @@ def test_it_passes_on_two_ranks(tmp_path):
     for topic in ("offload", "checkpoint", "coalesced"):
         assert any(topic in outcome["name"] for outcome in report["checks"])
     assert report["speed"]["seconds"] > 0 and report["speed"]["fsdp2_seconds"] > 0
+    assert "attention: " in done.stdout.partition("optional kernels")[2]
+    if leg_platform().name == "cpu":
+        assert "HYPER_PARALLEL_CPU_KERNEL=" in report["kernels"][-1]["advice"]
 
 
 @pytest.mark.slow

@@ -20,8 +20,8 @@ from hyper_parallel.platform import Kernels, Platform
 # Below this norm, squares underflow in fp32, and dividing by the too small result would diverge.
 ZERO_NORM = 1e-14
 # The Gram form multiplies R's rounding errors by a² at each step. A segment ends before they have grown
-# by more than this. In bf16 that allows two steps of the usual coefficients, and in fp32 five.
-_GROWTH, _FULL_PRECISION_GROWTH = 160, 3e5
+# by more than this, which allows two, three and five steps of the usual coefficients.
+_BF16_GROWTH, _FP16_GROWTH, _FULL_PRECISION_GROWTH = 160, 1700, 3e5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,8 @@ class NewtonSchulz:
     """`standard` is the textbook's. `symmetric` computes half of each symmetric product. `gram` also
     iterates on the small side. `auto` takes the cheaper of the last two for each shape."""
     dtype: torch.dtype | None = None
-    """bfloat16 or float32, for the products and on the wire. By default the platform's faster one."""
+    """bfloat16, float16 or float32, for the products. By default the platform's choice. With float16, the
+    matrices travel in bfloat16."""
     compile: bool = False
     """Run the iteration through `torch.compile`, once for each shape of batch."""
     batched: bool = True
@@ -40,7 +41,7 @@ class NewtonSchulz:
 
     def __post_init__(self) -> None:
         check_choice("NewtonSchulz.method", self.method, ("auto", "standard", "symmetric", "gram"))
-        check_choice("NewtonSchulz.dtype", self.dtype, (None, torch.bfloat16, torch.float32))
+        check_choice("NewtonSchulz.dtype", self.dtype, (None, torch.bfloat16, torch.float16, torch.float32))
 
 
 @dataclass(frozen=True)
@@ -67,22 +68,36 @@ class Orthogonalizer:
 
     @staticmethod
     def on(platform: Platform, options: NewtonSchulz) -> Orthogonalizer:
-        return Orthogonalizer(options, options.dtype or platform.capabilities.matmul_dtype, platform.kernels)
+        can = platform.capabilities
+        return Orthogonalizer(
+            options, options.dtype or can.newton_schulz_dtype or can.matmul_dtype, platform.kernels
+        )
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        """The dtype of the matrices that `run` takes. fp16 cannot hold a momentum until it is normalised."""
+        return torch.bfloat16 if self.dtype == torch.float16 else self.dtype
 
     def settings(self, pipeline: Pipeline) -> Settings:
-        return Settings(pipeline, self.dtype, self.kernels, self.options.batched)
+        return Settings(pipeline, self.wire_dtype, self.kernels, self.options.batched)
 
     def method_for(self, rows: int, columns: int, iteration: Iteration) -> Method:
         return choose_method(rows, columns, iteration, self.options.method, self.dtype, self.kernels)
 
     def run(self, matrices: torch.Tensor, spare: torch.Tensor, method: Method) -> None:
         """In place, on a padded batch."""
-        start, other = normalize(matrices, spare, method)
+        is_odd, is_cast = len(method.segments) % 2, self.dtype != matrices.dtype
+        own, other = (each.view(self.dtype) if is_cast else each for each in (matrices, spare))
+        # Each segment writes to the other buffer. The last should write to `matrices`, unless a cast does.
+        buffers = (other, own) if is_odd or is_cast else (own, other)
+        normalize(matrices, buffers[0], method.eps)
         if self.options.compile:
             with many_recompiles():
-                matrices.copy_(_compiled()(start.clone(), method, self.kernels))
-        else:
-            iterate(start, other, method, self.kernels)
+                matrices.copy_(_compiled()(buffers[0].clone(), method, self.kernels))
+            return
+        iterate(*buffers, method, self.kernels)
+        if is_cast:
+            matrices.copy_(other.copy_(own) if is_odd else other)
 
 
 def choose_method(
@@ -96,22 +111,26 @@ def choose_method(
         small_products = sum(3 * (len(each) - 1) + sum(c != 0 for *_, c in each) for each in segments)
         flops = 2 * small**2 * (len(segments) * large * (1 + share) + small_products * small * share)
         squares = _squares(segments) + (share < 1)
-        workspace = squares * small**2 * dtype.itemsize + 32 * large
+        workspace = squares * small**2 * dtype.itemsize + (160 if dtype == torch.float16 else 32) * large
         return Method(segments, iteration.eps, name != "standard", full_precision, int(flops), workspace)
 
     direct = method(tuple((triple,) for triple in iteration.coefficients))
-    gram = method(_gram_segments(iteration.coefficients, full_precision))
+    gram = method(_gram_segments(iteration.coefficients, dtype, full_precision))
     return gram if name == "gram" or (name == "auto" and gram.flops < 0.95 * direct.flops) else direct
 
 
-def normalize(x: torch.Tensor, spare: torch.Tensor, method: Method) -> tuple[torch.Tensor, torch.Tensor]:
-    """Divide each matrix of `x` by its Frobenius norm. Returns the two buffers as `iterate` takes them."""
-    norm = frobenius(torch.linalg.vector_norm(x.view(x.size(0), min(x.shape[1:]), -1), dim=-1))
-    norm = norm.masked_fill_(norm < ZERO_NORM, max(method.eps, ZERO_NORM)).to(x.dtype)
-    # Each segment writes to the other buffer, and the last must write to x.
-    start, other = (spare, x) if len(method.segments) % 2 else (x, spare)
-    torch.div(x, norm.unsqueeze(-1), out=start)
-    return start, other
+def normalize(x: torch.Tensor, out: torch.Tensor, eps: float) -> None:
+    """Divide each matrix of `x` by its Frobenius norm. For fp16 the norm is kept in fp32."""
+    dtype = x.dtype if out.dtype == x.dtype else torch.float32
+    lines, out = (each.view(x.size(0), min(x.shape[1:]), -1) for each in (x, out))
+    # A CPU converts by way of whole copies, so it takes few lines at a time.
+    are_few = dtype != x.dtype and x.is_cpu
+    parts, targets = (each.split(16, dim=1) if are_few else [each] for each in (lines, out))
+    norms = [torch.linalg.vector_norm(part, dim=-1, dtype=dtype) for part in parts]
+    norm = frobenius(torch.cat(norms, dim=1) if are_few else norms[0])
+    norm = norm.masked_fill_(norm < ZERO_NORM, max(eps, ZERO_NORM)).to(dtype).unsqueeze(-1)
+    for part, target in zip(parts, targets, strict=True):
+        torch.div(part, norm, out=target)
 
 
 def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kernels) -> None:
@@ -162,15 +181,24 @@ def frobenius(row_norms: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(parts, dim=-1, keepdim=True)
 
 
-def _gram_segments(coefficients: tuple[Triple, ...], full_precision: bool) -> tuple[tuple[Triple, ...], ...]:
-    limit, least = (_FULL_PRECISION_GROWTH, 2.0) if full_precision else (_GROWTH, 6.0)
+def _gram_segments(
+    coefficients: tuple[Triple, ...], dtype: torch.dtype, full_precision: bool
+) -> tuple[tuple[Triple, ...], ...]:
+    """Cut the steps where the Gram form must restart from X. Any fp32 that is not full counts as bf16."""
+    if full_precision:
+        limit, least, restarts = _FULL_PRECISION_GROWTH, 2.0, range(0)
+    elif dtype != torch.float16:
+        # Later steps amplify what a segment has lost, so only the last two can share one.
+        limit, least, restarts = _BF16_GROWTH, 6.0, range(len(coefficients) - 1)
+    else:
+        # The first segment ends after two steps: R's spectrum is then at its widest.
+        limit, least, restarts = _FP16_GROWTH, 6.0, range(2, 3)
     segments: list[tuple[Triple, ...]] = []
     growth = inf
     for step, triple in enumerate(coefficients):
         factor = max(triple[0] ** 2, least)
         growth *= factor
-        # In bf16 the first step stands alone: R's spectrum is then at its widest.
-        if growth > limit or (step == 1 and not full_precision):
+        if growth > limit or step in restarts:
             segments.append(())
             growth = factor
         segments[-1] += (triple,)

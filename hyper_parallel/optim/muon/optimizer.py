@@ -34,7 +34,7 @@ from hyper_parallel.optim.params import Param
 from hyper_parallel.optim.redistribute import ParamSpec, Pipeline
 from hyper_parallel.optim.redistribute.runner import Runner
 from hyper_parallel.optim.state import ADAMW_KEYS, MASTER
-from hyper_parallel.platform import Platform
+from hyper_parallel.platform import Kernels
 from hyper_parallel.platform.lookup import platform_for
 
 _MOMENTUM = 0.95
@@ -191,9 +191,12 @@ class Muon(ShardedOptimizer):
     def _step_matrices(self, shards: dict[int, Shards], device: torch.device, hooks: HookCalls) -> None:
         options, platform, meshes = self._options, platform_for(device), self._step_check.meshes
         orthogonalizer = Orthogonalizer.on(platform, options.newton_schulz)
-        if (platform, device) not in self._runners:
+        if self._step_check.any_lacks_kernel and (optional := platform.kernels.optional_products):
+            # All go without it, or their plans and bits would differ.
+            orthogonalizer = replace(orthogonalizer, kernels=optional.without_it)
+        if (where := (orthogonalizer.kernels, device)) not in self._runners:
             settings, groups = orthogonalizer.settings(options.pipeline), [mesh.groups for mesh in meshes]
-            self._runners[platform, device] = Runner(settings, groups, platform, device)
+            self._runners[where] = Runner(settings, groups, platform, device)
 
         def spec(one: Shards) -> ParamSpec:
             param, work = one.param, RuleWork(options.rule, one.hyper.iteration, orthogonalizer)
@@ -203,12 +206,17 @@ class Muon(ShardedOptimizer):
 
         step = Step(shards, orthogonalizer, hooks, options.cautious_decay, options.pipeline.free_gradients)
         iterations = {one.param.group: one.hyper.iteration for one in shards.values()}
-        self._runners[platform, device].run(
+        self._runners[where].run(
             RuleFunction(options.rule, step),
             key=(tuple(shards), tuple(iterations.values())),
             specs=lambda: {index: spec(one) for index, one in shards.items()},
             offloaded={index for index, one in shards.items() if one.param.is_offloaded},
         )
+
+    def _lacks_kernel(self) -> bool:
+        devices = {param.work_device for param in self._params if self.param_groups[param.group]["use_muon"]}
+        optional = [platform_for(each).kernels.optional_products for each in devices if each.type != "meta"]
+        return any(kernel and kernel.is_on and kernel.obstacle() for kernel in optional)
 
     def _qk_clipper(self) -> QKClipper:
         if self._clipper is None:
@@ -217,7 +225,7 @@ class Muon(ShardedOptimizer):
 
     def _params_changed(self) -> None:
         super()._params_changed()
-        self._runners: dict[tuple[Platform, torch.device], Runner] = {}
+        self._runners: dict[tuple[Kernels, torch.device], Runner] = {}
         self._clipper = None
 
     def _params_replaced(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
@@ -249,6 +257,6 @@ class Muon(ShardedOptimizer):
         del settings["qk_clip"]  # compared layer by layer, where logits are given
         return settings | {
             "hooks": str([name for name, hook in vars(options.hooks).items() if hook]),
-            "dtype": str(options.newton_schulz.dtype or platform.capabilities.matmul_dtype),
+            "dtype": str(Orthogonalizer.on(platform, options.newton_schulz).dtype),
             "kernels": repr(platform.kernels),
         }

@@ -14,7 +14,8 @@ from pydantic import ConfigDict, Field, ValidationInfo, create_model, field_vali
 
 from hyper_parallel.train.settings.section import DTYPES, Count, Section
 
-_DTYPE = Literal["auto", "fp32", "bf16"]
+_DTYPE = Literal["auto", "fp32", "bf16", "fp16"]
+_DTYPES = DTYPES | {"fp16": torch.float16}
 _TYPED_AS: dict[Any, Any] = {int: Count, int | None: Count | None, torch.dtype | None: _DTYPE}
 
 
@@ -30,7 +31,7 @@ class Options(Section):
     def _build(cls, values: dict[str, Any]) -> Any:
         is_dtype = {name: field.annotation == _DTYPE for name, field in cls.model_fields.items()}
         return cls.built(
-            **{k: DTYPES.get(v) if is_dtype[k] else v for k, v in values.items() if v is not None}
+            **{k: _DTYPES.get(v) if is_dtype[k] else v for k, v in values.items() if v is not None}
         )
 
     @field_validator("*")
