@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -333,3 +333,12 @@ def data_parallel_api(module: nn.Module) -> str | None:
     return next(
         (name for name in ("fully_shard", "replicate") if name in vars(module).get(REGISTRY_KEY, ())), None
     )
+
+
+def with_members(
+    module: nn.Module, children: Mapping[str, nn.Module], params: Mapping[str, torch.Tensor]
+) -> nn.Module:
+    """A shallow copy of `module` with other children and parameters, to be looked at and never called."""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _modules=dict(children), _parameters=dict(params))
+    return copy

@@ -12,6 +12,7 @@ from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz
 from hyper_parallel.optim.muon.normuon import NorMuon
 from hyper_parallel.optim.muon.optimizer import Muon
 from hyper_parallel.optim.muon.qk_clip import QKClip
+from hyper_parallel.optim.muon.rule import Rule
 from hyper_parallel.optim.redistribute import Pipeline
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "NorMuon",
     "Pipeline",
     "QKClip",
+    "Rule",
     "get_optimizer",
     "muon_param_groups",
 ]

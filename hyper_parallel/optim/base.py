@@ -286,9 +286,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @contextmanager
     def _grouped_as_saved(self, saved: list[dict[str, Any]]) -> Iterator[None]:
-        """State that was stored under the first version of `muon_param_groups` goes on in those groups."""
+        """State that was stored under an earlier version of `muon_param_groups` goes on in those groups."""
         before = self.param_groups, self.state
-        if groups := stored.first_version_groups(self.param_groups, saved, self._watches):
+        if groups := stored.earlier_groups(self.param_groups, saved, self._watches):
             self.param_groups, self.state = groups, defaultdict(dict)
             self._describe_again()
             self._fill_state(param for param in self._params if param.tensor.requires_grad)

@@ -26,6 +26,8 @@ class AdamWHyperparameters(Hyperparameters):
         for option in ("amsgrad", "maximize"):
             if group.get(option):
                 raise ValueError(f"This AdamW has no {option} option. Use torch.optim.AdamW for it.")
+        if group.get("sinkhorn"):
+            raise ValueError("AdamW cannot step a Sinkhorn group. Give the groups to Muon.")
         if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
             raise ValueError(f"betas must be two numbers, not {group['betas']!r}.")
         beta1, beta2 = (number("Each of betas", beta, below=1) for beta in group["betas"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -39,6 +40,13 @@ class MatrixView:
             object.__setattr__(self, "flat_shape", tuple(self.flat_shape))
         for size in (*self.split, *(self.flat_shape or ())):
             check_count("Each size in a MatrixView", size, 1)
+
+
+def check_table(shape: Sequence[int], view: MatrixView) -> None:
+    """Raise `ValueError`, with the end of a sentence, unless Sinkhorn can step such a parameter."""
+    if len(shape) != 2 or view.split or view.flat_shape:
+        found = f"its shape is {tuple(shape)}" if len(shape) != 2 else "its view splits it"
+        raise ValueError(f"Sinkhorn takes one table of 2 dims, such as an embedding, but {found}")
 
 
 @dataclass(frozen=True)
@@ -137,12 +145,12 @@ class Matrices:
                 strides[dim], step = step, step * self.shape[dim]
         return tuple(strides)
 
-    def line_strides(self, of_rows: bool, rows: int) -> Shape:
-        """The stride of each dim in a (matrices, rows) or a (matrices, columns) tensor."""
+    def line_strides(self, of_rows: bool, rows: int, length: int) -> Shape:
+        """The stride of each dim in a (matrices, `length`) tensor that starts with the rows or columns."""
         strides = [0 if of_rows else stride for stride in self.batch_strides(rows)]
         strides[self.row_dim] = int(of_rows)
         if self.stacked:
-            strides[0] = rows if of_rows else self.columns
+            strides[0] = length
         return tuple(strides)
 
     def blocks(self, coordinate: Shape) -> list[Block]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel._torch_compat import StridedShard, dtensor_spec, local_tensor, wrap_local
+from hyper_parallel.optim.groups.roles import VERSION
 from hyper_parallel.optim.groups.watch import ModelWatch
 from hyper_parallel.optim.params import Param, Ranks, layout_of
 
@@ -17,7 +19,7 @@ FORMAT_VERSION = 1
 MASTER = "master_weight"
 ADAMW_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These say what a group is, and not how fast it learns: a checkpoint does not replace them.
-_STRUCTURE = ("view", "param_names", "use_muon", "format_version")
+_STRUCTURE = ("view", "param_names", "use_muon", "sinkhorn", "format_version")
 
 
 def initial_state(param: Param, key: str, dtype: torch.dtype) -> torch.Tensor:
@@ -49,18 +51,21 @@ def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dic
     return ours | {key: value for key, value in saved.items() if key not in _STRUCTURE}
 
 
-def first_version_groups(
+def earlier_groups(
     ours: list[dict[str, Any]], saved: list[dict[str, Any]], watches: Iterable[ModelWatch]
 ) -> list[dict[str, Any]] | None:
-    """Our parameters in the saved groups, if those are not ours, but what `version=1` makes of the model."""
+    """Our parameters in the saved groups, if those are what an earlier version makes of the model."""
     roles, saved_roles = _roles(ours), _roles(saved)
     if roles == saved_roles or roles.keys() != saved_roles.keys():
         return None
-    earlier = [g for w in watches if (model := w.model()) is not None for g in w.first_version(model)]
-    if not saved_roles.items() <= _roles(earlier).items():
+
+    def groups_of(version: int) -> list[dict[str, Any]]:
+        return [g for w in watches if (m := w.model()) is not None for g in w.groups_of(m, version=version)]
+
+    if (version := version_of(saved, groups_of)) is None or version == VERSION:
         return None
     tensors = {name: p for g in ours for name, p in zip(g["param_names"], g["params"], strict=True)}
-    views = {name: group.get("view") for group in earlier for name in group["param_names"]}
+    views = {name: group.get("view") for group in groups_of(version) for name in group["param_names"]}
     return [
         group
         | {"params": [tensors[name] for name in group["param_names"]]}
@@ -69,9 +74,21 @@ def first_version_groups(
     ]
 
 
-def _roles(groups: list[dict[str, Any]]) -> dict[str, tuple[bool, str]]:
+def version_of(
+    saved: Sequence[dict[str, Any]], groups_of: Callable[[int], list[dict[str, Any]]]
+) -> int | None:
+    """The newest version of `muon_param_groups` that treats each parameter as the saved groups do."""
+    for version in range(VERSION, 0, -1):
+        # An earlier version may find no heads where today's does.
+        with suppress(ValueError):
+            if _roles(saved).items() <= _roles(groups_of(version)).items():
+                return version
+    return None
+
+
+def _roles(groups: Sequence[dict[str, Any]]) -> dict[str, tuple[bool, bool, str]]:
     return {
-        name: (group.get("use_muon", True), str(group.get("view")))
+        name: (group.get("use_muon", True), group.get("sinkhorn", False), str(group.get("view")))
         for group in groups
         for name in group.get("param_names", ())
     }

@@ -27,6 +27,7 @@ class Spec:
     dtype: torch.dtype = torch.float32
     axes: tuple | None = None
     """The names of the sub-mesh that it lives on."""
+    sinkhorn: bool = False
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,7 +61,8 @@ class Problem:
         self.params = {spec.name: torch.nn.Parameter(self.tensor(spec, -1)) for spec in specs}
         groups = {}
         for spec in specs:
-            group = groups.setdefault((spec.use_muon, spec.view), {"use_muon": spec.use_muon, "params": []})
+            rule = {"sinkhorn": True} if spec.sinkhorn else {"use_muon": spec.use_muon}
+            group = groups.setdefault((*rule.items(), spec.view), {**rule, "params": []})
             group["params"].append((spec.name, self.params[spec.name]))
             group["view"] = spec.view
         if qk:

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrizations, prune
 
 from hyper_parallel.optim import MatrixView, Muon, muon_param_groups
 from tests.optim.families import tiny_model
@@ -117,3 +120,113 @@ def test_a_tied_weight_is_stepped_once_and_groups_may_go_to_two_optimizers():
     Muon([matrices]).step()
     Muon([alone], adjust_lr_fn="match_rms_adamw").step()
     assert torch.equal(model[1].weight, alone)
+
+
+class Holder(nn.Module):
+    def __init__(self, **held):
+        super().__init__()
+        for name, module in held.items():
+            self.add_module(name, module)
+
+
+def by_identity(model, **options):
+    found = assignment(model, **options)
+    names = {
+        p: n for g in muon_param_groups(model) for n, p in zip(g["param_names"], g["params"], strict=True)
+    }
+    return {param: found[name] for param, name in names.items()}
+
+
+def _layers_of_every_kind():
+    attention = Holder(qkv=nn.Linear(8, 16), o_proj=nn.Linear(8, 8))
+    attention.head_dim = 4
+    block = Holder(attention=attention, fc1=nn.Linear(8, 12), fc2=nn.Linear(6, 8), output=nn.Linear(8, 8))
+    filters = Holder(mixing=nn.Conv1d(4, 8, 3), depthwise=nn.Conv1d(4, 4, 3, groups=4))
+    return Holder(
+        embed=nn.Embedding(9, 8), blocks=nn.ModuleList([block]), filters=filters, classifier=nn.Linear(8, 3)
+    )
+
+
+WRAPPERS = {
+    "checkpointing": checkpoint_wrapper,
+    "compile": lambda module: torch.compile(module, backend="eager"),
+    "one's own": lambda module: Holder(inner=module),
+    "with dropout": lambda module: nn.Sequential(nn.Dropout(), module),
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "hook of spectral_norm": nn.utils.spectral_norm,
+    "prune": lambda module: prune.identity(module, "weight"),
+}
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapper_around_each_layer_changes_no_group(wrapper, per_head):
+    model = _layers_of_every_kind()
+    plain = assignment(model, per_head=per_head)
+    assert plain["blocks.0.attention.qkv.weight"].split == ((4,) * 4 if per_head else (8, 4, 4))
+    layers = [name.removesuffix(".weight") for name in plain if name.endswith("weight")]
+    for name in layers:
+        model.set_submodule(name, WRAPPERS[wrapper](model.get_submodule(name)))
+    for root in model, nn.DataParallel(model), Holder(net=model):
+        found = by_identity(root, per_head=per_head)
+        for name in layers:
+            weight = max(model.get_submodule(name).parameters(), key=torch.numel)
+            assert found[weight] == plain[f"{name}.weight"], name
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"task_type": "SEQ_CLS"},
+        {"trainable_token_indices": [1, 2, 3]},
+        {"modules_to_save": ["qkv_proj", "gate_up_proj", "embed_tokens", "input_layernorm"]},
+        {"modules_to_save": ["self_attn"]},
+        {"target_modules": ["score", "embed_tokens", "o_proj", "qkv_proj"]},
+    ],
+    ids=str,
+)
+def test_peft_changes_no_group(options):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Phi3Config(
+        **sizes, num_hidden_layers=1, intermediate_size=40, num_labels=3, pad_token_id=0
+    )
+    model = transformers.Phi3ForSequenceClassification(config)
+    plain = assignment(model, per_head=True)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 2, "target_modules": ["down_proj"]} | options))
+    trained = assignment(model)
+    assert len(trained) > 2
+    for name, group in assignment(model.requires_grad_(), per_head=True).items():
+        bare = re.sub(
+            r"base_model.model.|.(modules_to_save.default|original_module|token_adapter|base_layer)", "", name
+        )
+        if adapter := re.match(r"(.*)\.(lora_|trainable_tokens)", bare):
+            assert group == (True if plain[f"{adapter[1]}.weight"] is True else MatrixView()), name
+        else:
+            assert group == plain[bare], name
+
+
+def test_a_class_name_does_not_make_a_matrix_a_norm():
+    def named(name, base, *arguments, **shapes):
+        module = type(name, (base,), {})(*arguments)
+        for key, shape in shapes.items():
+            module.register_parameter(key, nn.Parameter(torch.ones(shape)))
+        return module
+
+    model = Holder(
+        a=named("LayerNormLinear", nn.Linear, 4, 8, norm_weight=(2, 2)),
+        b=named("LayerNormLinear", nn.Module, weight=(8, 4), layer_norm_weight=(2, 2)),
+        c=named("ConvWithNorm", nn.Conv2d, 4, 8, 3),
+        d=named("NormalizedExperts", nn.Module, up=(2, 8, 4)),
+        e=named("Conv1D", nn.Linear, 4, 8),
+        f=named("LayerNormMLP", nn.Module, fc1_weight=(8, 4)),
+        to_bias=nn.Linear(4, 8),
+        table=named("EmbeddingWithNorm", nn.Embedding, 9, 4),
+        q_norm=named("CohereLayerNorm", nn.Module, weight=(2, 4)),
+        gated=named("LinearAttentionRMSNormGated", nn.Module, weight=(2, 4)),
+    )
+    found = {name: group for name, group in assignment(model).items() if group is not False}
+    matrices = ["a.weight", "b.weight", "c.weight", "d.up", "e.weight", "f.fc1_weight", "to_bias.weight"]
+    assert found == dict.fromkeys(matrices, MatrixView()) | {"table.weight": True}
+    assert assignment(model, version=2)["a.weight"] is False

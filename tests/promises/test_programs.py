@@ -16,6 +16,8 @@ from tests.train.runs import ROOT
 _SURFACES = sorted(Path(__file__).with_name("surfaces").glob("*.json"))
 # Unless it is given, it now grows to overlap the largest matrices.
 _DEFAULTS_THAT_KEEP_RESULTS = {"optimizer.pipeline.memory_budget_bytes"}
+# This default names the newest version. test_stored.py shows that state in an earlier one goes on in it.
+_NEWEST_GROUPS = "hyper_parallel.optim.muon_param_groups", "version"
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,8 @@ def test_every_call_still_binds_and_means_the_same(released, today):
         assert [a[:2] for a in now["arguments"][: len(positional)]] == [a[:2] for a in positional], name
         old, new = ({key: default for key, _, default in each["arguments"]} for each in (before, now))
         assert old.keys() <= new.keys(), name
-        assert all(new[key] == default for key, default in old.items() if default != "required"), name
+        kept = {key: default for key, default in old.items() if (name, key) != _NEWEST_GROUPS}
+        assert all(new[key] == default for key, default in kept.items() if default != "required"), name
         assert all(old.get(key) == default for key, default in new.items() if default == "required"), name
 
 

@@ -65,3 +65,21 @@ class Unusual(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.blocks[1](self.blocks[0](self.embed(tokens))))
+
+
+class LayerNormLinear(nn.Linear):
+    def forward(self, x):
+        return super().forward(nn.functional.layer_norm(x, x.shape[-1:]))
+
+
+class Misnamed(nn.Module):
+    """A matrix that version 2 of the groups takes for a norm's, and a head that it takes for a hidden one."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(256, 2)
+        self.blocks = nn.ModuleList([LayerNormLinear(2, 4), nn.Linear(4, 3)])
+        self.head = nn.Sequential(nn.Tanh(), nn.Linear(3, 256, bias=False))
+
+    def forward(self, tokens):
+        return self.head(self.blocks[1](self.blocks[0](self.embed(tokens))))

@@ -90,12 +90,19 @@ def _in_the_models_layout(model: PreTrainedModel, folder: Path) -> dict[str, tor
     return whole.state_dict()
 
 
+def read_groups(file: Path) -> list[dict[str, Any]]:
+    """The parameter groups of the optimizer's state in `file`, if there is such a file."""
+    if not file.is_file():
+        return []
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)["param_groups"]
+
+
 def read_optimizer_state(optimizer: torch.optim.Optimizer, file: Path) -> dict[str, Any]:
     """This rank's shards of the state in `file`, which is mapped and so never in memory as a whole."""
     saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     own_groups, saved_groups = optimizer.param_groups, saved["param_groups"]
     if [len(g["params"]) for g in own_groups] != [len(g["params"]) for g in saved_groups] or any(
-        ("use_muon" in own) != ("use_muon" in other)
+        any(own.get(key) != other.get(key) for key in ("use_muon", "sinkhorn"))
         for own, other in zip(own_groups, saved_groups, strict=True)
     ):
         raise ValueError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ from hyper_parallel.integrations.huggingface import checkpoint, sharding
 from hyper_parallel.integrations.huggingface.arguments import Options, check_arguments
 from hyper_parallel.optim import Muon, MuonFactory
 from hyper_parallel.optim.clipping import clip_grad_norm_
+from hyper_parallel.optim.muon.factory import as_saved
 from hyper_parallel.platform.lookup import platform_for
 
 _TESTED_RELEASE = "5.27"
@@ -31,6 +33,8 @@ class ShardedTrainer(Trainer):
     _sharding_options: ClassVar[Options]
     _root: Any = None
     """The sharded model, without torch.compile's wrapper."""
+    _saved_groups: Sequence[dict[str, Any]] = ()
+    """The optimizer's parameter groups in the checkpoint that training resumes from."""
 
     # Setting up
 
@@ -103,7 +107,11 @@ class ShardedTrainer(Trainer):
             {"params": [param for name, param in named.items() if name in decaying]},
             {"params": [param for name, param in named.items() if name not in decaying], "weight_decay": 0.0},
         ]
-        self.optimizer: Any = MuonFactory(self._root, **self._sharding_options.muon_options)(
+        options = self._sharding_options.muon_options
+        if self._saved_groups:
+            # The scheduler is made for these groups, so loading the state could not change their number.
+            options = as_saved(self._root, options, self._saved_groups)
+        self.optimizer: Any = MuonFactory(self._root, **options)(
             groups,
             lr=self.args.learning_rate,
             weight_decay=self.args.weight_decay,
@@ -178,6 +186,9 @@ class ShardedTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._shard_models()  # model_init may have made a new one
+        if self.optimizer is None and self._sharding_options.muon:
+            with self._agreement.all_or_none("reading the optimizer's groups"):
+                self._saved_groups = checkpoint.read_groups(Path(resume_from_checkpoint, OPTIMIZER_NAME))
         if hasattr(self._root, "peft_config"):
             # peft shards what it loads.
             with self._agreement.all_or_none("loading the adapters"):

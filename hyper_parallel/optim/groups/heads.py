@@ -10,7 +10,7 @@ from torch import nn
 from hyper_parallel.optim.groups.uses import FUSED_QKV, Use
 from hyper_parallel.optim.matrices import MatrixView
 
-_PROJECTION = re.compile(
+PROJECTION = re.compile(
     r"(?:w|to_|in_proj_|project_)?(?P<of>q|k|v|kv|query|key|value|q_gate|query_key_value|qkvz?)(?P<up>_b)?(?:_proj|_lin|_attn)?"
 )
 # Layers that only hold the real one, as peft's do.
@@ -25,7 +25,7 @@ def by_head(use: Use, view: MatrixView) -> MatrixView | None:
     """None unless it is a projection to queries, keys or values."""
     depth = 1 + use.name.endswith(_HOLDERS) if use.name.endswith(".weight") else 0
     layer = use.name.split(".")[-1 - depth].lower()
-    found = _PROJECTION.fullmatch("qkv" if layer in FUSED_QKV else layer.removesuffix("_weight"))
+    found = PROJECTION.fullmatch("qkv" if layer in FUSED_QKV else layer.removesuffix("_weight"))
     if not found or use.param.dim() != 2:
         return None
     attention, rows = use.path[max(0, len(use.path) - 1 - depth)], use.param.shape[view.transposed]

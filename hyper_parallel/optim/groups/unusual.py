@@ -11,31 +11,31 @@ from hyper_parallel.optim.matrices import MatrixView
 
 _GAINS = {"scale", "d"}
 _TABLES = re.compile(r"rel_pos|relative_pos|rel_logits|\.query$")
-_GATE_AND_UP = {"input_linear": "output_linear", "wi": "Wo", "fc1": "fc2"}
+GATE_AND_UP = {"input_linear": "output_linear", "wi": "Wo", "fc1": "fc2"}
 # Nothing but their code tells these from the modules that put all of Q first.
 _INTERLEAVE_QKV = ("CodeGenAttention", "MiniMaxLightningAttention", "InternLM2Attention")
 
 
 class UnusualUse(Use):
     def is_vector(self) -> bool:
-        return super().is_vector() or (self._is_bare() and self.layer in _GAINS)
+        return super().is_vector() or (self.is_bare() and self.layer in _GAINS)
 
     def is_table(self) -> bool:
         # A depthwise convolution is a small filter for each channel, and mixes none of them.
         is_depthwise = 1 < vars(self.module).get("groups", 0) == vars(self.module).get("in_channels")
-        is_positional = self._is_bare() and _TABLES.search(self.name) is not None
+        is_positional = self.is_bare() and _TABLES.search(self.name) is not None
         return super().is_table() or is_depthwise or is_positional
 
     def view(self) -> MatrixView:
         shape, module = self.param.shape, self.module
-        if len(shape) == 3 and self._is_bare():
+        if len(shape) == 3 and self.is_bare():
             return self._stack_view()
         if is_a(module, "DbrxExpertGLU"):
             experts = vars(module)["moe_num_experts"]
             return MatrixView(split=(shape[0] // experts,) * experts)
         if self.interleaves_qkv():
             return MatrixView()
-        down = dict(self.parent.named_children()).get(_GATE_AND_UP.get(self.layer, ""))
+        down = dict(self.parent.named_children()).get(GATE_AND_UP.get(self.layer, ""))
         if isinstance(down, nn.Linear) and shape == (2 * down.in_features, down.out_features):
             return MatrixView(split=(down.in_features,) * 2)
         return super().view()
@@ -45,7 +45,7 @@ class UnusualUse(Use):
         by_head = is_a(self.parent, *_INTERLEAVE_QKV) or vars(self.parent).get("multi_query") is False
         return self.layer == "query_key_value" or (self.layer in FUSED_QKV and by_head)
 
-    def _is_bare(self) -> bool:
+    def is_bare(self) -> bool:
         return not self.name.endswith(".weight") and self.name != "weight"
 
     def _stack_view(self) -> MatrixView:

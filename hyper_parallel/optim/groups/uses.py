@@ -12,11 +12,11 @@ from torch import nn
 from hyper_parallel.optim.matrices import MatrixView
 
 FUSED_QKV = {"c_attn", "qkv", "qkv_proj", "wqkv", "to_qkv", "w_pack", "in_proj_weight"}
-_FUSED_GATE_UP = {"gate_up_proj", "gate_up", "w13"}
+FUSED_GATE_UP = {"gate_up_proj", "gate_up", "w13"}
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "c_proj", "proj", "wo")
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _TABLES = re.compile(r"emb|token|^wpe$|^wte$|^pos|^A_log$", re.IGNORECASE)
-_HEADS = re.compile("lm_head|head|output|classifier|score|embed_out|unembed|output_layer|qa_outputs")
+HEADS = re.compile("lm_head|head|output|classifier|score|embed_out|unembed|output_layer|qa_outputs")
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,15 @@ class Use:
         return self.name.removesuffix(".weight").rpartition(".")[2].lower()
 
     def is_vector(self) -> bool:
-        is_norm = any("Norm" in kind.__name__ for kind in type(self.module).__mro__)
-        return sum(size > 1 for size in self.param.shape) < 2 or is_norm or self.layer.endswith("bias")
+        is_flat = sum(size > 1 for size in self.param.shape) < 2
+        return is_flat or self.is_of_a_norm() or self.layer.endswith("bias")
+
+    def is_of_a_norm(self) -> bool:
+        return any("Norm" in kind.__name__ for kind in type(self.module).__mro__)
+
+    def is_transposed(self, module: nn.Module) -> bool:
+        # transformers' Conv1D is a Linear with (in, out) storage.
+        return is_a(module, "Conv1D")
 
     def is_table(self) -> bool:
         if isinstance(self.module, nn.Embedding | nn.EmbeddingBag):
@@ -58,24 +65,24 @@ class Use:
             return MatrixView(convolution=True, transposed=True)
         if isinstance(self.module, nn.Conv1d):
             return MatrixView(convolution=True)
-        transposed = _is_transposed(self.module)
+        transposed = self.is_transposed(self.module)
         return MatrixView(split=self._split(self.param.size(-1 if transposed else -2)), transposed=transposed)
 
     def _split(self, rows: int) -> tuple[int, ...]:
         siblings = dict(self.parent.named_children())
-        if self.layer in _FUSED_GATE_UP and self.param.dim() == 3:
+        if self.layer in FUSED_GATE_UP and self.param.dim() == 3:
             down = dict(self.module.named_parameters(recurse=False)).get("down_proj")
             return (rows // 2,) * 2 if down is not None and rows == 2 * down.size(-1) else ()
         if self.param.dim() != 2:
             return ()
         # GPT-2's cross-attention fuses only keys and values.
-        if self.layer in _FUSED_GATE_UP or (self.layer == "c_attn" and "q_attn" in siblings):
+        if self.layer in FUSED_GATE_UP or (self.layer == "c_attn" and "q_attn" in siblings):
             return () if rows % 2 else (rows // 2,) * 2
         if self.layer not in FUSED_QKV:
             return ()
         outputs = [siblings[name] for name in _ATTENTION_OUTPUTS if name in siblings]
         inputs = [
-            p.size(0 if _is_transposed(m) else 1) for m in outputs for p in m.parameters() if p.dim() == 2
+            p.size(0 if self.is_transposed(m) else 1) for m in outputs for p in m.parameters() if p.dim() == 2
         ]
         query = inputs[0] if inputs else rows // 3 * (rows % 3 == 0)
         return (query, *[(rows - query) // 2] * 2) if 0 < query < rows and (rows - query) % 2 == 0 else ()
@@ -92,18 +99,23 @@ def uses_of(model: nn.Module, kind: type[Use] = Use) -> dict[int, list[Use]]:
     return uses
 
 
-def output_heads(model: nn.Module, uses: Mapping[int, list[Use]]) -> set[int]:
-    """By what a Hugging Face model says, by a usual name outside the blocks, or by the vocabulary's size."""
+def declared_heads(model: nn.Module) -> set[int]:
+    """The ids of the parameters that a Hugging Face model calls its output embeddings."""
     heads = set()
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
             head = module.get_output_embeddings()  # type: ignore[operator]
             heads |= set(map(id, head.parameters())) if isinstance(head, nn.Module) else set()
+    return heads
+
+
+def output_heads(uses: Mapping[int, list[Use]], declared: set[int]) -> set[int]:
+    """Those `declared`, and others by a usual name outside the blocks, or by the vocabulary's size."""
     everywhere = [use for places in uses.values() for use in places]
-    heads |= {
+    heads = declared | {
         id(use.param)
         for use in everywhere
-        if _HEADS.fullmatch(use.layer) and not re.search(r"\.\d+\.", use.name)
+        if HEADS.fullmatch(use.layer) and not re.search(r"\.\d+\.", use.name)
     }
     tables = {use.param.shape for use in everywhere if isinstance(use.module, nn.Embedding)}
     last = next((use for use in reversed(everywhere) if use.param.dim() == 2), None)
@@ -113,14 +125,9 @@ def output_heads(model: nn.Module, uses: Mapping[int, list[Use]]) -> set[int]:
 
 
 def clean_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part and part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part and part not in WRAPPERS)
 
 
 def is_a(module: nn.Module, *class_names: str) -> bool:
     """Of classes whose package need not be installed."""
     return any(kind.__name__ in class_names for kind in type(module).__mro__)
-
-
-def _is_transposed(module: nn.Module) -> bool:
-    # transformers' Conv1D is a Linear with (in, out) storage.
-    return is_a(module, "Conv1D")

@@ -18,8 +18,8 @@ from hyper_parallel.optim.groups.uses import clean_name
 class ModelWatch:
     model: weakref.ref[nn.Module]
     handed_out: Mapping[str, torch.Tensor] = field(repr=False)
-    first_version: Callable[[nn.Module], list[dict[str, Any]]]
-    """Makes the same groups under `version=1`."""
+    groups_of: Callable[..., list[dict[str, Any]]]
+    """Makes the same groups of a model under another `version`."""
 
     def check(self, known: Set[int]) -> None:
         """Raise for a parameter that the model gained, or unfroze, after its groups were made."""

@@ -17,7 +17,7 @@ from hyper_parallel import _torch_compat as compat
 from hyper_parallel.optim.elementwise import copy_all
 from hyper_parallel.optim.matrices import padded
 from hyper_parallel.optim.muon.coefficients import Iteration
-from hyper_parallel.optim.muon.newton_schulz import Method, Orthogonalizer
+from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
 from hyper_parallel.optim.muon.rule import MuonHyperparameters, Rule, Step
 from hyper_parallel.optim.redistribute.function import Batch, Lines, Parts, Work
 
@@ -37,10 +37,14 @@ class Dion2(Rule):
         if not 0 <= self.decay <= 1:
             raise ValueError(f"Dion2.decay must be from 0 to 1, not {self.decay!r}.")
 
+    def _chooses_rows(self, rows: int, columns: int) -> bool:
+        return rows <= columns
+
     def _work(self, rows: int, columns: int, iteration: Iteration, orthogonalizer: Orthogonalizer) -> Work:
-        among = min(rows, columns)
+        are_rows = self._chooses_rows(rows, columns)
+        among = rows if are_rows else columns
         # In floating point, 0.1 * 30 is just above 3.
-        lines = Lines(rows <= columns, max(1, ceil(round(self.fraction * among, 9))))
+        lines = Lines(are_rows, max(1, ceil(round(self.fraction * among, 9))))
         shape = (lines.count, columns) if lines.are_rows else (rows, lines.count)
         method = orthogonalizer.method_for(*shape, iteration)
         return Work(method.flops, method.workspace_bytes + 32 * among, among, lines, method)
@@ -57,11 +61,17 @@ class Dion2(Rule):
             copy_all(out, momenta)
 
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
+        _, rows, columns = batch.tasks[0].lines_shape
+        return self._orthogonalize_chosen(step, batch)[0], rows, columns
+
+    def _orthogonalize_chosen(self, step: Step, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the padded result, and the numbers of the lines that it is for."""
         task, whole, places = batch.tasks[0], batch.matrices, batch.vectors
         lines, (_, rows, columns) = task.work.lines, task.lines_shape
-        assert lines is not None and isinstance(task.work.method, Method)
+        assert lines is not None
         dim, other = (1, 2) if lines.are_rows else (2, 1)
-        norms = torch.abs(whole, out=batch.spare).sum(other, dtype=torch.float32)[:, : task.work.vector]
+        among = task.rows if lines.are_rows else task.columns
+        norms = torch.abs(whole, out=batch.spare).sum(other, dtype=torch.float32)[:, :among]
         largest = norms.sort(descending=True, stable=True).indices[:, : lines.count]
         # An NPU sorts integers very slowly. As fp32, the numbers of up to 2**24 lines are exact.
         chosen = (largest.float() if norms.size(1) <= 2**24 else largest).sort().values.long()
@@ -73,8 +83,8 @@ class Dion2(Rule):
         target = picked.narrow(dim, 0, lines.count)
         torch.gather(whole, dim, chosen.unsqueeze(other).expand_as(target), out=target)
         picked.narrow(dim, lines.count, shape[dim] - lines.count).zero_()
-        step.orthogonalizer.run(picked, spare, task.work.method)
-        return picked, rows, columns
+        step.orthogonalize(batch, picked, spare, rows, columns)
+        return picked, chosen
 
     def _after_update(self, step: Step, parts: Parts) -> None:
         for param, block, places in zip(parts.params, parts.blocks, parts.places, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from hyper_parallel.optim.groups.assign import muon_param_groups
 from hyper_parallel.optim.groups.watch import ModelParams
 from hyper_parallel.optim.muon.optimizer import Muon
+from hyper_parallel.optim.state import version_of
 
 _GROUP_OPTIONS = inspect.signature(muon_param_groups).parameters.keys()
 
@@ -41,6 +43,13 @@ class MuonFactory:
         return Muon(groups, **options)
 
 
+def as_saved(model: nn.Module, options: Mapping[str, Any], saved: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A factory's `options`, with the `version` that gives `model` the saved groups, unless they have one."""
+    sorting = {key: options[key] for key in _GROUP_OPTIONS & options.keys() - {"version"}}
+    version = version_of(saved, lambda version: muon_param_groups(model, **sorting, version=version))
+    return {"version": version, **options} if version else dict(options)
+
+
 def _for_adamw(key: str) -> str:
     return f"adamw_{key}" if key in ("betas", "eps") else key
 
@@ -57,9 +66,10 @@ def _sorted(theirs: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[s
                 left.remove(id(param))
                 params.append(param)
                 names.append(name)
-        settings = {
-            key: value for key, value in theirs.items() if not ours["use_muon"] or key == _for_adamw(key)
-        }
+        is_adamw = not (ours["use_muon"] or ours.get("sinkhorn"))
+        settings = {key: value for key, value in theirs.items() if is_adamw or key == _for_adamw(key)}
+        if ours.get("sinkhorn"):
+            settings.pop("weight_decay", None)  # The rule has none.
         parts += [ours | settings | {"params": params, "param_names": names}] if params else []
     if left:
         raise ValueError(f"MuonFactory was given {len(left)} parameter(s) that its model does not have.")

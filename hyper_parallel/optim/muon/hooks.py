@@ -33,6 +33,8 @@ class HookCalls:
     def __init__(self, hooks: MuonHooks) -> None:
         self.hooks = hooks
         self.error: Exception | None = None
+        self.failure: str | None = None
+        """What the other ranks are told of `error`."""
         self._directions: dict[Param, torch.Tensor | None] = {}
 
     def direction(
@@ -42,7 +44,9 @@ class HookCalls:
 
         def run(hook: Callable[..., torch.Tensor]) -> None:
             wide = grad.to(momentum.dtype)
-            self._directions[param] = _checked(hook(param.name, wide, momentum, group), wide, param)
+            self._directions[param] = _checked(
+                hook(param.name, wide, momentum, group), wide, f"A hook on {param.name!r}"
+            )
 
         if self.hooks.momentum and param not in self._directions:
             self._directions[param] = None
@@ -57,22 +61,40 @@ class HookCalls:
     ) -> None:
         def run(param: Param, matrix: torch.Tensor) -> None:
             if (result := hook(param.name, matrix)) is not None and result is not matrix:
-                matrix.copy_(_checked(result, matrix, param).clone())
+                matrix.copy_(_checked(result, matrix, f"A hook on {param.name!r}").clone())
 
         for param, matrix in zip(params, matrices, strict=True):
             self.guarded(run, param, matrix)
+
+    def by_rule(self, rule: Callable[[torch.Tensor], object], param: Param, matrices: torch.Tensor) -> None:
+        """Replace `matrices` with what a user's rule makes of them, or with zeros if it fails."""
+        try:
+            # A fresh copy has the same strides and alignment on every layout.
+            given = torch.empty(matrices.shape, dtype=torch.float32, device=matrices.device).copy_(matrices)
+            matrices.copy_(_checked(rule(given), matrices, "orthogonalize"))
+        except Exception as error:
+            matrices.zero_()
+            if self.error is None:
+                self.failure = (
+                    f"Muon's rule failed on {param.name!r} with {error!r}. "
+                    "The step was completed with an update of zero wherever it failed."
+                )
+                self.error = RuntimeError(self.failure)
+                self.error.__cause__ = error
 
     def guarded(self, hook: Callable[..., object], *args: object) -> None:
         try:
             hook(*args)
         except Exception as error:
-            self.error = self.error or error
+            if self.error is None:
+                self.error = error
+                self.failure = f"A Muon hook failed with {error!r}. The step was completed without it."
 
 
-def _checked(result: object, like: torch.Tensor, param: Param) -> torch.Tensor:
+def _checked(result: object, like: torch.Tensor, who: str) -> torch.Tensor:
     if not isinstance(result, torch.Tensor) or result.shape != like.shape:
         got = f"shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
-        raise ValueError(
-            f"A hook on {param.name!r} must return a tensor of shape {tuple(like.shape)}, not {got}."
-        )
+        raise ValueError(f"{who} must return a tensor of shape {tuple(like.shape)}, not {got}.")
+    if result.is_complex():
+        raise ValueError(f"{who} must return real numbers, not {result.dtype}.")
     return result

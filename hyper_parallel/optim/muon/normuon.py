@@ -16,7 +16,7 @@ from hyper_parallel.optim.muon.newton_schulz import ZERO_NORM, Orthogonalizer, f
 from hyper_parallel.optim.muon.rule import Rule, Step
 from hyper_parallel.optim.redistribute.function import Batch, Task, Work
 
-_ROW_MOMENT = "row_second_moment"
+ROW_MOMENT = "row_second_moment"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class NorMuon(Rule):
     beta: float = 0.95
     eps: float = 1e-8
 
-    _row_state = (_ROW_MOMENT,)
+    _row_state = (ROW_MOMENT,)
 
     def __post_init__(self) -> None:
         if not (0 <= self.beta < 1 and self.eps > 0):
@@ -37,24 +37,38 @@ class NorMuon(Rule):
 
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
         update, rows, columns = super()._orthogonalize(step, batch)
-        moments = batch.vectors
-        for task, own in zip(batch.tasks, moments.split([task.count for task in batch.tasks]), strict=True):
-            state = _moments_of(step, task)
-            own.view_as(state).copy_(upload(state, own.device))
-        norms = torch.linalg.vector_norm(update, dim=-1).float()
-        moments.lerp_(norms[:, :rows].square().div_(columns), 1 - self.beta)
-        scale = torch.zeros_like(norms)
-        scale[:, :rows] = moments.sqrt().add_(self.eps).reciprocal_()
-        scale.mul_(frobenius(norms) / frobenius(norms * scale).clamp_(min=ZERO_NORM))
-        return update.mul_(scale.to(update.dtype).unsqueeze(-1)), rows, columns
+        read_moments(step, batch, batch.vectors)
+        normalize_rows(self, update, batch.vectors, columns)
+        return update, rows, columns
 
     def _take_vectors(self, step: Step, task: Task, vectors: torch.Tensor) -> None:
+        write_moments(step, task, vectors)
+
+
+def normalize_rows(rule: NorMuon, update: torch.Tensor, moments: torch.Tensor, columns: int) -> None:
+    """Move `moments`, which has a number for each true row of the padded `update`, and scale those rows."""
+    norms, rows = torch.linalg.vector_norm(update, dim=-1).float(), moments.size(1)
+    moments.lerp_(norms[:, :rows].square().div_(columns), 1 - rule.beta)
+    scale = torch.zeros_like(norms)
+    scale[:, :rows] = moments.sqrt().add_(rule.eps).reciprocal_()
+    scale.mul_(frobenius(norms) / frobenius(norms * scale).clamp_(min=ZERO_NORM))
+    update.mul_(scale.to(update.dtype).unsqueeze(-1))
+
+
+def read_moments(step: Step, batch: Batch, moments: torch.Tensor) -> None:
+    """Copy the running means of a batch from the state, with one row of `moments` for each matrix."""
+    for task, own in zip(batch.tasks, moments.split([task.count for task in batch.tasks]), strict=True):
         state = _moments_of(step, task)
-        state.copy_(vectors.view_as(state))
+        own.view_as(state).copy_(upload(state, own.device))
+
+
+def write_moments(step: Step, task: Task, moments: torch.Tensor) -> None:
+    state = _moments_of(step, task)
+    state.copy_(moments.view_as(state))
 
 
 def _moments_of(step: Step, task: Task) -> torch.Tensor:
     shards = step.shards[task.param]
     stacked = task.size[0] if shards.param.matrices.stacked else 1
-    state = local_tensor(shards.state[_ROW_MOMENT]).narrow(0, task.local_first, stacked)
-    return state.narrow(1, task.local_row, task.vector_numel // stacked)
+    state = local_tensor(shards.state[ROW_MOMENT]).narrow(0, task.local_first, stacked)
+    return state.narrow(1, task.local_row, task.count * task.rows // stacked).unflatten(1, (-1, task.rows))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.optim.adamw import step_adamw
 from hyper_parallel.optim.base import Options, ShardedOptimizer
 from hyper_parallel.optim.hyperparameters import AdamWHyperparameters, Hyperparameters
+from hyper_parallel.optim.matrices import check_table
 from hyper_parallel.optim.muon.coefficients import JORDAN, Triple
 from hyper_parallel.optim.muon.dion2 import Dion2
+from hyper_parallel.optim.muon.dion3 import rule_for
 from hyper_parallel.optim.muon.hooks import HookCalls, MuonHooks
 from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz, Orthogonalizer
 from hyper_parallel.optim.muon.normuon import NorMuon
@@ -30,6 +32,7 @@ from hyper_parallel.optim.muon.rule import (
     Shards,
     Step,
 )
+from hyper_parallel.optim.muon.sinkhorn import SinkhornHyperparameters, Table, step_sinkhorn
 from hyper_parallel.optim.params import Param
 from hyper_parallel.optim.redistribute import ParamSpec, Pipeline
 from hyper_parallel.optim.redistribute.runner import Runner
@@ -44,6 +47,7 @@ _MOMENTUM = 0.95
 class _MuonOptions(Options):
     newton_schulz: NewtonSchulz
     rule: Rule
+    own_rule: Rule | None
     cautious_decay: bool
     hooks: MuonHooks
     qk_clip: Mapping[str, QKClip]
@@ -62,13 +66,15 @@ class Muon(ShardedOptimizer):
 
     Args:
         params: Parameters or groups, usually from `muon_param_groups`. A group with `use_muon=False` is
-            stepped with AdamW, by its `betas` and `eps`. A group's `view` is a `MatrixView`.
+            stepped with AdamW, by its `betas` and `eps`, and one with `sinkhorn=True` by that rule.
+            A group's `view` is a `MatrixView`.
         adamw_betas, adamw_eps: The defaults of the AdamW groups.
         clip_value, clip_norm: Clip each gradient on its own, in place, before it reaches the momentum.
         master_weights: Keep and update an fp32 copy of each bf16 or fp16 parameter.
         skip_nonfinite: If any gradient has a NaN or inf, all ranks skip the step, and set
             `last_step_skipped`. Costs one read from the device.
-        normuon, dion2: Another update rule.
+        normuon, dion2: Another update rule. Both together are Dion3.
+        rule: Your own subclass of `Rule`, whose `orthogonalize` takes the place of Newton-Schulz.
         cautious_decay: Decay only those weights of the matrices that the update moves towards zero.
         qk_clip: The attention layers, under the names that `step(qk_logits=...)` uses.
         process_group: The ranks that replicate the plain tensors (DDP), and so can share their work.
@@ -99,19 +105,16 @@ class Muon(ShardedOptimizer):
         pipeline: Pipeline | None = None,
         normuon: NorMuon | None = None,
         dion2: Dion2 | None = None,
+        rule: Rule | None = None,
         cautious_decay: bool = False,
         qk_clip: Mapping[str, QKClip] | None = None,
         hooks: MuonHooks | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         given = (newton_schulz, NewtonSchulz), (pipeline, Pipeline), (normuon, NorMuon), (hooks, MuonHooks)
-        for value, kind in (*given, (dion2, Dion2), (cautious_decay, bool), (qk_clip, Mapping)):
+        for value, kind in (*given, (dion2, Dion2), (rule, Rule), (cautious_decay, bool), (qk_clip, Mapping)):
             if value is not None and not isinstance(value, kind):
                 raise TypeError(f"Muon expected a {kind.__name__} or None, but got {value!r}.")
-        if normuon and dion2:
-            raise ValueError("normuon and dion2 are two update rules. Choose one.")
-        if dion2 and (momentum, nesterov) != (_MOMENTUM, True):
-            warnings.warn("Dion2 has no momentum or nesterov. Its own decay takes their place.", stacklevel=2)
         defaults = dict(
             lr=lr,
             weight_decay=weight_decay,
@@ -130,7 +133,8 @@ class Muon(ShardedOptimizer):
             skip_nonfinite=skip_nonfinite,
             pipeline=pipeline or Pipeline(),
             newton_schulz=newton_schulz or NewtonSchulz(),
-            rule=normuon or dion2 or Rule(),
+            rule=rule_for(normuon, dion2),
+            own_rule=_own_rule(rule, normuon, dion2),
             cautious_decay=cautious_decay,
             hooks=hooks or MuonHooks(),
             qk_clip=dict(qk_clip or {}),
@@ -140,9 +144,15 @@ class Muon(ShardedOptimizer):
         MuonHyperparameters.of(defaults)
         super().__init__(params, defaults, options, process_group)
         self._qk_clipper()
+        has_tables = any(group.get("sinkhorn") for group in self.param_groups)
+        if dion2 and (not nesterov or (momentum != _MOMENTUM and not has_tables)):
+            warnings.warn("Dion2 has no momentum or nesterov. Its own decay takes their place.", stacklevel=2)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
+        if isinstance(param_group, dict) and param_group.get("sinkhorn"):
+            for key, value in {"use_muon": False, "weight_decay": 0.0, "nesterov": True}.items():
+                param_group.setdefault(key, value)
+        elif isinstance(param_group, dict) and not param_group.get("use_muon", True):
             param_group.setdefault("betas", self._options.adamw_betas)
             param_group.setdefault("eps", self._options.adamw_eps)
         super().add_param_group(param_group)
@@ -172,15 +182,25 @@ class Muon(ShardedOptimizer):
         hooks = HookCalls(self._options.hooks)
         for device in sorted(by_device, key=str):
             self._step_matrices(by_device.pop(device), device, hooks)
+        self._step_tables(active.values(), hypers)
         step_adamw(active.values(), hypers, self.state, self._pass_elements)
         if self._options.pipeline.free_gradients:
             for param in active.values():
                 param.tensor.grad = None
         self._qk_clipper().clip(logits, self.state, self._pass_elements)
-        if self._options.hooks != MuonHooks():
-            failure = f"A Muon hook failed with {hooks.error!r}." if hooks.error else None
-            if message := self._step_check.first_message(failure):
-                raise hooks.error or RuntimeError(f"{message} The step was completed without it.")
+        may_fail = self._options.hooks != MuonHooks() or self._options.own_rule is not None
+        if may_fail and (message := self._step_check.first_message(hooks.failure)):
+            raise hooks.error or RuntimeError(message)
+
+    def _step_tables(self, params: Iterable[Param], hypers: list[Hyperparameters]) -> None:
+        alike: dict[tuple[int, str], list[Table]] = {}
+        for param in params:
+            if isinstance(hyper := hypers[param.group], SinkhornHyperparameters):
+                table = Table(param, hyper, self.state[param.tensor], self._pass_elements(param.device))
+                where = self._step_check.meshes.index(param.ranks), str(param.work_device)
+                alike.setdefault(where, []).append(table)
+        for where in sorted(alike):
+            step_sinkhorn(alike[where])
 
     def _shards(self, param: Param, hyper: MuonHyperparameters) -> Shards:
         state, group = self.state[param.tensor], self.param_groups[param.group]
@@ -204,7 +224,8 @@ class Muon(ShardedOptimizer):
                 param.matrices, work, param.ranks.coordinate, meshes.index(param.ranks), param.group
             )
 
-        step = Step(shards, orthogonalizer, hooks, options.cautious_decay, options.pipeline.free_gradients)
+        frees = options.pipeline.free_gradients
+        step = Step(shards, orthogonalizer, hooks, options.cautious_decay, frees, options.own_rule)
         iterations = {one.param.group: one.hyper.iteration for one in shards.values()}
         self._runners[where].run(
             RuleFunction(options.rule, step),
@@ -233,15 +254,19 @@ class Muon(ShardedOptimizer):
         self._options = replace(self._options, qk_clip=layers)
 
     def _hyperparameters(self, group: dict[str, Any]) -> Hyperparameters:
+        if group.get("sinkhorn"):
+            return SinkhornHyperparameters.of(group)
         return MuonHyperparameters.of(group) if group["use_muon"] else AdamWHyperparameters.of(group)
 
     def _moment_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
-        return (MOMENTUM,) if group["use_muon"] else ADAMW_KEYS
+        return (MOMENTUM,) if group["use_muon"] or group.get("sinkhorn") else ADAMW_KEYS
 
     def _row_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
         return self._options.rule._row_state if group["use_muon"] else ()
 
     def _check_param(self, param: Param, group: dict[str, Any]) -> None:
+        if group.get("sinkhorn"):
+            check_table(param.shape, param.view)
         if group["use_muon"]:
             _ = param.matrices
             if self._options.newton_schulz.compile and param.device.type != "meta":
@@ -256,7 +281,36 @@ class Muon(ShardedOptimizer):
         settings = super()._settings(device)
         del settings["qk_clip"]  # compared layer by layer, where logits are given
         return settings | {
+            "rule": _described(options.rule),
+            "own_rule": _described(options.own_rule),
             "hooks": str([name for name, hook in vars(options.hooks).items() if hook]),
             "dtype": str(Orthogonalizer.on(platform, options.newton_schulz).dtype),
             "kernels": repr(platform.kernels),
         }
+
+
+def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
+    """The one of these whose `orthogonalize` is not Newton-Schulz, if any."""
+    if isinstance(rule, NorMuon | Dion2):
+        raise TypeError(
+            f"Pass {rule!r} as {'normuon' if isinstance(rule, NorMuon) else 'dion2'}=, not as rule=."
+        )
+    own = [each for each in (rule, *built_in) if each is not None and _overrides(each)]
+    if len(own) > 1:
+        raise ValueError("Only one of rule, normuon and dion2 may override orthogonalize.")
+    if rule is not None and type(rule) is not Rule and not _overrides(rule):
+        raise TypeError(
+            f"{type(rule).__name__} changes nothing. Give it a method orthogonalize(self, matrices)."
+        )
+    return own[0] if own else None
+
+
+def _overrides(rule: Rule) -> bool:
+    return getattr(rule.orthogonalize, "__func__", None) is not Rule.orthogonalize
+
+
+def _described(rule: Rule | None) -> str:
+    """The rule's class, and a dataclass's plain fields. Any other repr may hold an address."""
+    values = {f.name: getattr(rule, f.name) for f in fields(rule) if f.compare} if is_dataclass(rule) else {}
+    plain = {name: value for name, value in values.items() if isinstance(value, int | float | str | NorMuon)}
+    return f"{type(rule).__qualname__} {plain}"

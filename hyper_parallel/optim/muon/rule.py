@@ -8,8 +8,9 @@ Cautious decay (arXiv:2510.12402) leaves out the λ of each weight that the upda
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
-from math import sqrt
+from math import prod, sqrt
 from typing import Any, ClassVar
 
 import torch
@@ -17,14 +18,18 @@ import torch
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.optim.elementwise import converted, copy_all, updating
 from hyper_parallel.optim.hyperparameters import Hyperparameters, common, number
+from hyper_parallel.optim.matrices import padded
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.hooks import HookCalls
-from hyper_parallel.optim.muon.newton_schulz import Method, Orthogonalizer
+from hyper_parallel.optim.muon.newton_schulz import Method, NewtonSchulz, Orthogonalizer
 from hyper_parallel.optim.params import Param
 from hyper_parallel.optim.redistribute.function import Batch, Parts, Task, Work
+from hyper_parallel.platform.lookup import platform_for
 
 SCALINGS = (None, "original", "match_rms_adamw", "spectral")
 MOMENTUM = "momentum_buffer"
+# Those of the step in progress, for a user's rule that calls `super().orthogonalize`.
+_NEWTON_SCHULZ: ContextVar[tuple[Orthogonalizer, Iteration]] = ContextVar("newton_schulz")
 
 
 @dataclass(frozen=True)
@@ -75,14 +80,59 @@ class Step:
     hooks: HookCalls
     cautious_decay: bool
     frees_gradients: bool
+    own_rule: Rule | None
+    """The user's, which takes the place of Newton-Schulz."""
+
+    def orthogonalize(
+        self, batch: Batch, matrices: torch.Tensor, spare: torch.Tensor, rows: int, columns: int
+    ) -> None:
+        """In place, on the batch's `matrices`, which are padded from `rows` and `columns`."""
+        task = batch.tasks[0]
+        if self.own_rule is None:
+            assert isinstance(task.work.method, Method)
+            return self.orthogonalizer.run(matrices, spare, task.work.method)
+        # A CPU's operators round by the size of the batch, and a call costs it little.
+        size, owners = 1 if matrices.is_cpu else len(matrices), self.owners(batch)
+        token = _NEWTON_SCHULZ.set((self.orthogonalizer, self.shards[task.param].hyper.iteration))
+        try:
+            for at in range(0, len(matrices), size):
+                self.hooks.by_rule(
+                    self.own_rule.orthogonalize, owners[at], matrices[at : at + size, :rows, :columns]
+                )
+        finally:
+            _NEWTON_SCHULZ.reset(token)
+
+    def owners(self, batch: Batch) -> list[Param]:
+        """The parameter of each matrix."""
+        return [self.shards[task.param].param for task in batch.tasks for _ in range(task.count)]
 
 
-@dataclass(frozen=True)
 class Rule:
-    """Plain Muon. A variant overrides what it does otherwise, and its fields are its options."""
+    """Muon's update rule. Override `orthogonalize`, and pass an instance as `Muon(..., rule=...)`.
+
+    The momentum, the scale, the decay and all communication remain the optimizer's.
+    """
 
     _row_state: ClassVar[tuple[str, ...]] = ()
     """The keys of state with one number for each row of a matrix."""
+
+    def orthogonalize(self, matrices: torch.Tensor) -> torch.Tensor:
+        """Return the updates for a (batch, out, in) fp32 tensor of whole, unnormalised momenta.
+
+        It runs on the one rank that owns these matrices. So it must not communicate, keep state or let one
+        matrix affect another. It may change `matrices`. This default is the optimizer's Newton-Schulz.
+        """
+        orthogonalizer, iteration = _NEWTON_SCHULZ.get(None) or (
+            Orthogonalizer.on(platform_for(matrices.device), NewtonSchulz()),
+            Iteration(),
+        )
+        *batch, rows, columns = matrices.shape
+        whole, spare = matrices.new_zeros(
+            2, prod(batch), padded(rows), padded(columns), dtype=orthogonalizer.wire_dtype
+        )
+        whole[:, :rows, :columns] = matrices.reshape(-1, rows, columns)
+        orthogonalizer.run(whole, spare, orthogonalizer.method_for(rows, columns, iteration))
+        return whole[:, :rows, :columns].to(matrices.dtype).reshape(matrices.shape)
 
     def _work(self, rows: int, columns: int, iteration: Iteration, orthogonalizer: Orthogonalizer) -> Work:
         method = orthogonalizer.method_for(rows, columns, iteration)
@@ -109,8 +159,7 @@ class Rule:
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
         """Returns the padded result, with its true numbers of rows and columns."""
         task = batch.tasks[0]
-        assert isinstance(task.work.method, Method)
-        step.orthogonalizer.run(batch.matrices, batch.spare, task.work.method)
+        step.orthogonalize(batch, batch.matrices, batch.spare, task.rows, task.columns)
         return batch.matrices, task.rows, task.columns
 
     def _take_vectors(self, step: Step, task: Task, vectors: torch.Tensor) -> None:
@@ -174,11 +223,11 @@ class RuleFunction:
         task, hooks = batch.tasks[0], self._hooks.hooks
         if hooks.before_orthogonalize:
             matrices = batch.matrices[:, : task.rows, : task.columns]
-            self._hooks.on_matrices(hooks.before_orthogonalize, self._owners(batch), matrices)
+            self._hooks.on_matrices(hooks.before_orthogonalize, self._step.owners(batch), matrices)
         result, rows, columns = self._rule._orthogonalize(self._step, batch)
         if hooks.after_orthogonalize:
             self._hooks.on_matrices(
-                hooks.after_orthogonalize, self._owners(batch), result[:, :rows, :columns]
+                hooks.after_orthogonalize, self._step.owners(batch), result[:, :rows, :columns]
             )
         if batch.lines is not None:
             batch.lines.copy_(result[:, :rows, :columns])
@@ -210,9 +259,6 @@ class RuleFunction:
     def _hooked(self, shards: Shards) -> torch.Tensor | None:
         assert shards.grad is not None
         return self._hooks.direction(shards.param, shards.grad, shards.momentum, shards.group)
-
-    def _owners(self, batch: Batch) -> list[Param]:
-        return [self._step.shards[task.param].param for task in batch.tasks for _ in range(task.count)]
 
 
 def _cautious_factors(

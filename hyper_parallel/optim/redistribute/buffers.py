@@ -158,7 +158,8 @@ class _Binder:
         assert task.work.lines is not None
         source, dim = self._lines([task], lines), 1 if task.work.lines.are_rows else 2
         if lines.ways[task].dim is None:
-            return partial(_spread, target, source, dim, self._vectors([task]).unsqueeze(3 - dim))
+            places = self._vectors([task])[:, : target.size(dim)]
+            return partial(_spread, target, source, dim, places.unsqueeze(3 - dim))
         return partial(target.unflatten(dim, (-1, source.size(dim))).copy_, source.unsqueeze(dim))
 
     def _spread_on_shard(self, piece: Piece, arrival: int, lines: LinesBack) -> Callable[[], object]:
@@ -174,7 +175,9 @@ class _Binder:
 
     def _places(self, task: Task, block: Block) -> torch.Tensor:
         assert task.work.lines is not None
-        strides = self._specs[task.param].matrices.line_strides(task.work.lines.are_rows, task.rows)
+        strides = self._specs[task.param].matrices.line_strides(
+            task.work.lines.are_rows, task.rows, task.work.vector
+        )
         offset = self._vector_starts[task] + sum(map(mul, map(sub, block.start, task.start), strides))
         size = [n if stride else 1 for n, stride in zip(block.size, strides, strict=True)]
         return self._slot[VECTORS][offset:].as_strided(size, strides)

@@ -30,7 +30,7 @@ class Work:
     vector: int = 0
     """How many fp32 numbers for each matrix go from its owner to all who hold a part of it."""
     lines: Lines | None = None
-    """If given, the vector holds each row's or column's place among those chosen, from 1, or else 0."""
+    """If given, the vector starts with each row's or column's place among those chosen, from 1, or else 0."""
     method: Hashable = None
     """The function's own."""
 

@@ -39,6 +39,8 @@ class RunFacts:
     export_dtype: str
     vocab_size: int = 0
     """The model's, which may have grown. 0 if unknown."""
+    groups_version: int = 2
+    """The newest version of `muon_param_groups` that the run may go on in."""
 
 
 @dataclass(frozen=True)

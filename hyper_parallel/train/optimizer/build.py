@@ -28,7 +28,9 @@ from hyper_parallel.optim import (
     get_optimizer,
     muon_param_groups,
 )
+from hyper_parallel.optim.groups.roles import VERSION
 from hyper_parallel.optim.muon.coefficients import NAMED, Iteration
+from hyper_parallel.optim.muon.dion3 import rule_for
 from hyper_parallel.optim.muon.rule import Rule
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.settings.options import section_of
@@ -61,7 +63,7 @@ class OptimizerConfig(Section):
     lr: NonNegative = 3e-3
     """The peak learning rate."""
     adamw_lr: NonNegative | None = None
-    """Under Muon, the peak learning rate of what AdamW steps. By default `lr`."""
+    """Under Muon, the peak learning rate of what AdamW and Sinkhorn step. By default `lr`."""
     weight_decay: NonNegative = 0.1
     """Decoupled weight decay. Norms and biases have none."""
     betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(inline)] = (0.9, 0.95)
@@ -87,6 +89,8 @@ class OptimizerConfig(Section):
     """Patterns of parameter names to give to Muon, such as `lm_head.*`."""
     adamw_params: Items[str] = ()
     """Patterns of parameter names to give to AdamW."""
+    sinkhorn: Items[str] = ()
+    """Patterns of the embeddings and heads to step with Sinkhorn, which keeps half of AdamW's state."""
     views: Annotated[dict[str, ViewConfig], BeforeValidator(inline)] = {}
     """Fused or transposed matrices by name pattern, as `{"*.qkv.weight": {split: [64, 16, 16]}}`."""
     per_head: bool = False
@@ -96,7 +100,7 @@ class OptimizerConfig(Section):
     dion2: Annotated[Dion2Config | None, BeforeValidator(switched)] = None
     """`true`, or any of the keys below, updates only some rows of each matrix in a step (Dion2)."""
     normuon: bool = False
-    """Divide each row of Muon's update by its running RMS (NorMuon)."""
+    """Divide each row of Muon's update by its running RMS (NorMuon). With `dion2`, that is Dion3."""
     normuon_beta: BelowOne = NorMuon.beta
     """The decay of that running mean."""
     qk_clip: Positive | None = None
@@ -116,11 +120,11 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> OptimizerConfig:
-        for key in ("qk_clip", "normuon", "per_head", "cautious_decay", "dion2"):
+        for key in ("qk_clip", "normuon", "per_head", "cautious_decay", "dion2", "sinkhorn"):
             if getattr(self, key) and self.name != "muon":
                 raise Conflict(key, f"optimizer.{key} needs optimizer.name=muon.")
-        for key in ("normuon", "momentum", "nesterov") if self.dion2 else ():
-            if getattr(self, key) != OptimizerConfig.model_fields[key].default:
+        for key in ("nesterov",) if self.sinkhorn else ("momentum", "nesterov"):
+            if self.dion2 and getattr(self, key) != OptimizerConfig.model_fields[key].default:
                 raise Conflict(key, f"optimizer.dion2 has no use for optimizer.{key}. Remove one of the two.")
         try:
             if self.name == "muon":
@@ -136,10 +140,12 @@ class OptimizerConfig(Section):
     @property
     def rule(self) -> Rule:
         arguments = optimizer_arguments(self)
-        return arguments["normuon"] or arguments["dion2"] or Rule()
+        return rule_for(arguments["normuon"], arguments["dion2"])
 
 
-def parameter_groups(model: nn.Module, config: OptimizerConfig, version: int = 2) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: nn.Module, config: OptimizerConfig, version: int = VERSION
+) -> list[dict[str, Any]]:
     """Which parameters Muon and AdamW step. It works on the meta device, with no process group."""
     views = {name: MatrixView(split=v.split, transposed=v.transposed) for name, v in config.views.items()}
     try:
@@ -147,6 +153,7 @@ def parameter_groups(model: nn.Module, config: OptimizerConfig, version: int = 2
             model,
             muon=config.muon_params,
             adamw=config.adamw_params,
+            sinkhorn=config.sinkhorn,
             views=views,
             adjust_lr_fn=config.adjust_lr_fn,
             per_head=config.per_head,
@@ -180,7 +187,10 @@ def optimizer_arguments(config: OptimizerConfig) -> dict[str, Any]:
 
 
 def build_optimizer(
-    model: nn.Module, config: OptimizerConfig, qk_clip: Mapping[str, QKClip] | None = None, version: int = 2
+    model: nn.Module,
+    config: OptimizerConfig,
+    qk_clip: Mapping[str, QKClip] | None = None,
+    version: int = VERSION,
 ) -> Muon | AdamW:
     arguments = optimizer_arguments(config)
     if qk_clip:

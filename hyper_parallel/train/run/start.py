@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -51,8 +52,11 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
     if job.agreement.two_that_differ("the check of the data", facts.data):
         raise TrainError("The ranks read different training data. Give every host the same files.")
     checkpoints = Checkpoints(folder.checkpoints, job)
-    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
     newest = checkpoints.newest(say)
+    if newest is not None:
+        trainer.keep_groups(Manifest.read(newest).run.groups_version)
+    facts = replace(facts, groups_version=trainer.groups_version)
+    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
     if newest is None:
         _start(trainer, folder, say)
     else:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_
+from hyper_parallel.optim.groups.roles import VERSION as GROUPS_VERSION
 from hyper_parallel.parallel.exchange import all_to_all
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.platform.attention.documents import Documents
@@ -67,12 +68,21 @@ class Trainer:
             self.attention = split_context(source, self.model, SequenceSplit(context_group), job)
         elif source.version > 1:
             self.attention = switch_attention(source, self.model, job, seq_len, self.abilities.isolates)
-        clips = self._qk_logits.clips() if self._qk_logits else None
-        self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
-        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._build_optimizer(GROUPS_VERSION if source.version > 1 else 1)
         self._parameters = dict(self.model.named_parameters())
         self.progress = Progress()
         self.train_on(corpus)
+
+    def keep_groups(self, version: int) -> None:
+        """A run goes on in the optimizer's groups that it began with."""
+        if version < self.groups_version:
+            self.optimizer.state.clear()
+            self._build_optimizer(version)
+
+    def _build_optimizer(self, groups_version: int) -> None:
+        clips, self.groups_version = self._qk_logits.clips() if self._qk_logits else None, groups_version
+        self.optimizer = build_optimizer(self.model, self.config.optimizer, clips, groups_version)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
     def train_on(self, corpus: Corpus) -> None:
         train = self.config.train

@@ -1,0 +1,69 @@
+"""What each parameter of a model is to an optimizer, in each version of the groups."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from hyper_parallel.optim.groups.unusual import UnusualUse
+from hyper_parallel.optim.groups.uses import Use, declared_heads, output_heads, uses_of
+from hyper_parallel.optim.groups.wrappers import Unwrapped
+
+VERSION = 3
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_LAYERS = nn.Linear, nn.Bilinear, *_CONVOLUTIONS
+# A class is what the end of its name says: a ConvNextLayerNorm is a norm, and a LayerNormLinear is none.
+_NORM = re.compile(
+    r"Norm(?:ali[sz](?:ation|er?))?(?![a-z])(?!.*(?:Linear|Conv|MLP|Mlp|Dense|Proj|Attention|Expert|Head$))"
+)
+
+
+@dataclass(frozen=True)
+class Role:
+    use: Use
+    """The place that gives the parameter its view."""
+    is_vector: bool
+    is_table: bool
+    """An output head counts as a table."""
+
+
+class LayerUse(UnusualUse):
+    """From version 3 on, what a layer is counts for more than what it is called."""
+
+    def is_vector(self) -> bool:
+        is_weight = self.name.rpartition(".")[2] == "weight"
+        if is_weight and (isinstance(self.module, _LAYERS) or "in_features" in vars(self.module)):
+            return sum(size > 1 for size in self.param.shape) < 2
+        return super().is_vector()
+
+    def is_of_a_norm(self) -> bool:
+        is_norm = any(_NORM.search(kind.__name__) for kind in type(self.module).__mro__)
+        is_fused_in = super().is_of_a_norm() and self.is_bare() and "norm" in self.layer
+        return (is_norm or is_fused_in) and not isinstance(self.module, nn.Embedding | nn.EmbeddingBag)
+
+    def is_transposed(self, module: nn.Module) -> bool:
+        return super().is_transposed(module) and not isinstance(module, _LAYERS)
+
+
+def roles_of(model: nn.Module, version: int) -> dict[int, Role]:
+    """By the parameter's id."""
+    kind, declared = (Use, UnusualUse, LayerUse)[version - 1], declared_heads(model)
+    if version < 3:
+        return _roles(model, kind, declared)
+    unwrapped = Unwrapped.of(model)
+    roles = _roles(model, kind, declared) | _roles(unwrapped.model, kind, declared)
+    for key, weight in unwrapped.adapted.items():
+        roles[key] = replace(roles[key], is_table=roles[key].is_table or roles[id(weight)].is_table)
+    return roles | {key: roles[id(original)] for key, original in unwrapped.originals.items()}
+
+
+def _roles(model: nn.Module, kind: type[Use], declared: set[int]) -> dict[int, Role]:
+    uses = uses_of(model, kind)
+    heads = output_heads(uses, declared)
+    return {
+        key: Role(places[0], places[0].is_vector(), key in heads or any(p.is_table() for p in places))
+        for key, places in uses.items()
+    }
