@@ -19,14 +19,14 @@ from torch.distributed.tensor import Replicate, Shard
 from benchmarks.harness import Row, count_calls, has_accelerator, in_fast_dtype, run, take_turns
 from benchmarks.muon_workloads import WORKLOADS, Shapes, layers, parameters, sharded, textbook
 from hyper_parallel import get_platform
-from hyper_parallel.optim import Dion2, MatrixView, Muon, NewtonSchulz, Pipeline
+from hyper_parallel.optim import Dion2, MatrixView, Muon, NewtonSchulz, NorMuon, Pipeline
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
 from hyper_parallel.optim.muon.rule import Rule, RuleWork
 from hyper_parallel.optim.redistribute import summarize_plan
 
 TARGETS = {"smol": 0.55, "wide": 0.45, "many": 0.8}
-DION2_TARGETS = {"smol": 0.2, "wide": 0.2}
+DION2_TARGETS = {"smol": 0.12, "wide": 0.12}
 OURS, TORCH = "ours", "torch.optim.Muon"
 
 Maker = Callable[..., torch.optim.Optimizer]
@@ -81,7 +81,8 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
         OURS: Muon(parameters(shapes, mesh)).step,
     }
     if name in DION2_TARGETS:
-        steps["Dion2"] = Muon(parameters(shapes, mesh), dion2=Dion2(fraction=0.25)).step
+        steps["Dion2"] = Muon(parameters(shapes, mesh), dion2=Dion2()).step
+        steps["Dion3"] = Muon(parameters(shapes, mesh), dion2=Dion2(), normuon=NorMuon()).step
     seconds = take_turns(steps, rounds=15 if name == "many" else 5)
     detail = f"{_ms(seconds[OURS])} / {_ms(seconds['share'])} in {dtype}"
     yield Row(
@@ -90,9 +91,9 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
         detail,
         at_most=TARGETS.get(name),
     )
-    if steps.pop("Dion2", None):
-        ratio, detail = seconds["Dion2"] / seconds["share"], _ms(seconds["Dion2"])
-        yield Row(f"Dion2 {name}: step / textbook share", ratio, detail, at_most=DION2_TARGETS[name])
+    for rule in ("Dion2", "Dion3") if name in DION2_TARGETS else ():
+        ratio, detail = seconds[rule] / seconds["share"], _ms(seconds[rule])
+        yield Row(f"{rule} {name}: step / textbook share", ratio, detail, at_most=DION2_TARGETS[name])
     if peers:
         makers = {peer: make for peer, make in optimizers().items() if peer != OURS}
         others = {peer: in_fast_dtype(make(parameters(shapes, mesh)).step) for peer, make in makers.items()}

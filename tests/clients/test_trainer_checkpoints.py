@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from hyper_parallel.integrations.huggingface.checkpoint import weights_to_save
+from hyper_parallel.optim import Dion2, NorMuon
 from tests.clients.trainer_runs import Run, assert_same, dataset, padded, rank, saved_tensors
 from tests.ranks import run_ranks
 
@@ -20,6 +21,10 @@ _RUNS = {
     # Experts are saved under other names, and in other shapes, than the model has.
     "SFT, experts": ("mixtral", {"kind": "SFT", "args": {"router_aux_loss_coef": 0.0}}),
     "SFT, LoRA": ("llama", {"kind": "SFT", "lora": {"use_dora": True}}),
+    "Dion3, Sinkhorn": (
+        "llama",
+        {"muon_options": {"dion2": Dion2(), "normuon": NorMuon(), "sinkhorn": ["*embed*", "lm_head.*"]}},
+    ),
     "DPO": ("qwen3", {"kind": "DPO", "muon": False}),
     "DPO, LoRA": ("llama", {"kind": "DPO", "lora": {}, "wrapped_before": True}),
 }
@@ -43,6 +48,14 @@ def test_a_run_of_two_ranks_goes_on_with_four(models, tmp_path, name):
     # A run that began again from the start would end with the same weights, but would save step 4.
     assert_same(_resuming(run, tmp_path / "first").on_ranks(4, tmp_path / "second"), expected)
     assert not (tmp_path / "second" / "checkpoint-4").exists()
+
+
+def test_a_run_goes_on_in_the_groups_of_its_release(models, tmp_path):
+    """Version 2 gives these rows of the embedding to Muon, and so has one group fewer."""
+    run = Run(models("llama"), lora={"trainable_token_indices": list(range(3, 99))}).but(**_SAVING)
+    expected = dataclasses.replace(run, muon_options={"version": 2}).on_ranks(2, tmp_path / "first")
+    assert len(torch.load(tmp_path / "first/checkpoint-4/optimizer.pt")["param_groups"]) == 1
+    assert_same(_resuming(run, tmp_path / "first").on_ranks(2, tmp_path / "second"), expected, tolerance=0)
 
 
 def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path):

@@ -110,14 +110,15 @@ def with_muon(trainer_class, **options):
 
     class WithMuon(trainer_class):
         def create_optimizer(self, model=None):
+            sorting = {key: options[key] for key in ("sinkhorn", "version") if key in options}
             self.optimizer = Muon(
-                muon_param_groups(self.model),
+                muon_param_groups(self.model, **sorting),
                 lr=self.args.learning_rate,
                 weight_decay=self.args.weight_decay,
                 adamw_betas=(self.args.adam_beta1, self.args.adam_beta2),
                 adamw_eps=self.args.adam_epsilon,
                 newton_schulz=EXACT,
-                **options,
+                **{key: value for key, value in options.items() if key not in sorting},
             )
             return self.optimizer
 

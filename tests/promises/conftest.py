@@ -6,8 +6,8 @@ import pytest
 
 @pytest.fixture
 def unpack(tmp_path):
-    def unpack(name):
-        archive = Path(__file__).with_name(f"version_1_{name}.tar.gz")
+    def unpack(name, version=1):
+        archive = Path(__file__).with_name(f"version_{version}_{name}.tar.gz")
         shutil.unpack_archive(archive, tmp_path / "old", filter="data")
         return tmp_path / "old"
 

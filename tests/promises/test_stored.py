@@ -1,4 +1,4 @@
-"""What commit 3e864bd stored opens, and goes on as that commit would have."""
+"""What commits 3e864bd (version 1) and 8f99510 (version 2) stored opens, and goes on as it would have."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from hyper_parallel.optim import MatrixView, Muon, NewtonSchulz, muon_param_grou
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export import export
-from tests.train.own_models import Unusual
+from tests.train.own_models import Misnamed, Unusual
 
 
 @pytest.fixture
@@ -58,6 +58,36 @@ def test_an_optimizers_state_brings_its_groups_along(old):
         optimizer.zero_grad()
         state = optimizer.state_dict()
     torch.testing.assert_close(model.blocks.state_dict(), saved["two steps later"], atol=1e-5, rtol=0)
+
+
+def test_a_run_of_version_2_keeps_its_groups_and_a_new_one_gets_todays(work, unpack):
+    old = unpack("groups", version=2)
+    work.file, data = old / "config.yaml", f"data.path={old}/text.txt"
+    for steps in (3, 5):
+        work.train(f"train.steps={steps}", data, name="old/run", ranks=2)
+    unbroken = [5.471576, 5.445259, 5.374237, 5.349641, 5.326588]
+    assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=2e-5)
+
+    shutil.rmtree(old / "run/checkpoints")
+    for steps in (1, 2):
+        work.train(f"train.steps={steps}", data, name="old/run")
+    first, second = work.column("loss", "old/run")
+    assert first == pytest.approx(unbroken[0], abs=2e-5) and abs(second - unbroken[1]) > 1e-3
+
+
+def test_state_of_version_2_brings_its_groups_along(unpack):
+    saved, model = torch.load(unpack("groups", version=2) / "library.pt"), Misnamed()
+    model.load_state_dict(saved["model"])
+    state = saved["optimizer"]
+    for _ in range(2):
+        optimizer = Muon(muon_param_groups(model), newton_schulz=NewtonSchulz(dtype=torch.float32))
+        assert optimizer.param_groups[0]["param_names"] == ["blocks.0.weight", "blocks.1.weight"]
+        optimizer.load_state_dict(state)
+        model(torch.arange(24).view(2, 12)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state = optimizer.state_dict()
+    torch.testing.assert_close(model.state_dict(), saved["two steps later"], atol=1e-5, rtol=0)
 
 
 def test_a_state_that_does_not_load_leaves_todays_groups(old):

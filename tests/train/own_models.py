@@ -77,8 +77,8 @@ class Misnamed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.embed = nn.Embedding(256, 2)
-        self.blocks = nn.ModuleList([LayerNormLinear(2, 4), nn.Linear(4, 3)])
+        self.embed = nn.Embedding(256, 4)
+        self.blocks = nn.ModuleList([LayerNormLinear(4, 5), nn.Linear(5, 3)])
         self.head = nn.Sequential(nn.Tanh(), nn.Linear(3, 256, bias=False))
 
     def forward(self, tokens):
