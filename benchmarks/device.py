@@ -31,8 +31,10 @@ _REPEATS = 10
 
 def muon(mesh: DeviceMesh) -> Iterator[Row]:
     workloads = {"1B": layers(2048, 8192, 512, 16), **WORKLOADS}
-    for name, shapes in workloads.items() if has_accelerator() else [("tiny", layers(32, 64, 16, 2))]:
-        yield from muon_step.speed(name, mesh, shapes=shapes)
+    # muon-fsdp2 compiles its iteration.
+    with torch.compiler.set_stance("default" if get_platform().capabilities.compile else "force_eager"):
+        for name, shapes in workloads.items() if has_accelerator() else [("tiny", layers(32, 64, 16, 2))]:
+            yield from muon_step.speed(name, mesh, shapes=shapes)
     yield from muon_step.accuracy(mesh)
 
 
