@@ -22,8 +22,9 @@ def print_report(report: Report) -> None:
 
 def _parts(report: Report) -> Iterator[str | Table]:
     mesh = ", ".join(f"{axis} {size}" for axis, size in report.mesh.items())
+    levels = "; sharded over the replicas too" * report.shard_over_replicas
     yield f"Model   {report.model}, {report.parameter_count:,} parameters, {report.compute_dtype}"
-    yield f"Ranks   {report.world_size} on {report.platform}: {mesh}"
+    yield f"Ranks   {report.world_size} on {report.platform}: {mesh}{levels}"
     yield (
         f"Batch   {report.global_batch_size} sequences of {report.seq_len} tokens; "
         f"on each rank {report.micro_batches} micro-batch(es) of {report.micro_batch_size}"
@@ -55,6 +56,8 @@ def _memory(report: Report) -> Table:
         ("parameters", memory.parameters, home),
         ("gradients", memory.gradients, home),
         ("optimizer state", memory.optimizer_state, home),
+        *[("working copy", memory.working_copy, home)] * bool(memory.working_copy),
+        *[("held gradients", memory.held_gradients, "between micro-batches")] * bool(memory.held_gradients),
         ("model's buffers", memory.model_buffers, ""),
         ("gathered units", memory.gathered_units, "in forward and backward"),
         ("Muon's scratch", memory.muon_scratch, "at most, in the optimizer's step"),

@@ -35,6 +35,7 @@ def fully_shard(
     dp_mesh_dims: DataParallelMeshDims | None = None,
     replicate_params: Collection[nn.Parameter] | None = None,
     bucket_bytes: int | None = None,
+    shard_over_replicas: bool = False,
 ) -> Any:
     """Make `module`, or a list of modules, one unit, in place, and return it.
 
@@ -54,6 +55,8 @@ def fully_shard(
         replicate_params: Whole on every rank, with gradients averaged. Scalars always are.
         bucket_bytes: Reduce gradients in buckets of at most this size, each as soon as it is full.
             None: one bucket. 0: one per parameter.
+        shard_over_replicas: Shard trainable parameters, their gradients and so the optimizer's state over
+            the replicas too. Each forward then gathers a working copy of the shard from them.
     """
     mesh = _default_mesh() if mesh is None else mesh
     data = data_mesh(mesh, dp_mesh_dims)
@@ -71,6 +74,7 @@ def fully_shard(
         dp_mesh_dims=dp_mesh_dims,
         replicate_params=replicate_params,
         bucket_bytes=bucket_bytes,
+        shard_over_replicas=shard_over_replicas,
     )
     state.group.settings.reshard_after_forward = reshard
     unit = Unit(state)

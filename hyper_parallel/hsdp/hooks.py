@@ -360,7 +360,8 @@ class _OptimizerHooks:
 
     @compat.never_compiled
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        groups = [g for g in self._registry.alive() if g.state is not SHARDED or g.grads.is_holding]
+        alive = self._registry.alive()
+        groups = [g for g in alive if g.state is not SHARDED or g.grads.is_holding or g.has_working_copy]
         for group in _stepped_by(optimizer, groups):
             group.post_optimizer_step()
 
@@ -390,6 +391,8 @@ def _refuse_unsharded(optimizer: Optimizer, groups: list[ParamGroup]) -> None:
 def _register_shards(model: Model, *_: Any) -> None:
     model.recover()
     model.root.register_shards_if_idle()
+    # A load into the tensors of a state dict may leave no trace.
+    model.root.all_gather.working_copy.is_for_backward_only = True
 
 
 def _compare_copies(ref: weakref.ref[ParamGroup], indices: list[int], *_: Any) -> None:
@@ -402,7 +405,7 @@ def _compare_copies(ref: weakref.ref[ParamGroup], indices: list[int], *_: Any) -
         if param.unsharded is None or group.specs[index].is_extended:
             continue
         whole = compat.local_tensor(param.unsharded).detach()
-        own = shard_of(whole, param.sharding.pack, param.sharding.rank)
+        own = param.sharding.piece_of(shard_of(whole, param.sharding.pack, param.sharding.rank))
         if not torch.allclose(own, param.local.to(own), rtol=0, atol=0, equal_nan=True):
             warnings.warn(
                 f"{param.name} differs from the whole copy that {group} has kept since its last forward. A "

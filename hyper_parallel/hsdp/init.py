@@ -6,7 +6,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat
 from math import prod
 from typing import Any
@@ -21,6 +21,7 @@ from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.hsdp.comm.extensions import has_extension
+from hyper_parallel.hsdp.comm.plan import ParamSpec
 from hyper_parallel.hsdp.pack_plan import build_rs_plan
 from hyper_parallel.hsdp.param import ShardDevice, ShardedParam, Sharding, Slot
 from hyper_parallel.hsdp.policies import (
@@ -30,6 +31,7 @@ from hyper_parallel.hsdp.policies import (
     OffloadPolicy,
     as_our_policy,
 )
+from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.platform import Platform
 
 UNIT_ATTRIBUTE = "_hsdp_unit"
@@ -54,6 +56,10 @@ class DataMesh:
     def shard_count(self) -> int:
         return self.mesh.size(self.mesh.ndim - 1) if self.shards else 1
 
+    @property
+    def replica_count(self) -> int:
+        return self.mesh.size() // self.shard_count
+
 
 @dataclass(frozen=True)
 class Options:
@@ -66,6 +72,7 @@ class Options:
     ignored_params: Collection[nn.Parameter]
     replicate_params: Collection[nn.Parameter]
     bucket_bytes: int | None
+    shard_over_replicas: bool
 
 
 def shard_params(
@@ -165,7 +172,34 @@ def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Opti
     pack = sharding.pack
     if is_extended and pack.shard_dim and local.size(pack.shard_dim) % pack.world_size:
         raise ValueError(f"{name} has an all-gather extension, so only its dim 0 may be sharded unevenly.")
+    if options.shard_over_replicas and is_cut and param.requires_grad and not is_extended:
+        spec = ParamSpec.under(options.mp_policy, pack, param.dtype)
+        return _over_replicas(name, sharding, data, dim % param.dim(), spec)
     return sharding
+
+
+def _over_replicas(name: str, sharding: Sharding, data: DataMesh, dim: int, spec: ParamSpec) -> Sharding:
+    """Let the replicas cut each shard too, where DTensor has an exact placement for that."""
+    if data.replica_count == 1:
+        return sharding
+    names = data.dims.replicate_names if data.dims else ()
+    if len(names) > 1:
+        raise NotImplementedError(
+            f"shard_over_replicas takes one axis of replicas, but dp_mesh_dims gives {name} {names}. "
+            "Flatten them into one axis of the mesh, or pass shard_over_replicas=False."
+        )
+    mesh, placements = sharding.mesh, list(sharding.placements)
+    axis = (mesh.mesh_dim_names or ()).index(names[0]) if names else 0
+    found = replica_placement(sharding.shape, mesh.shape, placements, axis, dim, spec.most_padding)
+    if found is None:
+        return sharding
+    placements[axis] = found
+    return replace(
+        sharding,
+        placements=tuple(placements),
+        replica_pack=build_rs_plan(sharding.in_row.shape, data.replica_count, found.dim),
+        replica=data.mesh.get_local_rank(0),
+    )
 
 
 def _settings(options: Options) -> str:

@@ -41,11 +41,9 @@ class UnitPass:
     all ranks, or else has left them out of step for good.
     """
 
-    def __init__(
-        self, launcher: UnitLauncher, groups: Sequence[ParamGroup], purpose: str, schedules: list[Schedule]
-    ) -> None:
-        """Hold the opening meeting. `groups` are the units of a model, and the root comes first."""
-        self.launcher, self.scope, root = launcher, launcher.scope, groups[0]
+    def __init__(self, launcher: UnitLauncher, purpose: str, schedules: list[Schedule]) -> None:
+        """Hold the opening meeting."""
+        self.launcher, self.scope, root = launcher, launcher.scope, launcher.root
         self._open, self._failure = _open_passes(), ""
         self._threads = (launcher.thread, threading.get_ident())
         if any(other.scope is self.scope for other in self._open):
@@ -53,7 +51,7 @@ class UnitPass:
                 f"{root} was run while another thread's model was in a forward or backward on the same "
                 "process group. Give each thread's model a mesh with process groups of its own."
             )
-        self._scopes = list(dict.fromkeys([self.scope, *(group.scope for group in groups)]))
+        self._scopes = list(dict.fromkeys([self.scope, *(group.scope for group in launcher.groups)]))
         for scope in self._scopes[1:]:
             if scope.agreement.has_unchecked and self.scope.covers(scope):
                 scope.agreement.meet("the start of a pass")
@@ -145,25 +143,37 @@ class UnitLauncher:
     """The `Launcher` of one pass. `schedule/steps.py` says what each method is for."""
 
     def __init__(
-        self, root: ParamGroup, scope: Scope, thread: int, is_backward: bool, training: bool
+        self, groups: Sequence[ParamGroup], scope: Scope, thread: int, is_backward: bool, training: bool
     ) -> None:
-        self.root, self.scope, self.thread, self.is_backward = root, scope, thread, is_backward
+        """`groups` are the units of a model, and the root comes first."""
+        self.groups, self.root = groups, groups[0]
+        self.scope, self.thread, self.is_backward = scope, thread, is_backward
         self.units: dict[int, ParamGroup | None] = {}
         """The units that the pass has asked about. None stands for one that is not this rank's."""
         self.passed_by: set[ParamGroup] = set()
-        self._registry, self._training = root.registry, training
+        self._registry, self._training = self.root.registry, training
         self._settings: dict[int, ReduceSettings] = {}
         self._is_sound: dict[int, bool] = {}
         self._pieces: dict[int, Piece] = {}
+        self._unfilled: set[int] = set()
         self._reduced: dict[int, ParamGroup] = {}
 
     def meet(self, *args: Any, **kwargs: Any) -> Any:
         with profiled("meeting", self.root.name):
             return self.scope.agreement.meet(*args, **kwargs)
 
-    def gather(self, unit: int) -> None:
+    def gather(self, unit: int, refill: bool = False) -> None:
         if group := self._find(unit):
+            if refill or unit in self._unfilled:
+                self._unfilled.discard(unit)
+                group.start_fill()
             group.start_gather(self._pieces.pop(unit, None))
+
+    def fill_ahead(self, unit: int) -> None:
+        group = self._find(unit)
+        if group and unit in self._unfilled and not group.all_gather.working_copy.is_offloaded:
+            self._unfilled.discard(unit)
+            group.start_fill()
 
     def reduce(self, unit: int, bucket: int | None, also: int = 0) -> None:
         if group := self._find(unit):
@@ -198,6 +208,34 @@ class UnitLauncher:
                 group.scope.agreement.require_same(group.label, lines)
             if group and self.is_backward:
                 group.require_same_reduction(self.reduce_settings(group))
+
+    def unfilled(self) -> list[int]:
+        groups = [g for g in self._registry.alive() if g.has_working_copy and self.scope.covers(g.scope)]
+        if self.is_backward or not groups:
+            return [group.id for group in groups if not group.is_copy_current()]
+        # A write through `.data` leaves no trace, so a forward reuses a copy only where none is expected.
+        is_amid_step = self.root.settings.are_weights_fixed or any(g.grads.is_holding for g in self.groups)
+        reusable = {
+            group
+            for group in self.groups
+            if not group.all_gather.working_copy.is_for_backward_only
+            and (is_amid_step or group.is_fresh())
+            and group.is_copy_current()
+        }
+        return [group.id for group in groups if group not in reusable]
+
+    def agree_on_unfilled(self, units: list[int]) -> None:
+        self._unfilled = set(units)
+        for group in self.groups if units else ():
+            if group.id in self._unfilled:
+                # If this pass does not fill it, no later one may take it for as new as the others.
+                group.expire_working_copy()
+
+    def needs_refill(self, unit: int) -> bool:
+        group = self._find(unit)
+        if group is None or not group.has_working_copy or group.running or unit in self._unfilled:
+            return False
+        return not group.is_copy_current()
 
     def pieces(self) -> list[int]:
         groups = self._registry.alive() if self.is_backward else []
@@ -345,6 +383,7 @@ def prefetch(group: ParamGroup) -> None:
     """Start gathering `group`, without waiting for any rank."""
     if not gather_within_pass(group) and not group.is_fresh():
         group.scope.agreement.check_later(f"the all-gather of {group}")
+        group.start_fill()
         group.start_gather(has_met=False)
 
 

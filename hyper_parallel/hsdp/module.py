@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
@@ -216,6 +217,19 @@ def as_forward(module: FSDPModule, method: Callable[..., Any]) -> Callable[..., 
             return call.post_forward(method(*args, **kwargs))
 
     return forward
+
+
+@contextmanager
+def fixed_weights(model: FSDPModule) -> Iterator[None]:
+    """Promise that no weight of `model` changes within, so that its forwards fill each working copy once."""
+    groups = unit_of(model).model.groups
+    for group in groups:
+        group.expire_working_copy()
+    groups[0].settings.are_weights_fixed = True
+    try:
+        yield
+    finally:
+        groups[0].settings.are_weights_fixed = False
 
 
 def become_sharded(module: nn.Module) -> None:

@@ -70,7 +70,7 @@ def pack_for_reduce_scatter(
     _check_shape("out", out, plan.packed_shape)
     if packs_as_view(plan) and tensor.is_contiguous():
         return out.copy_(tensor.view(plan.packed_shape))
-    pairs, padding = _matching_views(tensor, out, plan)
+    pairs, padding = matching_views(tensor, out, plan)
     for unpacked, packed in pairs:
         packed.copy_(unpacked)
     for part in padding:
@@ -90,7 +90,7 @@ def unpack_from_all_gather(
             return packed.reshape(-1)[: math.prod(plan.unpacked_shape)].view(plan.unpacked_shape)
         out = packed.new_empty(plan.unpacked_shape)
     _check_shape("out", out, plan.unpacked_shape)
-    for unpacked, rows in _matching_views(out, packed, plan)[0]:
+    for unpacked, rows in matching_views(out, packed, plan)[0]:
         unpacked.copy_(rows)
     return out
 
@@ -132,7 +132,7 @@ def _chunk_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int
     return (*shape[:dim], -(-shape[dim] // world_size), *shape[dim + 1 :])
 
 
-def _matching_views(
+def matching_views(
     tensor: torch.Tensor, packed: torch.Tensor, plan: ReduceScatterPlan
 ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], list[torch.Tensor]]:
     """Pair up views of the same elements of `tensor` and `packed`, and list the padding of `packed`."""

@@ -6,7 +6,7 @@ import weakref
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,13 @@ Slot = tuple[nn.Module, str]
 """A module and the name of one of its parameters. A tied weight has several."""
 
 _BY_NAME = "_hsdp_params"
+
+
+class InRow(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    length: int
+    """The length of the row, with its padding."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,27 @@ class Sharding:
     """With `dp_mesh_dims`, the axes of `tensor_mesh` that are data-parallel."""
     plain_grad: tuple[Placement, ...] | None
     """If the forward computes with a plain block on `tensor_mesh`, how that block's gradient is placed."""
+    replica_pack: ReduceScatterPlan | None = None
+    """How the replicas cut this rank's shard into pieces. None if each of them stores all of it."""
+    replica: int = 0
+
+    @property
+    def owned(self) -> tuple[ReduceScatterPlan, int]:
+        """The last cut, which leaves what this rank stores, and this rank's row in it."""
+        return (self.replica_pack, self.replica) if self.replica_pack else (self.pack, self.rank)
 
     @cached_property
-    def in_row(self) -> tuple[torch.Size, tuple[int, ...]]:
-        """The shape and strides of this rank's shard, within its packed row."""
-        shard = shard_in_row(torch.empty(self.pack.packed_shape[1], device="meta"), self.pack, self.rank)
-        return shard.shape, shard.stride()
+    def in_row(self) -> InRow:
+        """How this rank's shard lies in its packed row."""
+        return _in_row(self.pack, self.rank)
+
+    @cached_property
+    def owned_in_row(self) -> InRow:
+        return _in_row(*self.owned)
+
+    def piece_of(self, shard: torch.Tensor) -> torch.Tensor:
+        """Return a view of the part of this rank's `shard` that it stores."""
+        return shard_of(shard, self.replica_pack, self.replica) if self.replica_pack else shard
 
     def block_of(self, grad: DTensor) -> torch.Tensor:
         """Return this rank's term in the gradient of its block, not yet summed over data-parallel axes."""
@@ -101,6 +123,8 @@ class ShardedParam:
     """The flag that `unsharded` was last given, so that a user's change of it shows."""
     tied: list[ShardedParam] = field(default_factory=list)
     """The same weight in other units."""
+    first_values: torch.Tensor | None = None
+    """The whole shard that the replicas cut their pieces from, until `fully_shard` has made them agree."""
     _follows_in_backward: bool = False
 
     @staticmethod
@@ -216,15 +240,17 @@ class ShardedParam:
 
     def equalise_replicas(self, platform: Platform, lock: AbstractContextManager[Any]) -> None:
         """Give every copy of the shard the first one's values, whatever seed each rank had."""
-        for part in compat.plain_tensors(self.local) if self.sharding.replica_groups else ():
+        shard = self.first_values if self.sharding.replica_pack else self.local
+        for part in compat.plain_tensors(shard) if self.sharding.replica_groups and shard is not None else ():
             if not part.numel():
                 continue
-            values = part.data.to(platform.device).contiguous()
+            is_users = shard is self.first_values
+            values = part.data.to(platform.device, copy=is_users).contiguous()
             for group in self.sharding.replica_groups:
                 with lock:
                     handle = platform.collectives.broadcast(values.view(-1), 0, group)
                 handle.wait()
-            part.data.copy_(values)
+            (self.local if is_users else part).data.copy_(self.sharding.piece_of(values))
 
     def take_grad(self) -> torch.Tensor | None:
         """Take the gradient that autograd left on the unsharded parameter, as a plain, dense tensor."""
@@ -247,7 +273,9 @@ class ShardedParam:
         pack, rank = self.sharding.pack, self.sharding.rank
         device = block.device if block.is_meta else self.device.where
         if not compat.is_wrapper_subclass(block):
-            return shard_of(block, pack, rank).to(device, copy=True, memory_format=torch.contiguous_format)
+            shard = shard_of(block, pack, rank)
+            self.first_values = shard if self.sharding.replica_pack else None
+            return self.sharding.piece_of(shard).to(device, copy=True, memory_format=torch.contiguous_format)
         # A quantised tensor may know only the operators that FSDP2 shards it with.
         chunks = torch.chunk(block, pack.world_size, pack.shard_dim) if pack.world_size > 1 else [block]
         chunk = chunks[rank] if rank < len(chunks) else shard_of(block, pack, rank)
@@ -271,6 +299,11 @@ class ShardedParam:
 
     def _spec(self, dtype: torch.dtype) -> compat.DTensorSpec:
         return compat.dtensor_spec(self.sharding.mesh, self.sharding.placements, self.sharding.shape, dtype)
+
+
+def _in_row(pack: ReduceScatterPlan, rank: int) -> InRow:
+    shard = shard_in_row(torch.empty(pack.packed_shape[1], device="meta"), pack, rank)
+    return InRow(shard.shape, shard.stride(), pack.packed_shape[1])
 
 
 def _replacements() -> WeakIdKeyDictionary:

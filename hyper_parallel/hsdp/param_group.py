@@ -5,8 +5,8 @@
        |                                                      +--- KEPT <---to_sharded----+
        +---- free, from any state; or keep a piece: SHARDED_POST_FORWARD
 
-Only a gather and a reduction involve other ranks, and the schedule says when. A rank takes any other move
-alone.
+Only a gather, the fill of a working copy before it, and a reduction involve other ranks, and the schedule
+says when. A rank takes any other move alone.
 """
 
 from __future__ import annotations
@@ -75,6 +75,8 @@ class Settings:
     all_gather: CustomComm | None = None
     all_reduce_hook: AllReduceHook | None = None
     post_optim_event: Event | None = None
+    are_weights_fixed: bool = False
+    """Whether the caller has promised to change no weight, so that forwards may share a working copy."""
     is_pipelined: bool = False
     """Whether a pipeline runs the unit. It changes no weight while a micro-batch awaits its backward."""
 
@@ -111,6 +113,7 @@ class ParamGroup:
         }
         self.by_ranks = _by_ranks(params)
         """A mask of the parameters that each set of ranks shares, by a digest of that set."""
+        self.has_working_copy = any(param.sharding.replica_pack for param in params)
 
         self.state = SHARDED
         self.specs: tuple[ParamSpec, ...] = ()
@@ -161,6 +164,25 @@ class ParamGroup:
 
     # The moves between states.
 
+    def start_fill(self) -> None:
+        """Launch the replicas' all-gather into the working copy, if the unit has one. A gather follows it."""
+        if not self.has_working_copy:
+            return
+        if not self._is_checked:
+            self.refresh()
+        self.finish_gather()
+        copy = self.all_gather.working_copy
+        with (
+            self.scope.agreement.in_step(f"the replicas' all-gather of {self.label}"),
+            profiled("replica_all_gather", self.name),
+            outside_autograd(),
+        ):
+            copy.start_fill()
+            if self.state >= GATHERED and self.all_gather.views:
+                # The unsharded parameters lie in the copy, and may be read at any moment.
+                copy.wait()
+        copy.versions, copy.is_for_backward_only = self.versions(), False
+
     def start_gather(self, piece: Piece | None = None, has_met: bool = True) -> None:
         """Launch the all-gather. `has_met` says that all ranks are known to be here, each with a `piece`."""
         if not self._is_checked:
@@ -180,7 +202,8 @@ class ParamGroup:
         if piece is None:
             versions = self.versions()
             self._is_pinned = self._is_pinned and self.gathered_versions == versions
-            self.gathered_versions = versions
+            is_stale = self.has_working_copy and self.all_gather.working_copy.versions != versions
+            self.gathered_versions = None if is_stale else versions
         self.piece, self._is_for_backward_only = None, False
         self.registry.gathering[self.id] = self
         before, self.state = self.state, GATHERING
@@ -257,6 +280,7 @@ class ParamGroup:
     def reshard(self) -> None:
         """Free the unsharded parameters, even if they are pinned."""
         self._is_pinned = False
+        self.all_gather.working_copy.is_for_backward_only = True
         self.free()
 
     def register_shards_if_idle(self) -> None:
@@ -329,6 +353,7 @@ class ParamGroup:
 
     def post_optimizer_step(self) -> None:
         """Drop the whole weights, since some optimizers change the shards without leaving a trace."""
+        self.expire_working_copy()
         if self.running:
             return
         self.gathered_versions = None
@@ -355,6 +380,14 @@ class ParamGroup:
         trusts = not self._is_for_backward_only or (self.settings.is_pipelined and self._awaiting_backward)
         return bool(self.state >= GATHERING and trusts) and self.gathered_versions == self.versions()
 
+    def is_copy_current(self) -> bool:
+        """Whether the working copy has been filled since the last known change of the parameters."""
+        versions = self.all_gather.working_copy.versions
+        return versions is not None and versions == self.versions()
+
+    def expire_working_copy(self) -> None:
+        self.all_gather.working_copy.versions = None
+
     def can_run_alone(self) -> bool:
         """Whether an evaluation needs no other rank, since the weights are kept gathered."""
         is_kept = self.settings.reshard_after_forward is False
@@ -377,6 +410,7 @@ class ParamGroup:
             self.settings.post_optim_event = None
         if any([param.follow_module() for param in self.params]) or not self._is_checked:
             self._is_checked, self.gathered_versions = False, None
+            self.expire_working_copy()
             if (specs := tuple(map(self._spec_of, self.params))) != self.specs:
                 self._make_buffers(specs)
             self._is_checked = True
@@ -394,13 +428,13 @@ class ParamGroup:
         param.check_device()
         sharding, policy = param.sharding, self.settings.mp_policy
         spec = ParamSpec.under(policy, sharding.pack, param.local.dtype, param.device.offloaded)
-        return replace(
-            spec, mesh=self.meshes.index(sharding.data_mesh), is_extended=has_extension(param.local)
-        )
+        mesh, is_extended = self.meshes.index(sharding.data_mesh), has_extension(param.local)
+        return replace(spec, mesh=mesh, is_extended=is_extended, replica_pack=sharding.replica_pack)
 
     def _make_buffers(self, specs: tuple[ParamSpec, ...]) -> None:
         self.reshard()
         with outside_autograd():
+            self.all_gather.working_copy.wait()
             self.all_gather = AllGather(
                 self.id, specs, self.params, self.settings.mp_policy, self.scope.context
             )
@@ -425,7 +459,10 @@ class ParamGroup:
             self.params, self.specs, before, self._unsharded_versions, strict=True
         ):
             if old != new:
-                fate = "no other rank sees" if spec.uses_shard else "resharding drops"
+                fate = (
+                    "no other rank sees" if spec.uses_shard and not spec.replica_pack else "resharding drops"
+                )
+                self.expire_working_copy()
                 warnings.warn(
                     f"{param.name} was changed in place while unsharded, and {fate} that change. "
                     "Change the sharded parameter instead.",

@@ -249,8 +249,8 @@ class Forward:
         if self.current is None:
             model, purpose = self.model, _purpose(self._training, self._passes)
             self._passes, self._is_expected = self._passes + 1, False
-            self._launcher = UnitLauncher(model.root, model.scope, self.thread, False, self._training)
-            self.current = UnitPass(self._launcher, model.groups, purpose, model.schedules)
+            self._launcher = UnitLauncher(model.groups, model.scope, self.thread, False, self._training)
+            self.current = UnitPass(self._launcher, purpose, model.schedules)
         return self.current
 
     def _close_pass(self, current: UnitPass, flag: bool) -> bool:
@@ -288,8 +288,8 @@ class Backward:
             if forward:
                 # The forward may go on to read the gradients, so they cannot wait for its end.
                 forward.interrupt()
-            own = UnitLauncher(model.root, model.backward_scope, model.thread, True, False)
-            self._pass = UnitPass(own, model.groups, purpose, model.schedules)
+            own = UnitLauncher(model.groups, model.backward_scope, model.thread, True, False)
+            self._pass = UnitPass(own, purpose, model.schedules)
         self.scope, model.backward = self._pass.scope, self
         self._running.backwards.append(self)
         self._owed = before_any_meeting()

@@ -58,6 +58,7 @@ class HSDPState:
         dp_mesh_dims: DataParallelMeshDims | None = None,
         replicate_params: Collection[nn.Parameter] | None = None,
         bucket_bytes: int | None = None,
+        shard_over_replicas: bool = False,
     ) -> None:
         data, platform = data_mesh(mesh, dp_mesh_dims), platform_for(mesh.device_type)
         registry = registry_of(platform)
@@ -67,6 +68,8 @@ class HSDPState:
                 raise ValueError(
                     f"bucket_bytes must be None or a whole number of 0 or more, not {bucket_bytes!r}."
                 )
+            if not isinstance(shard_over_replicas, bool):
+                raise ValueError(f"shard_over_replicas must be True or False, not {shard_over_replicas!r}.")
             options = Options(
                 data,
                 as_our_policy("mp_policy", mp_policy, MixedPrecisionPolicy),
@@ -75,6 +78,7 @@ class HSDPState:
                 list(ignored_params or ()),
                 list(replicate_params or ()),
                 bucket_bytes,
+                shard_over_replicas,
             )
         unit = own.agreement.meet("fully_shard", next(reversed(registry.scope_names), -1) + 1)
         modules = [modules] if isinstance(modules, nn.Module) else list(modules)
@@ -88,6 +92,8 @@ class HSDPState:
         self.group = ParamGroup(unit, name, modules, params, Settings(options.mp_policy, bucket_bytes), scope)
         if not scope.agreement.meet("fully_shard", any(param.local.is_meta for param in params)):
             self.group.equalise_replicas()
+        for param in params:
+            param.first_values = None
 
     def __str__(self) -> str:
         return self.group.label
@@ -109,6 +115,7 @@ class HSDPState:
         group = self.group
         by_hand = not gather_within_pass(group)
         if by_hand and not group.scope.agreement.meet(f"the all-gather of {self}", group.is_fresh(), min):
+            group.start_fill()
             group.start_gather()
         group.to_unsharded()
         if by_hand and not group.running and group.state is UNSHARDED:

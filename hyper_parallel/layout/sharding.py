@@ -51,8 +51,20 @@ class Layout:
 
     def runs(self, dim: int, coordinate: Shape, cuts: int | None = None) -> list[Run]:
         """The indices along `dim` that a rank holds, in its local order; or held after the first `cuts`."""
+        return self._runs_after(self._cuts[dim][:cuts], dim, coordinate)
+
+    def runs_in_mesh_order(self, dim: int, coordinate: Shape) -> list[Run]:
+        """The indices that DTensor's checkpoints take a rank to hold. They cut in the order of the axes."""
+        cuts = [(axis, split.factor) for axis, split in enumerate(self.splits) if split and split.dim == dim]
+        return self._runs_after(cuts, dim, coordinate)
+
+    def chunk_of_runs(self, dim: int, coordinate: Shape, axis: int) -> list[Run]:
+        """The indices that a rank would hold if `axis` then cut what it holds now."""
+        return self._runs_after([*self._cuts[dim], (axis, 1)], dim, coordinate)
+
+    def _runs_after(self, cuts: Sequence[tuple[int, int]], dim: int, coordinate: Shape) -> list[Run]:
         runs = [(0, self.shape[dim])]
-        for axis, factor in self._cuts[dim][:cuts]:
+        for axis, factor in cuts:
             length = sum(n for _, n in runs)
             kept = []
             for part in range(factor):

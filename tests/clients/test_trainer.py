@@ -47,6 +47,17 @@ def test_the_trainers_own_optimizer_on_two_replicas_of_two_shards(models, tmp_pa
     assert_same(run.on_ranks(4, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "lora", "muon", "args"),
+    [("SFT", {}, True, {}), ("DPO", None, False, {"sync_ref_model": True, "ref_model_sync_steps": 2})],
+)
+def test_sharding_over_the_replicas_too(models, tmp_path, kind, lora, muon, args):
+    run = Run(
+        models("llama"), kind, lora, muon, mesh={"replicate": 2, "shard_over_replicas": True}, args=args
+    )
+    assert_same(run.on_ranks(4, tmp_path / "sharded"), run.plain(tmp_path / "plain"))
+
+
 _SETTINGS = {
     "sgd, no clipping": {"muon": False, "args": {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0}},
     "adagrad": {"muon": False, "args": {"optim": "adagrad", "optim_args": "eps=1e-5"}},

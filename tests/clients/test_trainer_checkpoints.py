@@ -45,8 +45,9 @@ def test_a_run_of_two_ranks_goes_on_with_four(models, tmp_path, name):
     assert not (tmp_path / "second" / "checkpoint-4").exists()
 
 
-def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path):
-    run = Run(models("qwen3"), mesh={"replicate": 2}).but(**_SAVING)
+@pytest.mark.parametrize("two_levels", [False, True])
+def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path, two_levels):
+    run = Run(models("qwen3"), mesh={"replicate": 2, "shard_over_replicas": two_levels}).but(**_SAVING)
     expected = run.plain(tmp_path / "plain")
     run.on_ranks(4, tmp_path / "sharded")
     assert_same(_resuming(run, tmp_path / "sharded").plain(tmp_path / "to"), expected)

@@ -126,6 +126,7 @@ def _refusals_on_ranks(path, folder):
     refuses("call our fully_shard on the whole model too", model)
     fully_shard(model, mesh=cached_mesh())
     refuses("sharded already. Remove replicate", model, {"replicate": 2})
+    refuses("sharded already.*shard_over_replicas", model, {"shard_over_replicas": True})
     refuses("sharded already.*ddp_bucket_cap_mb", model, args={"ddp_bucket_cap_mb": 0})
     refuses("with no ignored_params", fully_shard(m := load(), ignored_params=[m.model.norm.weight]))
 

@@ -196,6 +196,8 @@ def _train(run, folder, sharded):
     trainer = run.trainer(folder, sharded)
     models = filter(None, [trainer.model, getattr(trainer, "ref_model", None)])
     assert all(isinstance(param, DTensor) == sharded for model in models for param in model.parameters())
+    if sharded and run.mesh.get("shard_over_replicas"):
+        assert not any(p.placements[0].is_replicate() for p in trainer.model.parameters() if p.requires_grad)
     trainer.train(None if sharded else trainer.args.resume_from_checkpoint)
     assert hasattr(trainer.model_wrapped, "_orig_mod") == trainer.args.torch_compile
     return finish(trainer)

@@ -91,13 +91,14 @@ def _nodes(model):
     return [module for module in model.modules() if isinstance(module, Node)]
 
 
-def _shard(model, rng):
-    shape = rng.choice([(4,), (4,), (2, 2), (2, 2), (4, 1)])
+def _shard(model, rng, two_levels=False):
+    shape = rng.choice([(2, 2), (2, 2), (4, 1)] if two_levels else [(4,), (4,), (2, 2), (2, 2), (4, 1)])
     salt = rng.randrange(3)
     options = {
         "mesh": mesh_of(shape),
         "shard_placement_fn": lambda param: Shard((param.numel() + salt) % param.dim()),
         "replicate_params": [param for param in model.parameters() if param.numel() % 7 == salt],
+        "shard_over_replicas": two_levels,
     }
     if rng.random() < 0.2:
         options["offload_policy"] = CPUOffloadPolicy()
@@ -152,11 +153,24 @@ def _step(model, reference, rng, step, ranks_stray):
                 _loss(model, "eval", rng.random(), 0)
 
 
-def check_seeds(seeds, ranks_stray=False):
+def _evaluate_and_write_without_a_trace(model, reference, rng):
+    with torch.no_grad():
+        _loss(model, "eval", rng.random(), 0)
+    for unit in [node for node in _nodes(model) if isinstance(node, FSDPModule)]:
+        if fully_shard.state(unit).group.settings.reshard_after_forward is False:
+            unit.reshard()
+    for param in (*model.parameters(), *reference.parameters()):
+        param.data.mul_(0.9)
+
+
+def check_seeds(seeds, ranks_stray=False, two_levels=False):
     for seed in seeds:
         rng = random.Random(seed)
         model, reference = pair(lambda seed=seed: _make(seed))
-        _shard(model, rng)
+        for param in model.parameters() if two_levels else ():
+            # Those that are frozen now stay on one level, beside the others.
+            param.requires_grad = rng.random() < 0.85
+        _shard(model, rng, two_levels)
         optimizers = [sgd(model), sgd(reference)]
         try:
             for step in range(5 if ranks_stray else 3):
@@ -170,6 +184,8 @@ def check_seeds(seeds, ranks_stray=False):
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad(set_to_none=not keep)
+                if two_levels:
+                    _evaluate_and_write_without_a_trace(model, reference, rng)
             assert_same_weights(model, reference)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
@@ -204,7 +220,7 @@ def _fail(models, references, used, rng, key):
         references[at].zero_grad()
 
 
-def check_two_models(seeds):
+def check_two_models(seeds, two_levels=False):
     for seed in seeds:
         rng = random.Random(seed)
         models, references = pair(lambda seed=seed: nn.ModuleList([_make(seed), _make(1000 + seed)]))
@@ -213,7 +229,7 @@ def check_two_models(seeds):
         for model in (*models, *references):
             model.register_forward_hook(_with_always)
         for model in models:
-            _shard(model, rng)
+            _shard(model, rng, two_levels)
         optimizers = [sgd(models), sgd(references)]
         try:
             for step in range(2):
@@ -255,6 +271,18 @@ def test_random_models(first):
 @pytest.mark.parametrize("first", range(200, 220, 10))
 def test_random_models_whose_ranks_leave_the_schedule(first):
     run_ranks(4, check_seeds, range(first, first + 10), True)
+
+
+def test_random_models_on_two_levels():
+    run_ranks(4, check_seeds, range(600, 612), False, True)
+    run_ranks(4, check_seeds, range(700, 706), True, True)
+    run_ranks(4, check_two_models, range(800, 803), True)
+
+
+@pytest.mark.every_platform
+def test_random_models_on_two_levels_on_every_platform():
+    run_ranks(4, check_seeds, [900], False, True)
+    run_ranks(4, check_seeds, [901], True, True)
 
 
 @pytest.mark.every_platform

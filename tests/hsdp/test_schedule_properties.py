@@ -64,9 +64,13 @@ class Rank:
         self.job, self.kept, self.schedules, self.freed = job, set(kept), [], Counter()
         self.gathered, self.running, self.grads, self.sent_early = {}, [], {}, {}
         self.launches, self.meetings, self.has_failed, self.most_gathered = [], 0, False, 0
+        self.changed, self.to_fill, self.stale = set(range(UNITS)), set(), set()
 
     def run(self, program):
-        """Each item is (unit, its inner units, the buckets that get a gradient, units to prefetch)."""
+        """Each item is (unit, its inner units, the buckets that get a gradient, units to prefetch).
+
+        A number is a unit whose parameters this rank changes, which outdates its working copy.
+        """
         self.job.barrier.wait()
         self.launches, self.meetings, self.has_failed, self.most_gathered = [], 0, False, 0
         self.gathered = dict.fromkeys(self.gathered, 0)
@@ -75,6 +79,10 @@ class Rank:
             for at, item in enumerate(program):
                 if item == "raise":
                     self.current.fail(Failed())
+                if isinstance(item, int):
+                    self.changed.add(item)
+                    self.stale.add(item)
+                    continue
                 self._run_unit(*item, urgency=[-at])
             self.current.close({})
             assert not self.grads, "a gradient was never reduced"
@@ -85,6 +93,7 @@ class Rank:
     def _run_unit(self, unit, inner, buckets, prefetched, urgency):
         self.current.unshard(unit, urgency, [*self.running, unit], looks_ahead=not prefetched)
         self.wait(unit)
+        assert unit not in self.stale or unit in self.running, "a unit runs on outdated weights"
         self.running.append(unit)
         for other in prefetched:
             self.current.prefetch(other)
@@ -118,7 +127,25 @@ class Rank:
             self.launches.append(what)
             self.job.progress.notify_all()
 
-    def gather(self, unit):
+    def fill_ahead(self, unit):
+        if unit in self.to_fill:
+            self._launch("fill", unit)
+            self.to_fill.discard(unit)
+            self.changed.discard(unit)
+
+    def unfilled(self):
+        return sorted(self.changed)
+
+    def agree_on_unfilled(self, units):
+        self.to_fill = set(units)
+
+    def needs_refill(self, unit):
+        return unit in self.changed and unit not in self.to_fill and unit not in self.running
+
+    def gather(self, unit, refill=False):
+        self.to_fill |= {unit} if refill else set()
+        self.fill_ahead(unit)
+        self.stale = self.stale - {unit} | self.changed & {unit}
         self._launch("gather", unit)
         self.gathered[unit] = len(self.launches)
         self.most_gathered = max(self.most_gathered, len(self.gathered))
@@ -157,13 +184,13 @@ class Rank:
         self.meet(f"comparison of {unit}", 0)
 
     def holds(self, unit):
-        return unit in self.gathered
+        return unit in self.gathered and (unit not in self.stale or unit in self.running)
 
     def times_freed(self, unit):
         return self.freed[unit]
 
     def held(self):
-        return list(self.gathered)
+        return list(filter(self.holds, self.gathered))
 
     def unreduced(self):
         return dict.fromkeys(self.grads, 1)
@@ -202,6 +229,14 @@ def passes_of(program):
 def test_all_ranks_launch_the_same_and_each_gets_what_it_needs(passes, kept):
     job = Job(len(passes[0]), kept)
     for each in [*passes, *passes]:
+        job.run(each)
+
+
+@seeded
+@given(passes_of(st.lists(items | units, max_size=6)), st.sets(units))
+def test_working_copies_are_filled_alike_and_again_when_any_rank_changes_a_unit(passes, kept):
+    job = Job(len(passes[0]), kept)
+    for each in [*passes, *passes, *passes]:
         job.run(each)
 
 

@@ -1,18 +1,21 @@
 """Each wait in HSDP is needed: without it the simulator finds a race."""
 
 import torch
+from torch import nn
 
-from hyper_parallel import CPUOffloadPolicy, get_platform
+from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, get_platform
 from tests.hsdp.comms import CountingComm
 from tests.hsdp.reference import Net, batch, mesh_of, pair, sgd, shard_blocks
 from tests.platform.dropped_waits import assert_every_wait_is_needed
 from tests.ranks import run_ranks
 
 
-def _train(shape, dtype=torch.float32, offload=False, on_side_streams=False):
+def _train(shape, dtype=torch.float32, offload=False, on_side_streams=False, two_levels=False):
     platform = get_platform()
     options = {"offload_policy": CPUOffloadPolicy()} if offload else {}
-    model = shard_blocks(pair(lambda: Net(depth=2).to(dtype))[0], mesh_of(shape), **options)
+    model = shard_blocks(
+        pair(lambda: Net(depth=2).to(dtype))[0], mesh_of(shape), shard_over_replicas=two_levels, **options
+    )
     optimizer, side = sgd(model), platform.new_stream()
     if on_side_streams:
         model.blocks[1].set_all_reduce_hook(lambda flat: flat.mul_(2), stream=side)
@@ -21,7 +24,7 @@ def _train(shape, dtype=torch.float32, offload=False, on_side_streams=False):
         model(batch(step, dtype=dtype)).sum().backward()
         if offload:
             with torch.no_grad():
-                model(batch("eval"))
+                model(batch("eval", dtype=dtype))
         if on_side_streams:
             side.wait_stream(platform.current_stream())
             with platform.stream(side):
@@ -30,6 +33,32 @@ def _train(shape, dtype=torch.float32, offload=False, on_side_streams=False):
         else:
             optimizer.step()
     platform.synchronize()
+
+
+def _change_weights_whose_fills_are_in_flight():
+    policy = MixedPrecisionPolicy(torch.float32)
+    model = pair(lambda: Net(lambda: nn.Linear(10, 10)))[0]
+    shard_blocks(model, mesh_of((2, 1)), shard_over_replicas=True, mp_policy=policy)
+    model.blocks[0].set_modules_to_forward_prefetch([model.blocks[2]])
+
+    def evaluate(change):
+        with torch.no_grad(), model.stem.register_forward_hook(lambda *_: change() and None):
+            model(batch())
+
+    model.set_requires_all_reduce(False)
+    model(batch()).sum().backward()
+    # The first evaluation records a second fill, which the next launches beside the first.
+    for _ in range(2):
+        evaluate(lambda: [block.weight.mul_(2) for block in model.blocks])
+        model.zero_grad()
+    evaluate(lambda: model.blocks[2].double() and fully_shard.state(model.blocks[2]).group.refresh())
+    model.set_requires_all_reduce(True)
+    optimizer = sgd(model)
+    for unit in (model, *model.blocks):
+        unit.unshard()
+    optimizer.step()
+    model(batch()).sum().backward()
+    get_platform().synchronize()
 
 
 def _step_with_gathers_in_flight():
@@ -69,5 +98,9 @@ def test_every_wait_is_needed():
         (2, _train, (2,), torch.float64),
         (2, _train, (2,), torch.float32, True),
         (2, _train, (2,), torch.float32, False, True),
+        (2, _train, (2, 1), torch.float32, False, False, True),
+        (2, _train, (2, 1), torch.float64, True, False, True),
+        (4, _train, (2, 2), torch.float32, False, True, True),
+        (2, _change_weights_whose_fills_are_in_flight),
     ]
     assert_every_wait_is_needed("hyper_parallel.hsdp", scenarios)

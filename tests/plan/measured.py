@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hyper_parallel import fully_shard
 from tests.hsdp.reference import recorded_meetings
 from tests.legs import is_looped_over_gloo, leg_platform
 
@@ -32,13 +33,17 @@ def measure_step(trainer):
     axes = {_ranks(group): "shard" for group in _other_groups(trainer.job)} | axes
     sharded, unsharded, gathered = set(model.parameters()), set(), [0]
 
+    def working_copies():
+        states = filter(None, map(fully_shard.state, model.modules()))
+        return [flat for state in states for flat in state.group.all_gather.working_copy.flats]
+
     def note_weights(*_):
         unsharded.update(_local(weight).untyped_storage() for weight in set(model.parameters()) - sharded)
         note_gathered()
 
     def note_gathered():
         # A weight that needs no gather lies in its shard, which counts among the parameters.
-        shards = {_local(weight).untyped_storage() for weight in sharded}
+        shards = {_local(weight).untyped_storage() for weight in (*sharded, *working_copies())}
         gathered.append(sum(storage.nbytes() for storage in unsharded - shards))
 
     def note_collective(axis, sent):
@@ -73,6 +78,7 @@ def measure_step(trainer):
         places = [place for place in places if "optimizer" in place]
     measured.meetings.update("optimizer" if "optimizer" in place else "hsdp" for place in places)
     measured.memory["gathered_units"] = max(gathered)
+    measured.memory["working_copy"] = _bytes(working_copies())
     return measured
 
 

@@ -15,6 +15,7 @@ from tests.ranks import cached_mesh, run_ranks
 from tests.train.runs import Workspace
 
 BROADCAST = "optimizer.pipeline.transport=gather_broadcast"
+TWO_LEVELS = "parallel.replicate=2 parallel.shard_over_replicas=true"
 BUCKETS = "optimizer.pipeline.max_bucket_matrices=3"
 ACCUMULATE = "train.micro_batch_size=1 train.global_batch_size=16"
 AWKWARD = "model.factory=tests.plan.models:Awkward"
@@ -40,6 +41,9 @@ def _compare(file, overrides):
         (2, ""),
         pytest.param(2, f"{ACCUMULATE} {BUCKETS}", marks=pytest.mark.every_platform),
         (2, f"parallel.replicate=2 {ACCUMULATE} {BROADCAST}"),
+        (2, f"{TWO_LEVELS} {BROADCAST} parallel.offload=true"),
+        pytest.param(2, f"{TWO_LEVELS} {WIDER} {ACCUMULATE}", marks=pytest.mark.every_platform),
+        (4, f"parallel.replicate=2 parallel.shard_over_replicas=false {ACCUMULATE}"),
         (2, f"{WIDE} parallel.bucket_bytes=2000000"),
         pytest.param(2, f"{WIDER} parallel.bucket_bytes=20000000", marks=pytest.mark.every_platform),
         (2, "optimizer.name=adamw parallel.reshard_after_forward=false model.tie_embeddings=true"),
@@ -110,6 +114,7 @@ def _totals(file, overrides):
         (2, "parallel.context=2"),
         (2, "parallel.expert=2"),
         (4, "parallel.expert=2 parallel.context=2"),
+        (4, f"parallel.expert=2 {TWO_LEVELS}"),
         (2, "parallel.expert=2 parallel.context=2 parallel.activation_checkpointing=selective"),
     ],
 )

@@ -15,13 +15,11 @@ from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.context import NOTHING, CommContext, Staging
 from hyper_parallel.hsdp.comm.extensions import CustomComm, ExtendedBuffer
 from hyper_parallel.hsdp.comm.plan import GatherPlan, ParamSpec, plan_gathers
+from hyper_parallel.hsdp.comm.working_copy import Pairs, WorkingCopy
 from hyper_parallel.hsdp.pack_plan import shard_in_row, unpack_from_all_gather
 from hyper_parallel.hsdp.param import ShardedParam
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.platform import Event, Handle
-
-Pairs = tuple[list[torch.Tensor], list[torch.Tensor]]
-"""The targets and the sources of one fused copy, or of one coalesced all-gather."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,15 @@ class AllGather:
         context: CommContext,
     ) -> None:
         plans = plan_gathers(specs, context.platform.capabilities)
-        self.buffers = [ParamBuffer(unit, plan, params, context) for plan in plans]
+        self.working_copy = copy = WorkingCopy(specs, params, context)
+        self.buffers = [ParamBuffer(unit, plan, params, copy, context) for plan in plans]
         self.extended = {
             at: ExtendedBuffer(unit, params[at], policy, spec.compute_dtype, context)
             for at, spec in enumerate(specs)
             if spec.is_extended
         }
         self.views = {
-            at: ShardView(unit, params[at], context) for at, spec in enumerate(specs) if spec.uses_shard
+            at: ShardView(unit, params[at], copy, context) for at, spec in enumerate(specs) if spec.uses_shard
         }
         self._filled: list[ParamBuffer | ExtendedBuffer] = [*self.buffers, *self.extended.values()]
         self._context = context
@@ -81,6 +80,7 @@ class AllGather:
         collectives = custom or context.platform.collectives
         # The buffers are the all-gather stream's until `wait`.
         with context.lend_to(context.all_gather_stream):
+            self.working_copy.wait()
             for targets, shards in copies.values():
                 if self._from_host:
                     # Between devices, not every foreach copy minds dtypes and strides.
@@ -103,6 +103,8 @@ class AllGather:
         """Order the caller's stream after the gather. Without `unpack`, the parameters can only be freed."""
         while self._in_flight:
             self._in_flight.pop(0).wait()
+        self.working_copy.wait()
+        self.working_copy.release()
         for buffer in self._filled if unpack else ():
             buffer.unpack()
 
@@ -122,7 +124,7 @@ class AllGather:
         address = compat.storage_address(tensor)
         starts = [(0, at) for at, each in self.extended.items() if address in each.addresses]
         for at, view in self.views.items():
-            if compat.storage_address(shard := view.param.local) == address:
+            if compat.storage_address(shard := view.shard) == address:
                 starts.append((int(shard.storage_offset()) * shard.element_size(), at))
         for plan in [buffer.plan for buffer in self.buffers if buffer.address == address]:
             starts += zip([at * plan.dtype.itemsize for at in plan.offsets], plan.members, strict=True)
@@ -160,9 +162,14 @@ class ParamBuffer:
     """The storage of a unit's unsharded parameters of one dtype, and what an all-gather needs to fill it."""
 
     def __init__(
-        self, unit: int, plan: GatherPlan, params: Sequence[ShardedParam], context: CommContext
+        self,
+        unit: int,
+        plan: GatherPlan,
+        params: Sequence[ShardedParam],
+        copy: WorkingCopy,
+        context: CommContext,
     ) -> None:
-        self.plan, self._pool = plan, context.pool
+        self.plan, self._copy, self._pool = plan, copy, context.pool
         self._params = [params[index] for index in plan.members]
         self.group, self.rank = self._params[0].sharding.shard_group, self._params[0].sharding.rank
         self.flat = torch.empty(plan.numel, dtype=plan.dtype, device=context.device)
@@ -187,28 +194,27 @@ class ParamBuffer:
 
     def prepare_gather(self, copies: Pairs, gathers: Pairs) -> None:
         """Take the memory for a gather, and add what is to be copied, and then gathered."""
-        plan, (targets, shards), (outputs, inputs) = self.plan, copies, gathers
+        plan, (outputs, inputs) = self.plan, gathers
         if plan.packed_row:
             self.staging = staging = self._pool.take(plan.world_size * plan.packed_row * plan.dtype.itemsize)
             if (rows := staging.views.get((plan, self.rank))) is None:
                 matrix = staging.bytes.view(plan.dtype).view(plan.world_size, plan.packed_row)
                 rows = staging.views[plan, self.rank] = _Rows(matrix, self._params)
-            targets += rows.own_shards
-            shards += [param.local for param in self._params]
+            self._copy.add_copies(self._params, rows.own_shards, copies)
             outputs.append(rows.flat)
             inputs.append(rows.own)
             return
         self.allocate()
         for rows, param in zip(self._direct, self._params, strict=True):
-            shard, own, is_sent = param.local, rows.own, plan.world_size > 1 and rows.own.numel()
+            shard, own = self._copy.shards.get(param, param.local), rows.own
+            is_sent = plan.world_size > 1 and own.numel()
             is_as_needed = (
                 shard.dtype == plan.dtype and shard.numel() == own.numel() and shard.is_contiguous()
             )
-            if is_sent and is_as_needed and not param.device.offloaded:
+            if is_sent and is_as_needed and not param.device.offloaded and param not in self._copy.scattered:
                 own = shard.view(-1)
             else:
-                targets += rows.own_shards
-                shards.append(shard)
+                self._copy.add_copies([param], rows.own_shards, copies)
             if is_sent:
                 outputs.append(rows.flat)
                 inputs.append(own)
@@ -239,19 +245,28 @@ class ParamBuffer:
 
 
 class ShardView:
-    """An unsharded parameter that lies in its shard's own memory, since that is the whole weight already."""
+    """An unsharded parameter that lies in its shard or working copy, since that is the whole weight."""
 
-    def __init__(self, unit: int, param: ShardedParam, context: CommContext) -> None:
-        self.param, self._unit, self._unit_of_storage = param, unit, context.unit_of_storage
+    def __init__(self, unit: int, param: ShardedParam, copy: WorkingCopy, context: CommContext) -> None:
+        self._param, self._copy, self._unit, self._unit_of_storage = (
+            param,
+            copy,
+            unit,
+            context.unit_of_storage,
+        )
         # Between gathers the parameter has no bytes, so that it keeps no shard alive that the user replaces.
-        self._freed = param.local.new_empty_strided(param.local.shape, [0] * param.local.dim())
+        self._freed = self.shard.new_empty_strided(self.shard.shape, [0] * self.shard.dim())
         param.set_unsharded(self._freed.data)
         assert param.unsharded is not None
         self._block = compat.local_tensor(param.unsharded)
         self._freed.untyped_storage().resize_(0)
 
+    @property
+    def shard(self) -> torch.Tensor:
+        return self._copy.shards.get(self._param, self._param.local)
+
     def attach(self) -> None:
-        self._block.data = shard = self.param.local
+        self._block.data = shard = self.shard
         if (address := compat.storage_address(shard)) not in self._unit_of_storage:
             weakref.finalize(shard.untyped_storage(), self._unit_of_storage.pop, address, None)
         self._unit_of_storage[address] = self._unit

@@ -24,7 +24,8 @@ class CommContext:
         self.platform, self.device = platform, platform.device
         self.all_gather_stream = platform.new_comm_stream()
         self.reduce_scatter_stream = platform.new_comm_stream()
-        self.all_reduce_stream = platform.new_comm_stream()
+        self.replica_stream = platform.new_comm_stream()
+        """The stream of the replicas' collectives: their sums in backward, and their gathers in forward."""
         self.launch_lock = threading.Lock() if self.device.type == "cpu" else NOTHING
         """Threads take turns to start collectives on the host, where all groups share their segments."""
         self.pool = Pool(self.device)

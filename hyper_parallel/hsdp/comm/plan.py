@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
@@ -36,6 +36,8 @@ class ParamSpec:
     is_extended: bool = False
     """Whether an all-gather extension gathers the parameter, which then has no place in a buffer."""
     is_offloaded: bool = False
+    replica_pack: ReduceScatterPlan | None = None
+    """How the replicas cut this rank's shard, if the parameter is sharded over them too."""
 
     @staticmethod
     def under(
@@ -51,9 +53,16 @@ class ParamSpec:
 
     @property
     def uses_shard(self) -> bool:
-        """Whether the shard is the whole weight as the forward needs it, so that nothing is gathered."""
-        is_whole = self.pack.world_size == 1 and self.compute_dtype == self.master_dtype
-        return is_whole and not (self.is_offloaded or self.is_extended)
+        """Whether the shard, or its working copy, is the whole weight as the forward needs it."""
+        is_ready = (
+            not self.replica_pack.shard_dim if self.replica_pack else self.compute_dtype == self.master_dtype
+        )
+        return self.pack.world_size == 1 and is_ready and not (self.is_offloaded or self.is_extended)
+
+    @property
+    def most_padding(self) -> float:
+        """The factor by which the replicas' pieces may be padded, and send no more than an all-reduce."""
+        return 2 * self.reduce_dtype.itemsize / (self.reduce_dtype.itemsize + self.compute_dtype.itemsize)
 
     @property
     def row(self) -> int:
@@ -72,6 +81,16 @@ class GatherPlan:
     offsets: tuple[int, ...]
     packed_row: int
     """The length of a rank's row in the staging buffer. With 0, members are gathered straight into place."""
+
+
+@dataclass(frozen=True, eq=False)
+class CopyPlan:
+    """One buffer of a working copy. Each member has a row for each replica in it."""
+
+    dtype: torch.dtype
+    numel: int
+    members: tuple[int, ...]
+    offsets: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +125,8 @@ class GradPlan:
     numel: int
     members: tuple[int, ...]
     buckets: tuple[GradBucket, ...]
+    over_replicas: GradPlan | None = None
+    """The reduce-scatter of this buffer over the replicas, in one bucket. None if they all-reduce it."""
 
 
 @lru_cache(maxsize=1024)
@@ -138,6 +159,21 @@ def plan_gathers(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tu
 
 
 @lru_cache(maxsize=1024)
+def plan_copies(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tuple[CopyPlan, ...]:
+    """Plan a working copy's buffer for each dtype and mesh of the parameters that the replicas cut."""
+    groups: dict[tuple[torch.dtype, int], dict[int, int]] = defaultdict(dict)
+    for index, spec in enumerate(specs):
+        if spec.replica_pack:
+            alignment = max(1, capabilities.alignment_bytes // spec.compute_dtype.itemsize)
+            size = _round_up(math.prod(spec.replica_pack.packed_shape), alignment)
+            groups[spec.compute_dtype, spec.mesh][index] = size
+    return tuple(
+        CopyPlan(dtype, sum(sizes.values()), tuple(sizes), tuple(accumulate(sizes.values(), initial=0))[:-1])
+        for (dtype, _), sizes in groups.items()
+    )
+
+
+@lru_cache(maxsize=1024)
 def plan_grads(
     specs: tuple[ParamSpec, ...], mask: int, bucket_bytes: int | None, capabilities: Capabilities
 ) -> tuple[GradPlan, ...]:
@@ -145,9 +181,10 @@ def plan_grads(
     groups = defaultdict(list)
     for index, spec in reversed(list(enumerate(specs))):
         if mask >> index & 1:
-            groups[spec.reduce_dtype, spec.master_dtype, spec.pack.world_size, spec.mesh].append(index)
+            key = spec.reduce_dtype, spec.master_dtype, spec.pack.world_size, spec.replica_pack is not None
+            groups[key, spec.mesh].append(index)
     plans = []
-    for (dtype, master_dtype, world_size, _), members in groups.items():
+    for ((dtype, master_dtype, world_size, has_pieces), _), members in groups.items():
         sizes = {index: specs[index].row * world_size * dtype.itemsize for index in members}
         buckets, start = [], 0
         for run in _fill_buckets(sizes, bucket_bytes):
@@ -163,7 +200,11 @@ def plan_grads(
             buckets.append(GradBucket(scatters, in_order, sum(1 << index for index in run), start, end))
             start = end
         in_order = tuple(index for bucket in buckets for index in bucket.members)
-        plans.append(GradPlan(dtype, master_dtype, world_size, start, in_order, tuple(buckets)))
+        second = None
+        if has_pieces:
+            bits = sum(1 << index for index in members)
+            (second,) = plan_grads(tuple(map(_as_shard_sum, specs)), bits, None, capabilities)
+        plans.append(GradPlan(dtype, master_dtype, world_size, start, in_order, tuple(buckets), second))
     return tuple(plans)
 
 
@@ -186,6 +227,11 @@ class UnitSummary:
     shard_all_reduces: tuple[int, ...]
     """The all-reduces over the shards' group, which parameters that are not sharded need."""
     replica_all_reduces: tuple[int, ...]
+    working_copy_bytes: int
+    held_grad_bytes: int
+    """The sums over the shards that wait for the last micro-batch, where the replicas then cut them."""
+    replica_all_gathers: tuple[int, ...]
+    replica_reduce_scatters: tuple[int, ...]
 
 
 def summarize_unit(
@@ -198,6 +244,9 @@ def summarize_unit(
     results = [(plan, (bucket.end - bucket.start) * plan.dtype.itemsize) for plan, bucket in buckets]
     whole = [math.prod(spec.pack.unpacked_shape) * spec.compute_dtype.itemsize for spec in specs]
     sums = [(plan, plan.numel * plan.dtype.itemsize) for plan in grads if plan.numel]
+    cut = [(plan.over_replicas, size) for plan, size in sums if plan.over_replicas]
+    sums = [(plan, size) for plan, size in sums if not plan.over_replicas]
+    pieces = sum(s.replica_pack.packed_shape[1] * s.compute_dtype.itemsize for s in specs if s.replica_pack)
     sharded = [spec for spec in specs if spec.pack.world_size > 1]
     gathered = sum(spec.row * spec.compute_dtype.itemsize for spec in sharded)
     # What is sent, and a result that is then added to an earlier one.
@@ -206,14 +255,24 @@ def summarize_unit(
         gathered_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers),
         prefetched_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers if not plan.packed_row),
         gather_staging_bytes=sum(plan.world_size * plan.packed_row * plan.dtype.itemsize for plan in gathers),
-        grad_bytes=sum(plan.numel * plan.master_dtype.itemsize for plan in grads),
+        grad_bytes=sum((plan.over_replicas or plan).numel * plan.master_dtype.itemsize for plan in grads),
         whole_grad_bytes=max((sum(whole[i] for i in bucket.members) for _, bucket in buckets), default=0),
         reduce_staging_bytes=min(sum(in_flight), SLACK_BYTES + 2 * max(in_flight, default=0)),
         all_gathers=(gathered,) if gathered else (),
         reduce_scatters=tuple(size for plan, size in results if size and plan.world_size > 1),
         shard_all_reduces=tuple(size for plan, size in sums if plan.world_size == 1),
         replica_all_reduces=tuple(size for _, size in sums),
+        working_copy_bytes=sum(plan.numel * plan.dtype.itemsize for plan in plan_copies(specs, capabilities)),
+        held_grad_bytes=sum(size for _, size in cut),
+        replica_all_gathers=(pieces,) if pieces else (),
+        replica_reduce_scatters=tuple(plan.numel * plan.dtype.itemsize for plan, _ in cut if plan.numel),
     )
+
+
+def _as_shard_sum(spec: ParamSpec) -> ParamSpec:
+    """Describe a parameter's sum over the shards as a gradient, which the replicas then reduce-scatter."""
+    pack = spec.replica_pack or spec.pack
+    return replace(spec, pack=pack, compute_dtype=spec.reduce_dtype, replica_pack=None)
 
 
 def _sends_as_is(spec: ParamSpec) -> bool:

@@ -1,10 +1,10 @@
-"""A unit's gradients on their way to the shards: reduce-scatter in buckets, all-reduce, divide and add."""
+"""A unit's gradients on their way to the shards: sum over the shards and then the replicas, divide, add."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.distributed.lifetime import owned_by
-from hyper_parallel.hsdp.comm.context import NOTHING, CommContext, Flat, profiled
+from hyper_parallel.hsdp.comm.context import CommContext, Flat, profiled
 from hyper_parallel.hsdp.comm.extensions import CustomComm
 from hyper_parallel.hsdp.comm.plan import (
     SLACK_BYTES,
@@ -26,7 +26,7 @@ from hyper_parallel.hsdp.comm.plan import (
     plan_grads,
 )
 from hyper_parallel.hsdp.pack_plan import pack_for_reduce_scatter
-from hyper_parallel.hsdp.param import ShardedParam
+from hyper_parallel.hsdp.param import InRow, ShardedParam
 from hyper_parallel.platform import Event, Handle, Stream
 
 Stages = Generator[None, None, None]
@@ -264,7 +264,8 @@ class GradBuffer:
         plan, pool, group = self.plan, self._context.pool, self._sharding.shard_group
         finishing, depth = settings.all_reduce, settings.depth
         if self.sum is None:
-            is_kept = not finishing or (plan.dtype == plan.master_dtype and _become_grads(self._members))
+            is_last = plan.dtype == plan.master_dtype and not plan.over_replicas
+            is_kept = not finishing or (is_last and _become_grads(self._members))
             flat = pool.flat(plan.numel, plan.dtype, borrowed=not is_kept)
             self.sum = ShardSum(plan, self._members, flat, self._predivisor)
         self.sum.used |= held & bucket.mask
@@ -344,6 +345,14 @@ def _split(flat: torch.Tensor, bucket: GradBucket) -> list[torch.Tensor]:
     return [flat] if len(rows) == 1 else list(flat.split_with_sizes(rows))
 
 
+def _views(flat: Flat, rows: list[InRow]) -> Iterator[torch.Tensor]:
+    """Yield the tensors that lie in `flat` one after the other, each in its padded row."""
+    offset = int(flat.tensor.storage_offset())
+    for shape, strides, length in rows:
+        yield flat.tensor.as_strided(shape, strides, offset)
+        offset += length
+
+
 def _predivisor(ranks: int) -> int:
     """Choose a divisor for before the sum, since float16 overflows in sums and underflows in means."""
     return 1 << ((ranks - 1).bit_length() + 1) // 2
@@ -362,6 +371,9 @@ class AllReduce:
     reducer: Reducer
     new_grads: NewGrads
     _scratch: list[torch.Tensor] = field(default_factory=list)
+    _scatter: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None
+    """The outputs and inputs of the replicas' reduce-scatter, which takes the place of their all-reduce."""
+    _sent: list[Flat] = field(default_factory=list)
 
     def stages(self, depth: int) -> Stages:
         total, plan, context = self.total, self.total.plan, self.reducer.context
@@ -371,6 +383,8 @@ class AllReduce:
         for bucket in plan.buckets:
             if bucket not in total.latest:
                 total.flat.tensor[bucket.start : bucket.end].zero_()
+        if plan.over_replicas:
+            total, plan = self._cut_for_replicas(plan.over_replicas), plan.over_replicas
         result, first = total.flat, total.params[0]
         if plan.dtype != plan.master_dtype:
             result = context.pool.flat(plan.numel, plan.master_dtype, not _become_grads(total.params))
@@ -384,13 +398,45 @@ class AllReduce:
             host = torch.empty(
                 plan.numel, dtype=plan.master_dtype, device="cpu", pin_memory=first.device.pinned
             )
-        yield from self._on_the_all_reduce_stream(result, host)
+        yield from self._on_the_replica_stream(result, host)
         self._hand_over(result if host is None else Flat(host))
         self._release(result)
 
-    def _on_the_all_reduce_stream(self, result: Flat, host: torch.Tensor | None) -> Stages:
-        """Sum, divide and offload on the all-reduce stream, which has the buffers until `done`."""
-        reducer, stream = self.reducer, self.reducer.context.all_reduce_stream
+    def _cut_for_replicas(self, plan: GradPlan) -> ShardSum:
+        """Lay the sum out for the replicas' reduce-scatter, and make its result the sum to go on with."""
+        before, pool = self.total, self.reducer.context.pool
+        params = dict(zip(before.plan.members, before.params, strict=True))
+        shards = dict(
+            zip(params, _views(before.flat, [p.sharding.in_row for p in before.params]), strict=True)
+        )
+        is_kept = plan.dtype == plan.master_dtype and _become_grads(before.params)
+        flat = pool.flat(plan.numel, plan.dtype, borrowed=not is_kept)
+        self.total = ShardSum(plan, [params[index] for index in plan.members], flat, before.predivisor)
+        self._sent.append(before.flat)
+        self._scatter = outputs, inputs = [], []
+        (bucket,) = plan.buckets
+        for scatter, output in zip(bucket.scatters, _split(flat.tensor, bucket), strict=True):
+            if not scatter.row:
+                continue
+            if scatter.as_is:
+                rows = Flat(shards[scatter.members[0]].contiguous().view(-1))
+            else:
+                rows = pool.flat(plan.world_size * scatter.row, plan.dtype)
+                parts = [(shards[index], params[index].sharding.owned[0]) for index in scatter.members]
+                parts = [(shard, pack) for shard, pack in parts if shard.numel()]
+                packed = [
+                    pack_for_reduce_scatter(s, pack) if pack.shard_dim else s.contiguous()
+                    for s, pack in parts
+                ]
+                compat.chunk_cat(packed, 0, plan.world_size, out=rows.tensor.view(plan.world_size, -1))
+            self._sent.append(rows)
+            outputs.append(output)
+            inputs.append(rows.tensor)
+        return self.total
+
+    def _on_the_replica_stream(self, result: Flat, host: torch.Tensor | None) -> Stages:
+        """Sum, divide and offload on the replicas' stream, which has the buffers until `done`."""
+        reducer, stream = self.reducer, self.reducer.context.replica_stream
         done, is_over = None, False
         try:
             yield from self._sum_over_replicas(result)
@@ -420,18 +466,21 @@ class AllReduce:
         # A host that blocks in a wait should do so late, unless that holds on to memory.
         can_wait_for_the_end = not self.hook and not self._freed_bytes(result)
         for group in groups:
-            handle = reducer.all_reduce(flat, group, self._scratch)
+            if self._scatter:
+                handle = reducer.scatter_on(context.replica_stream, *self._scatter, group, self._scratch)
+            else:
+                handle = reducer.all_reduce(flat, group, self._scratch)
             try:
                 yield
                 while can_wait_for_the_end and group is groups[-1] and not reducer.is_draining:
                     yield
             finally:
-                with context.platform.stream(context.all_reduce_stream):
+                with context.platform.stream(context.replica_stream):
                     handle.wait()
 
     def _divide_and_offload(self, result: torch.Tensor, host: torch.Tensor | None) -> None:
         context, hook = self.reducer.context, self.hook
-        stream = context.all_reduce_stream
+        stream = context.replica_stream
         was_lent = self.total.params[0].sharding.replica_groups and result.numel()
         with context.platform.stream(stream) if was_lent else context.lend_to(stream):
             self._divide(result)
@@ -457,15 +506,14 @@ class AllReduce:
 
     def _freed_bytes(self, result: Flat) -> int:
         stays = result is self.total.flat and not result.loan and _become_grads(self.total.params)
-        return 0 if stays else self.total.flat.tensor.nbytes
+        return sum(flat.tensor.nbytes for flat in (self._sent if stays else [*self._sent, self.total.flat]))
 
     def _hand_over(self, result: Flat) -> None:
         """Add to the gradients that exist at once, so that accumulating takes no second set of them."""
         total, existing, additions = self.total, [], []
-        flat, offset = result.tensor, result.tensor.storage_offset()
-        for index, param in zip(total.plan.members, total.params, strict=True):
-            shard, grad = flat.as_strided(*param.sharding.in_row, offset), param.sharded.grad
-            offset += param.sharding.pack.packed_shape[1]
+        shards = _views(result, [param.sharding.owned_in_row for param in total.params])
+        for index, param, shard in zip(total.plan.members, total.params, shards, strict=True):
+            grad = param.sharded.grad
             if isinstance(grad, DTensor) and grad.placements == param.sharding.placements:
                 existing.append(compat.local_tensor(grad))
                 additions.append(shard)
@@ -477,9 +525,9 @@ class AllReduce:
             compat.foreach_add_(existing, additions)
 
     def _release(self, result: Flat) -> None:
-        self.total.flat.release()
-        result.release()
-        self._scratch.clear()
+        for flat in (*self._sent, self.total.flat, result):
+            flat.release()
+        self._scratch, self._sent, self._scatter = [], [], None
 
 
 @dataclass(eq=False)
@@ -506,7 +554,7 @@ class Reducer:
         self.context = context
         self.is_draining = False
         self.latest_copy: Event | None = None
-        """An event after all that is on the all-reduce stream, so one wait of the host serves every unit."""
+        """An event after all that is on the replicas' stream, so one wait of the host serves every unit."""
         self._lent_bytes = 0
         """The size of the sums that other streams are working on, and that will be freed."""
         self._agreement = agreement
@@ -581,28 +629,41 @@ class Reducer:
         group: dist.ProcessGroup,
         settings: ReduceSettings,
     ) -> Handle:
-        context, collectives = self.context, self.context.platform.collectives
+        """Start a reduce-scatter over the shards. The buffers are lent until the handle is waited for."""
+        context, stream = self.context, self.context.reduce_scatter_stream
         group = separate_group(group) if settings.separate_group else group
-        if settings.custom or outputs[0].dtype in SUMMED_ON_THE_WIRE:
-            # The buffers are that stream's until the caller's waits for the handle.
-            with (
-                context.lend_to(context.reduce_scatter_stream),
-                NOTHING if settings.custom else context.launch_lock,
-            ):
-                return (settings.custom or collectives).reduce_scatter_coalesced(outputs, inputs, group)
+        if not settings.custom:
+            return self.scatter_on(stream, outputs, inputs, group, [])
+        with context.lend_to(stream):
+            return settings.custom.reduce_scatter_coalesced(outputs, inputs, group)
+
+    def scatter_on(
+        self,
+        stream: Stream,
+        outputs: list[torch.Tensor],
+        inputs: list[torch.Tensor],
+        group: dist.ProcessGroup,
+        scratch: list[torch.Tensor],
+    ) -> Handle:
+        """Start a reduce-scatter. What is added to `scratch` is lent too, as the buffers are."""
+        context, collectives = self.context, self.context.platform.collectives
+        if outputs[0].dtype in SUMMED_ON_THE_WIRE:
+            with context.lend_to(stream), context.launch_lock:
+                return collectives.reduce_scatter_coalesced(outputs, inputs, group)
         (output,), (rows,) = outputs, inputs
-        parts, splits = torch.empty_like(rows), [output.numel()] * group.size()
-        with context.lend_to(context.reduce_scatter_stream), context.launch_lock:
+        scratch.append(parts := torch.empty_like(rows))
+        splits = [output.numel()] * group.size()
+        with context.lend_to(stream), context.launch_lock:
             return _summing(collectives.all_to_all(parts, rows, splits, splits, group), parts, output)
 
     def all_reduce(self, flat: torch.Tensor, group: dist.ProcessGroup, scratch: list[torch.Tensor]) -> Handle:
         """Start summing `flat`. What is added to `scratch` must be kept for as long as `flat` is lent."""
         context, collectives = self.context, self.context.platform.collectives
         if flat.dtype in SUMMED_ON_THE_WIRE:
-            with context.lend_to(context.all_reduce_stream), context.launch_lock:
+            with context.lend_to(context.replica_stream), context.launch_lock:
                 return collectives.all_reduce(flat, group)
         scratch.append(parts := flat.new_empty(group.size() * flat.numel()))
-        with context.lend_to(context.all_reduce_stream), context.launch_lock:
+        with context.lend_to(context.replica_stream), context.launch_lock:
             return _summing(collectives.all_gather(parts, flat, group), parts, flat)
 
     def _wait(self, scatter: PendingScatter) -> None:

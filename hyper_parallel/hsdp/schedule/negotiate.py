@@ -111,8 +111,12 @@ class Negotiation:
                 launcher.compare(unit)
                 self._compared.add(unit)
         # What is needed now goes out first, and what is needed next goes after the gradients are freed.
-        if step and step.kind in (Kind.GATHER, Kind.PREFETCH) and step.unit not in vote.held:
-            launcher.gather(step.unit)
+        if (
+            step
+            and step.kind in (Kind.GATHER, Kind.PREFETCH)
+            and (step.refills or step.unit not in vote.held)
+        ):
+            launcher.gather(step.unit, step.refills)
         for unit in over:
             launcher.reduce(unit, None, int(vote.unreduced[str(unit)], 16))
         if step and step.kind == Kind.BUCKET:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from hyper_parallel.hsdp.schedule.negotiate import Need, Negotiation
@@ -17,6 +18,8 @@ from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Meeting, Step, Ta
 _GATHERS = (Kind.GATHER, Kind.PREFETCH)
 _KEPT_SCHEDULES = 8
 _USED_STEPS = "steps"
+# Filling all at once would hold up the first unit's compute, by the host's time for each launch.
+_FILLS_FOR_EACH_GATHER = 3
 
 
 class _Opening(NamedTuple):
@@ -27,6 +30,7 @@ class _Opening(NamedTuple):
     """Digests of the schedule's units, by mesh. None forbids a replay."""
     held: list[int]
     pieces: list[int]
+    unfilled: list[int]
 
     @staticmethod
     def combine(first: Sequence[Any], second: Sequence[Any]) -> _Opening:
@@ -41,6 +45,7 @@ class _Opening(NamedTuple):
             signatures,
             list(set(a.held).intersection(b.held)),
             list(set(a.pieces).intersection(b.pieces)),
+            sorted({*a.unfilled, *b.unfilled}),
         )
 
 
@@ -63,9 +68,10 @@ class Pass:
         units = self._own.layouts if self._own else {}
         signatures = launcher.signatures(units) if all(map(launcher.allows_replay, units)) else None
         number = self._own.number if self._own else None
-        own = _Opening(purpose, number, signatures, launcher.held(), launcher.pieces())
+        own = _Opening(purpose, number, signatures, launcher.held(), launcher.pieces(), launcher.unfilled())
         agreed = _Opening(*meet(place, own, _Opening.combine))
         launcher.agree_on_pieces(agreed.pieces)
+        launcher.agree_on_unfilled(agreed.unfilled)
 
         self._schedule = self._own if agreed.purpose and agreed.number is not None else None
         self.is_replaying = self._schedule is not None and agreed.signatures is not None
@@ -73,7 +79,7 @@ class Pass:
             self._schedule = Schedule(purpose, 1 + max((each.number for each in schedules), default=0))
         steps = self._schedule.steps if self._schedule and self.is_replaying else []
         self._taken = Taken(launcher)
-        self._replay = Replay(steps, agreed.held, launcher, self._taken)
+        self._replay = Replay(steps, agreed.held, set(agreed.unfilled), launcher, self._taken)
         self._negotiation = Negotiation(
             self._place, units if self.is_replaying else (), launcher, self._taken, meet
         )
@@ -110,7 +116,7 @@ class Pass:
             self._negotiate(step)
         if needs_weights:
             self._taken.add(unit)
-            if not self._launcher.holds(unit):
+            if not self._launcher.holds(unit) or self._launcher.needs_refill(unit):
                 # Its shards have changed since the prefetch, or the user has resharded it.
                 self._fetch(unit)
 
@@ -153,7 +159,7 @@ class Pass:
         self.with_grads -= units
 
     def _fetch(self, unit: int) -> None:
-        self._trace.append(step := Step(Kind.PREFETCH, unit))
+        self._trace.append(step := Step(Kind.PREFETCH, unit, refills=self._launcher.needs_refill(unit)))
         if not self._replay.advance_to(step):
             self._negotiate(step)
         if not self._launcher.holds(unit):
@@ -195,9 +201,17 @@ class Replay:
     """
 
     def __init__(
-        self, steps: Sequence[Step], held: Collection[int], launcher: Launcher, taken: Taken
+        self,
+        steps: Sequence[Step],
+        held: Collection[int],
+        unfilled: Collection[int],
+        launcher: Launcher,
+        taken: Taken,
     ) -> None:
-        """Prepare to replay `steps`. The units in `held` skip a gather, since all ranks have them."""
+        """Prepare to replay `steps`. The units in `held` skip a gather, since all ranks have them.
+
+        The working copies of the `unfilled` are filled ahead of their gathers.
+        """
         self.position = 0
         self.used = 0
         """A bit for each step that this rank had a use for."""
@@ -212,10 +226,12 @@ class Replay:
         self.is_finished = not steps
         first_gather_is_spared = set(held)
         for at, step in enumerate(steps):
-            if step.kind in _GATHERS and step.unit in first_gather_is_spared:
+            if step.kind in _GATHERS and step.unit in first_gather_is_spared and not step.refills:
                 first_gather_is_spared.remove(step.unit)
             elif step.kind in _GATHERS:
                 self._unlaunched.append(at)
+        gathered = dict.fromkeys(steps[at].unit for at in self._unlaunched) if unfilled else ()
+        self._unfilled = (unit for unit in gathered if unit in unfilled)
         self._unlaunched.reverse()
 
     def advance_to(self, step: Step) -> bool:
@@ -261,7 +277,7 @@ class Replay:
         if at == self._ahead_at:
             self.ahead = None
         elif self._unlaunched and self._unlaunched[-1] == at:
-            launcher.gather(self._steps[self._unlaunched.pop()].unit)
+            self._gather(self._steps[self._unlaunched.pop()].unit, step.refills)
         if step.kind != Kind.PREFETCH:
             launcher.begin_unit()
         upcoming = self._choose_ahead() if step.looks_ahead and self.ahead is None else None
@@ -272,7 +288,12 @@ class Replay:
             launcher.wait(step.unit)
         # A unit that runs twice in a row simply keeps its weights.
         if upcoming is not None and (upcoming, Kind.GATHER) != (step.unit, step.kind):
-            launcher.gather(upcoming)
+            self._gather(upcoming)
+
+    def _gather(self, unit: int, refill: bool = False) -> None:
+        for later in islice(self._unfilled, _FILLS_FOR_EACH_GATHER):
+            self._launcher.fill_ahead(later)
+        self._launcher.gather(unit, refill)
 
     def _choose_ahead(self) -> int | None:
         if self._unlaunched and self._steps[self._unlaunched[-1]].kind == Kind.GATHER:

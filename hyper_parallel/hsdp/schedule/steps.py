@@ -26,6 +26,8 @@ class Step(NamedTuple):
     bucket: int = 0
     looks_ahead: bool = False
     """The next unit is prefetched when this one begins."""
+    refills: bool = False
+    """A prefetch fills the working copy again, since the parameters have changed within the pass."""
 
 
 class Meeting(Protocol):
@@ -47,7 +49,11 @@ class Launcher(Protocol):
 
     # These involve other ranks, so all ranks call them in one order.
 
-    def gather(self, unit: int) -> None: ...
+    def gather(self, unit: int, refill: bool = False) -> None:
+        """Gather the unit. Its working copy is filled first, with `refill` even if this pass may use it."""
+
+    def fill_ahead(self, unit: int) -> None:
+        """Fill the unit's working copy now for a later gather, if that takes no memory."""
 
     def reduce(self, unit: int, bucket: int | None, also: int = 0) -> None:
         """Reduce one bucket, or else the rest. `also` has bits for parameters to include even if frozen."""
@@ -60,6 +66,9 @@ class Launcher(Protocol):
 
     def compare(self, unit: int) -> None:
         """Raise on every rank unless all would launch the same collectives for `unit`."""
+
+    def agree_on_unfilled(self, units: list[int]) -> None:
+        """Fill the working copies of `units`, which are all ranks' `unfilled()`, before they are gathered."""
 
     def agree_on_pieces(self, pieces: list[int]) -> None:
         """Keep only these of this rank's `pieces()`, which all ranks have."""
@@ -80,6 +89,12 @@ class Launcher(Protocol):
 
     def held(self) -> list[int]:
         """The units for which `holds` is true."""
+
+    def unfilled(self) -> list[int]:
+        """The units with a working copy that this pass may not use as it is."""
+
+    def needs_refill(self, unit: int) -> bool:
+        """Whether the unit's parameters have changed since its working copy was found good for this pass."""
 
     def pieces(self) -> list[int]:
         """A number for each unit that this rank could regather from its neighbours."""

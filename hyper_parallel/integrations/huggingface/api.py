@@ -18,6 +18,7 @@ def sharded_trainer(
     replicate: int | None = None,
     shard: int | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
+    shard_over_replicas: bool = False,
     **muon_options: Any,
 ) -> type[_Trainer]:
     """A subclass of transformers' `Trainer`, or of any subclass of it, that trains with HSDP and Muon.
@@ -26,6 +27,7 @@ def sharded_trainer(
         muon: False keeps the trainer's own optimizer.
         replicate, shard: The mesh, as for `init_mesh`. By default all ranks shard.
         mp_policy: As for `fully_shard`. By default weights are gathered in their own dtype.
+        shard_over_replicas: As for `fully_shard`.
         muon_options: Keywords of `Muon` and `muon_param_groups`, except those that `TrainingArguments` has.
     """
     from transformers import Trainer, TrainingArguments
@@ -37,7 +39,7 @@ def sharded_trainer(
     if issubclass(trainer_class, ShardedTrainer):
         raise TypeError(f"This {trainer_class.__name__} is sharded already. Call sharded_trainer once.")
     check_transformers()
-    options = Options(muon, replicate, shard, mp_policy, muon_options)
+    options = Options(muon, replicate, shard, mp_policy, shard_over_replicas, muon_options)
 
     @functools.wraps(trainer_class.__init__)
     def __init__(self: ShardedTrainer, *args: Any, **kwargs: Any) -> None:

@@ -56,11 +56,13 @@ class Options:
     replicate: int | None
     shard: int | None
     mp_policy: MixedPrecisionPolicy | None
+    shard_over_replicas: bool
     muon_options: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.muon, bool):
-            raise TypeError(f"muon must be True or False, not {self.muon!r}.")
+        for name in ("muon", "shard_over_replicas"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
         for name in self.muon_options:
             if name not in _MUON_KEYWORDS:
                 raise TypeError(f"{name} is no keyword of sharded_trainer, Muon or muon_param_groups.")

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from hyper_parallel.hsdp.init import find_blocks
+from hyper_parallel.hsdp.param import ShardedParam
 from hyper_parallel.platform import Platform
 
 
@@ -34,19 +35,17 @@ def check_model(model: nn.Module) -> None:
                 f"{key} is a DTensor, but this {name} is not a unit of hyper_parallel. "
                 "Give the trainer a plain model, or call our fully_shard on the whole model too."
             )
-        if isinstance(model, FSDPModule) and not _is_data_parallel(param):
+        if isinstance(model, FSDPModule) and not _is_data_parallel(model, key, param):
             raise ValueError(
                 f"Trainer gives each rank batches of its own, but {key} is not sharded for that. "
                 "Call fully_shard on a mesh of all ranks, with no ignored_params or tensor parallelism."
             )
 
 
-def _is_data_parallel(param: nn.Parameter) -> bool:
-    return (
-        isinstance(param, DTensor)
-        and param.device_mesh.size() == dist.get_world_size()
-        and all(placement.is_replicate() for placement in param.placements[:-1])
-    )
+def _is_data_parallel(model: nn.Module, key: str, param: nn.Parameter) -> bool:
+    path, _, name = key.rpartition(".")
+    sharded = ShardedParam.managing(param, [(model.get_submodule(path), name)])
+    return sharded is not None and sharded.sharding.data_ranks == dist.get_world_size()
 
 
 def shard_model(

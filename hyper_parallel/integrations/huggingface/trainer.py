@@ -70,8 +70,10 @@ class ShardedTrainer(Trainer):
                     self._agreement,
                     mp_policy=options.mp_policy or MixedPrecisionPolicy(),
                     bucket_bytes=None if cap is None else int(cap * 2**20),
+                    # The reference model has no optimizer, and would cross the network in each forward.
+                    shard_over_replicas=options.shard_over_replicas and model is models[0],
                 )
-            # TRL's sync_ref_model mixes the two models' shards, so they need one layout.
+            # TRL's sync_ref_model mixes the two models' shards, so they need one mesh.
             mesh = next(model.parameters()).device_mesh
         self._root = models[0]
         self._buffer_names = list(sharding.saved_buffers(self._root))
@@ -89,9 +91,10 @@ class ShardedTrainer(Trainer):
                 "Pass optimizer_cls_and_kwargs instead, or override create_optimizer."
             )
         settings = options.replicate, options.shard, options.mp_policy, self.args.ddp_bucket_cap_mb
-        if is_sharded and any(setting is not None for setting in settings):
+        if is_sharded and (options.shard_over_replicas or any(setting is not None for setting in settings)):
             raise ValueError(
-                "The model is sharded already. Remove replicate, shard, mp_policy and ddp_bucket_cap_mb."
+                "The model is sharded already. Remove replicate, shard, shard_over_replicas, mp_policy and "
+                "ddp_bucket_cap_mb."
             )
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:

@@ -23,6 +23,10 @@ class Memory:
     parameters: int
     gradients: int
     optimizer_state: int
+    working_copy: int
+    """The shards in the compute dtype, where the parameters are sharded over the replicas too."""
+    held_gradients: int
+    """There, the shards' sums between micro-batches. The last backward turns them into `gradients`."""
     model_buffers: int
     gathered_units: int
     muon_scratch: int
@@ -38,10 +42,10 @@ class Memory:
 def forecast_memory(plans: Plans) -> Memory:
     parts = [_memory_of(part) for part in plans.parts]
     total = Memory(*map(sum, zip(*map(astuple, parts), strict=True)))
-    lasting = (
-        total.parameters + total.gradients + total.optimizer_state - total.offloaded + total.model_buffers
-    )
+    sharded = total.parameters + total.gradients + total.optimizer_state + total.working_copy
+    lasting = sharded - total.offloaded + total.model_buffers
     passes = total.gathered_units + total.communication_buffers_estimate + total.activations_estimate
+    passes += max(0, total.held_gradients - (0 if total.offloaded else total.gradients))
     scratch = max(part.muon_scratch for part in parts)
     return replace(total, muon_scratch=scratch, peak_estimate=lasting + max(passes, scratch))
 
@@ -64,12 +68,15 @@ def _memory_of(plans: Plans) -> Memory:
         + max(unit.gather_staging_bytes for unit in units)
     )
     activations, scratch = _activations(plans), plans.muon.scratch_bytes if plans.muon else 0
-    sharded = parameters + gradients + state
+    working_copy = sum(unit.working_copy_bytes for unit in units)
+    sharded = parameters + gradients + state + working_copy
     offloaded = sharded if parallel.offload else 0
     return Memory(
         parameters=parameters,
         gradients=gradients,
         optimizer_state=state,
+        working_copy=working_copy,
+        held_gradients=sum(unit.held_grad_bytes for unit in units) * (plans.micro_batches > 1),
         model_buffers=plans.outline.buffer_bytes,
         gathered_units=gathered,
         muon_scratch=scratch,

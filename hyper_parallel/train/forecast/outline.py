@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.layout import Layout
 from hyper_parallel.layout.blocks import Shape
+from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.optim import MatrixView
 from hyper_parallel.optim.matrices import Matrices
 from hyper_parallel.parallel.expert import find_experts
@@ -46,6 +48,8 @@ class Weight:
     """None unless Muon steps it."""
     is_expert: bool = False
     """It is a stack of experts. If those are divided, `cut` is its placement on the expert axis."""
+    replica_cut: Shard | StridedShard | None = None
+    """Its placement on the replicas' axis, if it is sharded over that too."""
 
     def shard_dim(self, mesh: Mapping[str, int]) -> int:
         return int(
@@ -54,7 +58,7 @@ class Weight:
 
     def placed_on(self, mesh: Mapping[str, int]) -> dict[str, Placement]:
         """By the name of each axis of its own mesh, as `fully_shard` places it."""
-        placements: dict[str, Placement] = {"replicate": Replicate()}
+        placements: dict[str, Placement] = {"replicate": self.replica_cut or Replicate()}
         placements["shard"] = Shard(self.shard_dim(mesh)) if self.shape else Replicate()
         if self.cut == placements["shard"] == Shard(0):
             placements["shard"] = StridedShard(0, split_factor=mesh["tensor"])
@@ -66,6 +70,15 @@ class Weight:
         return Layout.from_placements(
             self.shape, list(mesh.values()), [placements.get(axis, Replicate()) for axis in mesh]
         )
+
+    def over_replicas(self, mesh: Mapping[str, int], most_padding: float) -> Weight:
+        """This weight as `shard_over_replicas` leaves it."""
+        if self.group is None or not self.shape:
+            return self
+        placements = self.placed_on(mesh)
+        sizes, dim = [mesh[axis] for axis in placements], self.shard_dim(mesh)
+        found = replica_placement(self.shape, sizes, list(placements.values()), 0, dim, most_padding)
+        return replace(self, replica_cut=found)
 
     def block(self, tensor: int) -> Shape:
         """What tensor parallelism leaves a rank, and HSDP then shards."""
@@ -114,6 +127,15 @@ class Outline:
     """What each attention layer keeps for backward. A mask and the scores grow with length²."""
     context_sizes: tuple[int, ...]
     """The values of `parallel.context` that the model allows."""
+
+    def with_weights(self, change: Callable[[Weight], Weight]) -> Outline:
+        change = cache(change)
+        return replace(
+            self,
+            weights=tuple(map(change, self.weights)),
+            root=tuple(map(change, self.root)),
+            blocks=tuple(tuple(map(change, block)) for block in self.blocks),
+        )
 
     def divide_experts(self) -> tuple[Outline, Outline]:
         """The model without its experts, and those alone, with the expert axis in the tensor axis's place."""

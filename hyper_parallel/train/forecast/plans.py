@@ -16,6 +16,7 @@ from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
 from hyper_parallel.optim.muon.rule import RuleWork
 from hyper_parallel.optim.redistribute import PlanSummary, summarize_plan
 from hyper_parallel.platform import Platform
+from hyper_parallel.train.config.replicas import shards_over_replicas
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.forecast.outline import Outline, Weight
 
@@ -26,6 +27,8 @@ class Unit(UnitSummary):
 
     gather_launches: tuple[int, ...]
     scatter_launches: tuple[int, ...]
+    replica_gather_launches: tuple[int, ...]
+    replica_scatter_launches: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Plans:
     config: Config
     outline: Outline
     mesh: dict[str, int]
+    shards_over_replicas: bool
     coordinate: Shape
     compute_dtype: torch.dtype
     muon_dtype: torch.dtype
@@ -81,14 +85,23 @@ def make_plans(config: Config, outline: Outline, platform: Platform, rank: int =
 def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: Platform, rank: int) -> Plans:
     parallel, optimizer, capabilities = config.parallel, config.optimizer, platform.capabilities
     policy, sizes = config.precision.policy(capabilities), tuple(mesh.values())
+    coordinate = tuple(rank // step % n for step, n in zip(contiguous_strides(sizes), sizes, strict=True))
 
+    @cache
     def spec(weight: Weight) -> ParamSpec:
         shards = mesh["shard"] if weight.shape else 1
         dim = weight.shard_dim(mesh)
         pack = build_rs_plan(
             weight.block(mesh["tensor"]), shards, dim, strided=weight.cut == Shard(0) and not dim
         )
-        return ParamSpec.under(policy, pack, weight.dtype, parallel.offload)
+        found = ParamSpec.under(policy, pack, weight.dtype, parallel.offload)
+        if weight.replica_cut is None:
+            return found
+        shard = replace(weight, replica_cut=None).layout(mesh).local_shape(coordinate)
+        return replace(found, replica_pack=build_rs_plan(shard, mesh["replicate"], weight.replica_cut.dim))
+
+    if over_replicas := shards_over_replicas(config, platform):
+        outline = outline.with_weights(lambda weight: weight.over_replicas(mesh, spec(weight).most_padding))
 
     @cache
     def unit(weights: tuple[Weight, ...]) -> Unit:
@@ -103,7 +116,8 @@ def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: 
         config=config,
         outline=outline,
         mesh=mesh,
-        coordinate=tuple(rank // step % n for step, n in zip(contiguous_strides(sizes), sizes, strict=True)),
+        shards_over_replicas=over_replicas,
+        coordinate=coordinate,
         compute_dtype=policy.param_dtype or torch.float32,
         muon_dtype=orthogonalizer.dtype,
         root=unit(outline.root),
@@ -116,14 +130,27 @@ def _unit(specs: tuple[ParamSpec, ...], trainable: int, platform: Platform, buck
     capabilities = platform.capabilities
     summary = summarize_unit(specs, trainable, capabilities, bucket_bytes)
     gathers, scatters = [1] * len(summary.all_gathers), [1] * len(summary.reduce_scatters)
+    fills, sums = [1] * len(summary.replica_all_gathers), [1] * len(summary.replica_reduce_scatters)
     if not platform.collectives.coalesces:
+        grads = plan_grads(specs, trainable, bucket_bytes, capabilities)
+        fills = [sum(spec.replica_pack.packed_shape[1] > 0 for spec in specs if spec.replica_pack)] * len(
+            fills
+        )
+        cut = [plan.over_replicas for plan in grads if plan.over_replicas and plan.over_replicas.numel]
+        sums = [sum(scatter.row > 0 for scatter in plan.buckets[0].scatters) for plan in cut]
         sharded = [plan for plan in plan_gathers(specs, capabilities) if plan.world_size > 1]
         buffers = sum(1 if p.packed_row else sum(specs[at].row > 0 for at in p.members) for p in sharded)
         gathers = [buffers] * len(gathers)
         scatters = [
             sum(scatter.row > 0 for scatter in bucket.scatters)
-            for plan in plan_grads(specs, trainable, bucket_bytes, capabilities)
+            for plan in grads
             for bucket in plan.buckets
             if plan.world_size > 1 and bucket.end > bucket.start
         ]
-    return Unit(**vars(summary), gather_launches=tuple(gathers), scatter_launches=tuple(scatters))
+    return Unit(
+        **vars(summary),
+        gather_launches=tuple(gathers),
+        scatter_launches=tuple(scatters),
+        replica_gather_launches=tuple(fills),
+        replica_scatter_launches=tuple(sums),
+    )

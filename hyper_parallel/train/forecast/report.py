@@ -69,6 +69,7 @@ class Report:
     compute_dtype: str
     world_size: int
     mesh: dict[str, int]
+    shard_over_replicas: bool
     seq_len: int
     global_batch_size: int
     micro_batch_size: int
@@ -108,6 +109,7 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         compute_dtype=dtype_name(plans.compute_dtype),
         world_size=world_size,
         mesh=plans.mesh | {axis: n for axis, n in config.parallel if axis in ("expert", "context") and n > 1},
+        shard_over_replicas=plans.shards_over_replicas,
         seq_len=config.data.seq_len,
         global_batch_size=batch,
         micro_batch_size=config.train.micro_batch_size or 1,

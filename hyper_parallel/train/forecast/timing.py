@@ -36,11 +36,11 @@ def estimate_time(plans: Plans, flows: list[Flow], device: Device) -> StepTime:
     busy: dict[Phase, float] = defaultdict(float)
     for flow in flows:
         busy[flow.phase] += _seconds(flow, plans, device)
-    behind = (busy["backward"] - backward) / batches
+    ahead, behind = (busy["forward"] - forward) / batches, (busy["backward"] - backward) / batches
     waiting = (
         busy["exposed"]
-        + max(0.0, busy["forward"] - forward)
-        + max(0.0, behind) * (batches - 1)
+        + max(0.0, ahead + busy["first forward"])
+        + (max(0.0, ahead) + max(0.0, behind)) * (batches - 1)
         + max(0.0, behind + busy["last backward"])
     )
     muon = 0.0
@@ -69,7 +69,7 @@ def assumptions(device: Device) -> tuple[str, ...]:
 
 def _seconds(flow: Flow, plans: Plans, device: Device) -> float:
     sizes, ranks, stride, per_node = plans.mesh.values(), flow.ranks, flow.stride, device.devices_per_node
-    if flow.kind == "muon" and flow.axis == "replicate":
+    if flow.kind == "muon" and flow.axis == "replicate" and not plans.shards_over_replicas:
         # A broadcast's bytes are booked to its source, but each link carries a rank's update only once.
         parts = [part for part in plans.parts if part.muon]
         numel = sum(p.local_numel(w) for p in parts for w in p.outline.weights if w.view) // len(parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import lcm, prod
 from typing import Literal
 
@@ -16,7 +17,7 @@ from hyper_parallel.train.forecast.plans import Plans
 
 Purpose = Literal["weights", "gradients", "muon", "scalars", "activations"]
 Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "muon"]
-Phase = Literal["forward", "backward", "last backward", "exposed", "optimizer"]
+Phase = Literal["first forward", "forward", "backward", "last backward", "exposed", "optimizer"]
 """The computation that a collective runs beside. Nothing hides an exposed one."""
 
 _FP32 = 4
@@ -91,7 +92,7 @@ def forecast_flows(plans: Plans) -> list[Flow]:
 
 
 def _of_mesh(plans: Plans) -> Iterator[Flow]:
-    yield from (*_hsdp(plans), *_scalars(plans))
+    yield from (*_hsdp(plans), *_over_replicas(plans), *_scalars(plans))
     for axis, sent in plans.muon.traffic.items() if plans.muon else ():
         count, size = sent.collectives, sent.bytes_sent
         yield Flow(axis, "muon", "muon", "optimizer", count, size, plans.mesh[axis], _stride(plans, axis))
@@ -143,6 +144,20 @@ def _flow(
     return Flow(axis, purpose, kind, phase, times * len(sent), times * sum(sent), ranks, stride)
 
 
+def _coalesced(
+    plans: Plans,
+    axis: str,
+    times: int,
+    purpose: Purpose,
+    kind: Kind,
+    phase: Phase,
+    calls: list[tuple[int, int]],
+) -> Flow:
+    """Each of `calls` has its bytes, and the launches that it takes."""
+    flow = _flow(plans, axis, purpose, kind, phase, [size for size, _ in calls], times)
+    return replace(flow, collectives=times * sum(launches for _, launches in calls))
+
+
 def _stride(plans: Plans, axis: str) -> int:
     return prod(list(plans.mesh.values())[list(plans.mesh).index(axis) + 1 :])
 
@@ -151,10 +166,7 @@ def _hsdp(plans: Plans) -> Iterator[Flow]:
     """The root is gathered before anything can run, and its last gradient is the last of all."""
     root, blocks, times = plans.root, plans.blocks, plans.micro_batches
 
-    def coalesced(purpose: Purpose, kind: Kind, phase: Phase, calls: list[tuple[int, int]]) -> Flow:
-        flow = _flow(plans, "shard", purpose, kind, phase, [size for size, _ in calls], times)
-        return replace(flow, collectives=times * sum(launches for _, launches in calls))
-
+    coalesced = partial(_coalesced, plans, "shard", times)
     first, *others = (list(zip(u.all_gathers, u.gather_launches, strict=True)) for u in (root, *blocks))
     gathers = [call for calls in others for call in calls]
     yield coalesced("weights", "all_gather", "exposed", first)
@@ -170,6 +182,22 @@ def _hsdp(plans: Plans) -> Iterator[Flow]:
     sums = [size for block in blocks for size in block.replica_all_reduces]
     yield _flow(plans, "replicate", "gradients", "all_reduce", "last backward", sums)
     yield _flow(plans, "replicate", "gradients", "all_reduce", "exposed", root.replica_all_reduces)
+
+
+def _over_replicas(plans: Plans) -> Iterator[Flow]:
+    """Working copies are filled in a step's first forward, and the sums are cut in its last backward."""
+    coalesced = partial(_coalesced, plans, "replicate", 1)
+    for units, is_hidden in (([plans.root], False), (plans.blocks, True)):
+        fills = [
+            call for u in units for call in zip(u.replica_all_gathers, u.replica_gather_launches, strict=True)
+        ]
+        sums = [
+            call
+            for u in units
+            for call in zip(u.replica_reduce_scatters, u.replica_scatter_launches, strict=True)
+        ]
+        yield coalesced("weights", "all_gather", "first forward" if is_hidden else "exposed", fills)
+        yield coalesced("gradients", "reduce_scatter", "last backward" if is_hidden else "exposed", sums)
 
 
 def _scalars(plans: Plans) -> Iterator[Flow]:

@@ -71,6 +71,7 @@ def parallelize(
     for name, style in plan_tensor_parallel(source, model, config.tensor).items():
         parallelize_module(model.get_submodule(name), mesh["tensor"], style)
     options: dict[str, Any] = {"mesh": mesh["replicate", "shard"], "mp_policy": policy}
+    options["shard_over_replicas"] = bool(config.shard_over_replicas)
     if config.offload:
         options["offload_policy"] = CPUOffloadPolicy()
     if config.bucket_bytes is not None:

@@ -24,6 +24,8 @@ class ParallelConfig(Section):
     """Copies of the sharded model. By default 1, or the ranks that are left if `shard` is given."""
     shard: Size | None = None
     """Ranks that share one copy of the weights and optimizer state. By default the ranks that are left."""
+    shard_over_replicas: bool | None = None
+    """Store weights, gradients and optimizer state once in the job. By default, if that costs no more."""
     tensor: Size = 1
     """Ranks that split each layer's matrix products, and see the same batch."""
     expert: Size = 1

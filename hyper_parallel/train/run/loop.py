@@ -61,10 +61,13 @@ def train(config: Config, platform: Platform) -> int | None:
         monitor.show_curve()
         if stop_signal:
             display.say(f"Stopped and saved at step {trainer.progress.step}. The same command resumes.")
-        elif text := generate_sample(
-            config.sample, trainer.predict, source.tokenizer, trainer.corpus, config.seed
-        ):
-            display.say(f"Sample:\n{text}")
+        else:
+            with trainer.evaluating():
+                text = generate_sample(
+                    config.sample, trainer.predict, source.tokenizer, trainer.corpus, config.seed
+                )
+            if text:
+                display.say(f"Sample:\n{text}")
         # No rank leaves, and has the launcher end the others, before rank 0 has had its say.
         job.on_main(lock.close)
     return stop_signal

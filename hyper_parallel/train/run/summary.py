@@ -30,9 +30,8 @@ def summary(trainer: Trainer) -> str:
         *map(of_data, corpus.training),
         f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
         f"shard {parallel.shard}, tensor {parallel.tensor}"
-        + "".join(
-            f", {axis} {size}" for axis, size in parallel if axis in ("expert", "context") and size > 1
-        ),
+        + "".join(f", {axis} {size}" for axis, size in parallel if axis in ("expert", "context") and size > 1)
+        + "; sharded over the replicas too" * trainer.shards_over_replicas,
         f"Output  {config.output_dir}",
         preview(corpus, trainer.source.tokenizer),
     ]

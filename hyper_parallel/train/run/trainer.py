@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import clip_grad_norm_
+from hyper_parallel.hsdp.module import fixed_weights
 from hyper_parallel.parallel.exchange import all_to_all
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.checkpoint.manifest import Progress
+from hyper_parallel.train.config.replicas import shards_over_replicas
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
@@ -56,7 +59,9 @@ class Trainer:
         self._score = (
             for_any_rows(self.compiler.compile(score_chunk, "loss")) if self.compiler else score_chunk
         )
-        parallelize(source, self.model, job, config.parallel, self.policy, self.compiler)
+        self.shards_over_replicas = shards_over_replicas(config, job.platform)
+        parallel = config.parallel.model_copy(update={"shard_over_replicas": self.shards_over_replicas})
+        parallelize(source, self.model, job, parallel, self.policy, self.compiler)
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
             head = None  # Tensor parallelism has split it.
@@ -138,30 +143,34 @@ class Trainer:
             expert_imbalance=of_routers[1] if of_routers else None,
         )
 
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Run the model without dropout, on weights that the replicas gather only once."""
+        with fixed_weights(self.model.eval()):
+            yield
+        self.model.reshard()
+
     @torch.no_grad()
     @uncompiled()
     def validation_losses(self) -> dict[str, float]:
         """By source."""
         losses = {}
-        self.model.eval()
-        for source in self.corpus.validation:
-            held_out = self._loader.validation(source, self.config.validation.sequences)
-            sums = [self._loss_sum(self._loader.upload(batch)) for batch in held_out.micro_batches]
-            losses[source.name] = (
-                self.job.sum_over_data(torch.stack(sums).sum()).item() / held_out.valid_tokens
-            )
-            check_finite(self.progress.step, {"validation loss": losses[source.name]})
-        self.model.reshard()
+        with self.evaluating():
+            for source in self.corpus.validation:
+                held_out = self._loader.validation(source, self.config.validation.sequences)
+                sums = [self._loss_sum(self._loader.upload(batch)) for batch in held_out.micro_batches]
+                total = self.job.sum_over_data(torch.stack(sums).sum())
+                losses[source.name] = total.item() / held_out.valid_tokens
+                check_finite(self.progress.step, {"validation loss": losses[source.name]})
         return losses
 
     @torch.no_grad()
     @uncompiled()
     def predict(self, tokens: Tensor) -> Tensor:
-        """The logits of the token after one sequence, without dropout. Every rank must take part."""
+        """Return the logits of the token after one sequence. All ranks call this within `evaluating`."""
         ranks, last = self.job.context_size, tokens.size(1) - 1
         padded = nn.functional.pad(tokens, (0, -tokens.size(1) % ranks)).to(self._device)
-        logits = self.source.logits(self.model.eval(), padded, parts=ranks)[0]
-        self.model.reshard()
+        logits = self.source.logits(self.model, padded, parts=ranks)[0]
         holder, place = divmod(last, len(logits))
         if self.job.context_mesh is None:
             return logits[place]

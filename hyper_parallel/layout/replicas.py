@@ -1,0 +1,78 @@
+"""Where the replicas cut a tensor's shards, so that each element is stored once in the job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise, product
+from math import prod
+
+from torch.distributed.tensor import Placement, Shard
+
+from hyper_parallel._torch_compat import StridedShard
+from hyper_parallel.layout.sharding import Layout, Run, Split
+
+# Pieces along the shards' own dim are mostly gathered straight into place, which is worth some padding.
+_WELCOME_PADDING = 17 / 16
+# With so few, padding is too small to matter.
+_FEW_REPLICAS = 8
+
+
+def replica_placement(
+    shape: Sequence[int],
+    mesh_shape: Sequence[int],
+    placements: Sequence[Placement],
+    axis: int,
+    dim: int,
+    most_padding: float,
+) -> Shard | StridedShard | None:
+    """Find the placement for `axis` that gives replica r the r-th chunk of its shard, along `dim` if it can.
+
+    Beyond a few replicas, the pieces with their padding may be `most_padding` times the shard. None means
+    that no dim will do.
+    """
+    split = _best_split(Layout.from_placements(shape, mesh_shape, placements), axis, dim, most_padding)
+    if split is None:
+        return None
+    return StridedShard(split.dim, split_factor=split.factor) if split.factor > 1 else Shard(split.dim)
+
+
+@lru_cache(maxsize=4096)
+def _best_split(layout: Layout, axis: int, preferred: int, most_padding: float) -> Split | None:
+    replicas, shard = layout.mesh_shape[axis], layout.largest_local_shape
+    if not prod(shard):
+        return None
+    paddings = {dim: -(-length // replicas) * replicas / length for dim, length in enumerate(shard)}
+    is_welcome = paddings[preferred] <= _WELCOME_PADDING
+    for dim in sorted(
+        paddings, key=lambda d: (not (is_welcome and d == preferred), paddings[d], d != preferred)
+    ):
+        split = Split(dim, prod(layout.mesh_shape[at] for at in _cutting(layout, dim) if at > axis))
+        if (replicas <= _FEW_REPLICAS or paddings[dim] <= most_padding) and _is_exact(layout, axis, split):
+            return split
+    return None
+
+
+def _is_exact(layout: Layout, axis: int, split: Split) -> bool:
+    """Whether DTensor gives every rank the indices that it would hold. With uneven lengths it may not."""
+    both = replace(layout, splits=(*layout.splits[:axis], split, *layout.splits[axis + 1 :]))
+    axes, dim = _cutting(both, split.dim), split.dim
+    is_even = layout.shape[dim] % prod(layout.mesh_shape[at] for at in axes) == 0
+    if is_even and axis == axes[0] and layout.holds_one_run(dim):
+        return True
+    coordinates = product(*(range(n if at in axes else 1) for at, n in enumerate(layout.mesh_shape)))
+    return all(
+        layout.chunk_of_runs(dim, at, axis) == both.runs(dim, at) == _joined(both.runs_in_mesh_order(dim, at))
+        for at in coordinates
+    )
+
+
+def _joined(runs: list[Run]) -> list[Run]:
+    """Make one run of several that follow each other without a gap."""
+    is_one = all(start + length == following for (start, length), (following, _) in pairwise(runs))
+    return [(runs[0][0], sum(length for _, length in runs))] if runs and is_one else runs
+
+
+def _cutting(layout: Layout, dim: int) -> list[int]:
+    return [axis for axis, split in enumerate(layout.splits) if split and split.dim == dim]
