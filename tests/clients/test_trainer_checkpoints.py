@@ -58,8 +58,9 @@ def test_a_run_goes_on_in_the_groups_of_its_release(models, tmp_path):
     assert_same(_resuming(run, tmp_path / "first").on_ranks(2, tmp_path / "second"), expected, tolerance=0)
 
 
-def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path):
-    run = Run(models("qwen3"), mesh={"replicate": 2}).but(**_SAVING)
+@pytest.mark.parametrize("two_levels", [False, True])
+def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path, two_levels):
+    run = Run(models("qwen3"), mesh={"replicate": 2, "shard_over_replicas": two_levels}).but(**_SAVING)
     expected = run.plain(tmp_path / "plain")
     run.on_ranks(4, tmp_path / "sharded")
     assert_same(_resuming(run, tmp_path / "sharded").plain(tmp_path / "to"), expected)

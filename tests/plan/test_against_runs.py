@@ -14,7 +14,9 @@ from tests.plan.measured import differences, measure_step
 from tests.ranks import cached_mesh, run_ranks
 from tests.train.runs import Workspace
 
+NEW_RULES = "optimizer.dion2=true optimizer.normuon=true optimizer.sinkhorn=[*embed*,*head*]"
 BROADCAST = "optimizer.pipeline.transport=gather_broadcast"
+TWO_LEVELS = "parallel.replicate=2 parallel.shard_over_replicas=true"
 BUCKETS = "optimizer.pipeline.max_bucket_matrices=3"
 ACCUMULATE = "train.micro_batch_size=1 train.global_batch_size=16"
 AWKWARD = "model.factory=tests.plan.models:Awkward"
@@ -40,6 +42,9 @@ def _compare(file, overrides):
         (2, ""),
         pytest.param(2, f"{ACCUMULATE} {BUCKETS}", marks=pytest.mark.every_platform),
         (2, f"parallel.replicate=2 {ACCUMULATE} {BROADCAST}"),
+        (2, f"{TWO_LEVELS} {BROADCAST} parallel.offload=true"),
+        pytest.param(2, f"{TWO_LEVELS} {WIDER} {ACCUMULATE}", marks=pytest.mark.every_platform),
+        (4, f"parallel.replicate=2 parallel.shard_over_replicas=false {ACCUMULATE}"),
         (2, f"{WIDE} parallel.bucket_bytes=2000000"),
         pytest.param(2, f"{WIDER} parallel.bucket_bytes=20000000", marks=pytest.mark.every_platform),
         (2, "optimizer.name=adamw parallel.reshard_after_forward=false model.tie_embeddings=true"),
@@ -51,6 +56,9 @@ def _compare(file, overrides):
         (4, f"parallel.replicate=2 {AWKWARD} optimizer.normuon=true optimizer.clip_norm=0.1 {ACCUMULATE}"),
         (4, f"{AWKWARD} {BROADCAST} parallel.bucket_bytes=1000"),
         (4, f"parallel.tensor=2 {BROADCAST} optimizer.qk_clip=100 optimizer.clip_norm=0.1"),
+        (4, f"parallel.replicate=2 {NEW_RULES}"),
+        (4, f"parallel.replicate=2 parallel.shard_over_replicas=false parallel.offload=true {NEW_RULES}"),
+        (4, f"parallel.tensor=2 model.vocab_size=260 {NEW_RULES} optimizer.newton_schulz.dtype=fp16"),
         (8, "model.dim=24 model.ffn_dim=50"),
         (8, f"parallel.replicate=2 {ACCUMULATE} {BROADCAST} optimizer.normuon=true"),
         (8, f"parallel.replicate=2 parallel.tensor=2 model.vocab_size=260 model.ffn_dim=50 {BUCKETS}"),
@@ -110,6 +118,7 @@ def _totals(file, overrides):
         (2, "parallel.context=2"),
         (2, "parallel.expert=2"),
         (4, "parallel.expert=2 parallel.context=2"),
+        (4, f"parallel.expert=2 {TWO_LEVELS}"),
         (2, "parallel.expert=2 parallel.context=2 parallel.activation_checkpointing=selective"),
     ],
 )

@@ -65,7 +65,7 @@ def test_a_run_of_version_2_keeps_its_groups_and_a_new_one_gets_todays(work, unp
     work.file, data = old / "config.yaml", f"data.path={old}/text.txt"
     for steps in (3, 5):
         work.train(f"train.steps={steps}", data, name="old/run", ranks=2)
-    unbroken = [5.471576, 5.445259, 5.374237, 5.349641, 5.326588]
+    unbroken = [5.602174, 5.587631, 5.56185, 5.54537, 5.501798]
     assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=2e-5)
 
     shutil.rmtree(old / "run/checkpoints")

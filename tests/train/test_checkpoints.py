@@ -63,6 +63,18 @@ def test_resuming_on_another_layout(work, finished, ranks, layout):
     assert work.column("loss") == pytest.approx(finished.column("loss", "unbroken"), abs=1e-5)
 
 
+def test_dion3_and_sinkhorn_resume_on_other_layouts(work):
+    rules = ["optimizer.dion2=true", "optimizer.normuon=true", "optimizer.sinkhorn=[*embed*,*head*]"]
+    work.train(*rules, "train.steps=6", name="unbroken")
+    for steps, layout in (2, "parallel.replicate=2"), (4, "parallel.tensor=2"):
+        work.train(*rules, f"train.steps={steps}", layout, name="b", ranks=4)
+    assert "Resuming from step 4" in work.train(*rules, "train.steps=6", name="b", ranks=2)
+    assert work.column("loss", "b") == pytest.approx(work.column("loss", "unbroken"), abs=1e-5)
+    saved = TensorReader(work.path / "b/checkpoints/step-00000006").shapes
+    kept = {name.rpartition(".")[2] for name in saved if name.startswith("optimizer.") and "embed" in name}
+    assert kept == {"momentum_buffer"} and any(name.endswith("row_second_moment") for name in saved)
+
+
 @contextlib.contextmanager
 def signalled_at_step_three(number):
     step = Trainer.step
