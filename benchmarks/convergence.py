@@ -28,7 +28,10 @@ _RULES: dict[str, tuple[list[str], tuple[float, ...]]] = {
     "cubic5": (["ns_coefficients=cubic5"], ()),
     "deepseek_v4": (["ns_coefficients=deepseek_v4", "ns_steps=10"], ()),
     "Dion2": (["dion2=true"], (1e-2, 3e-2, 1e-1)),
+    "Dion3": (["dion2=true", "normuon=true"], (3e-3, 1e-2, 3e-2)),
+    "Sinkhorn": (["sinkhorn=[embed_tokens.weight,lm_head.weight]"], ()),
 }
+_PLOTTED = ("AdamW", "Muon", "Dion2", "Dion3", "Sinkhorn")
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,8 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     by_tokens, by_time = figure.subplots(1, 2, sharey=True)
     for label, curve in curves.items():
-        style = "-" if label in ("AdamW", "Muon", "Dion2") else "--"
-        by_tokens.plot(
-            [n / 1e3 for n in curve.tokens], curve.losses, style, label=f"{label}, lr {curve.lr:g}"
-        )
-        by_time.plot(curve.seconds, curve.losses, style)
+        by_tokens.plot([n / 1e3 for n in curve.tokens], curve.losses, label=f"{label}, lr {curve.lr:g}")
+        by_time.plot(curve.seconds, curve.losses)
     by_tokens.set(xlabel="thousands of tokens", ylabel="validation loss (nats per byte)")
     last = [curve.losses[-1] for curve in curves.values()]
     by_tokens.set_ylim(min(last) - 0.03, max(last) + 0.45)
@@ -90,7 +90,7 @@ def main() -> None:
     for name, (_, rates) in _RULES.items():
         runs = [train(name, lr, arguments.overrides) for lr in rates or [curves["Muon"].lr]]
         curves[name] = min(runs, key=lambda curve: curve.losses[-1])
-    plot(curves, arguments.plot)
+    plot({name: curves[name] for name in _PLOTTED}, arguments.plot)
     adamw, muon = curves["AdamW"], curves["Muon"]
     reached = next((at for at, loss in enumerate(muon.losses) if loss <= adamw.losses[-1]), None)
     if reached is not None:

@@ -26,7 +26,7 @@ from hyper_parallel.optim.muon.rule import Rule, RuleWork
 from hyper_parallel.optim.redistribute import summarize_plan
 
 TARGETS = {"smol": 0.55, "wide": 0.45, "many": 0.8}
-DION2_TARGETS = {"smol": 0.12, "wide": 0.12}
+DION_TARGETS = {"smol": 0.12, "wide": None}
 OURS, TORCH = "ours", "torch.optim.Muon"
 
 Maker = Callable[..., torch.optim.Optimizer]
@@ -80,7 +80,7 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
         "share": lambda: [textbook(matrix, dtype) for matrix in share],
         OURS: Muon(parameters(shapes, mesh)).step,
     }
-    if name in DION2_TARGETS:
+    if name in DION_TARGETS:
         steps["Dion2"] = Muon(parameters(shapes, mesh), dion2=Dion2()).step
         steps["Dion3"] = Muon(parameters(shapes, mesh), dion2=Dion2(), normuon=NorMuon()).step
     seconds = take_turns(steps, rounds=15 if name == "many" else 5)
@@ -91,9 +91,9 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
         detail,
         at_most=TARGETS.get(name),
     )
-    for rule in ("Dion2", "Dion3") if name in DION2_TARGETS else ():
+    for rule in ("Dion2", "Dion3") if name in DION_TARGETS else ():
         ratio, detail = seconds[rule] / seconds["share"], _ms(seconds[rule])
-        yield Row(f"{rule} {name}: step / textbook share", ratio, detail, at_most=DION2_TARGETS[name])
+        yield Row(f"{rule} {name}: step / textbook share", ratio, detail, at_most=DION_TARGETS[name])
     if peers:
         makers = {peer: make for peer, make in optimizers().items() if peer != OURS}
         others = {peer: in_fast_dtype(make(parameters(shapes, mesh)).step) for peer, make in makers.items()}

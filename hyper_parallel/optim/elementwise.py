@@ -61,6 +61,14 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
             target.copy_(source)
 
 
+def select_lines(source: torch.Tensor, dim: int, index: torch.Tensor, out: torch.Tensor) -> None:
+    """As `torch.gather` with an `index` that broadcasts. Where it can, it copies whole rows."""
+    if dim < out.dim() - 1 and index.numel() == index.size(dim) == out.size(dim) and out.is_contiguous():
+        torch.index_select(source, dim, index.flatten(), out=out)
+    else:
+        torch.gather(source, dim, index.expand_as(out), out=out)
+
+
 def _is_pinned(*tensors: torch.Tensor) -> bool:
     """Such memory is the host's, where a foreach copy is a loop anyway."""
     may_be = tensors[0].is_cpu and platform_for("cpu").capabilities.pinned_memory

@@ -3,7 +3,7 @@
  * Each element is summed in fp32, in the order of its terms, DEPTH of them at a time. So its bits depend on neither
  * the batch, the threads, the blocks nor the width of the vectors. Only the bf16 dot instruction sums otherwise.
  *
- * A matrix is handled in squares of LANES x LANES. Both factors are first packed into panels: LANES rows of the left
+ * A matrix is handled in squares of LANES x LANES. The factors are first packed into panels: LANES rows of the left
  * one, or LANES columns of the right one, as one vector for each step along the depth.
  */
 
@@ -42,7 +42,7 @@
 #endif
 
 /* A thread works on a block of the result. DEPTH steps of its right panels stay in the second-level cache. */
-enum { BLOCK_ROWS = 1536, BLOCK_COLUMNS = 384, DEPTH = 256, PACKED_ROWS = 64 };
+enum { BLOCK_ROWS = 1536, BLOCK_COLUMNS = 384, DEPTH = 192, PACKED_ROWS = 64 };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
@@ -153,19 +153,22 @@ INLINE void pack(words *panels, const char *from, int64_t line_stride, int64_t d
         }
 }
 
-/* Adds the product of one left panel and `vectors` right panels to as many squares of `sums`. */
-INLINE void multiply_panels(floats *sums, const words *left, const words *right, int64_t steps, int is_first,
-                            int vectors, int pairs) {
+/* Adds the product of LANES left rows and `vectors` right panels to as many squares of `sums`. The rows are a
+ * panel, or else lie in their matrix, `row_stride` apart. */
+INLINE void multiply_panels(floats *sums, const void *left, int is_panel, int64_t row_stride, const words *right,
+                            int64_t steps, int is_first, int vectors, int pairs) {
+    const int64_t apart = is_panel ? 1 : row_stride / 4;
     for (int row = 0; row < LANES; row += TILE_ROWS) {
         floats tile[TILE_ROWS][TILE_VECTORS];
         UNROLLED for (int i = 0; i < TILE_ROWS; i++)
             UNROLLED for (int j = 0; j < vectors; j++) tile[i][j] = (floats){0};
-        const uint32_t *lanes = (const uint32_t *)left + row;
-        for (int64_t step = 0; step < steps; step++, lanes += LANES) {
+        const uint32_t *lanes = (const uint32_t *)left + row * apart;
+#pragma GCC unroll 4
+        for (int64_t step = 0; step < steps; step++, lanes += is_panel ? LANES : 1) {
             floats b[TILE_VECTORS];
             UNROLLED for (int j = 0; j < vectors; j++) b[j] = (floats)right[j * steps + step];
             UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-                floats a = (floats)((words){0} + lanes[i]);
+                floats a = (floats)((words){0} + lanes[i * apart]);
                 UNROLLED for (int j = 0; j < vectors; j++)
                     tile[i][j] = pairs ? dot_add(a, b[j], tile[i][j]) : multiply_add(a, b[j], tile[i][j]);
             }
@@ -220,10 +223,14 @@ INLINE void multiply_block(const Product *p, int64_t top, int64_t bottom, int64_
              right.column_stride, right.row_stride, width, steps, is_bf16);
         const words *panel = lefts;
         for (int64_t row = top, packed = top; row < bottom; row += LANES, panel += steps) {
-            if (is_gram && first <= row && row < last) {
+            const int is_packed = is_gram && first <= row && row < last;
+            /* Rows of fp32 are read where they lie. */
+            const int is_panel = is_packed || is_bf16 || left.column_stride != 4;
+            const char *in_place = left.data + row * left.row_stride + done * 4;
+            if (is_packed) {
                 panel = rights + (row - first) / LANES * steps;
                 packed = row + LANES;
-            } else if (row == packed) {
+            } else if (is_panel && row == packed) {
                 packed = MIN(bottom, row + PACKED_ROWS);
                 pack(lefts, left.data + row * left.row_stride + (done << pairs) * left.column_stride,
                      left.row_stride, left.column_stride, packed - row, steps, is_bf16);
@@ -237,9 +244,11 @@ INLINE void multiply_block(const Product *p, int64_t top, int64_t bottom, int64_
                 const int64_t remaining = (last - column) / LANES;
                 /* A tile of one vector has too few sums to hide an instruction's latency. */
                 vectors = remaining == 4 ? 2 : MIN(remaining, TILE_VECTORS);
-                if (vectors == 3) multiply_panels(sums, panel, others, steps, !done, 3, pairs);
-                if (vectors == 2) multiply_panels(sums, panel, others, steps, !done, 2, pairs);
-                if (vectors == 1) multiply_panels(sums, panel, others, steps, !done, 1, pairs);
+                UNROLLED for (int n = 1; n <= TILE_VECTORS; n++) {
+                    if (vectors != n) continue;
+                    if (is_panel) multiply_panels(sums, panel, 1, 0, others, steps, !done, n, pairs);
+                    else multiply_panels(sums, in_place, 0, left.row_stride, others, steps, !done, n, 0);
+                }
                 for (int j = 0; j < vectors && done + steps == all_steps; j++)
                     write_square(p, sums + j * LANES, row, column + j * LANES, is_bf16);
             }

@@ -54,6 +54,8 @@ class Products:
             self._multiply = ctypes.CDLL(str(_library((*_FLAGS, *INSTRUCTIONS[instructions])))).multiply
         except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
             raise KernelUnavailable(str(error)) from None
+        if not all(map(self._is_right, (torch.float32, torch.bfloat16))):
+            raise KernelUnavailable(f"as compiled here for {instructions}, it gives wrong products")
 
     def multiply(self, batches: Operands, beta: float, alpha: float, is_symmetric: bool) -> None:
         """Compute `Kernels.product` or `symmetric_product`, of batches that `takes` has accepted."""
@@ -67,6 +69,18 @@ class Products:
         )
         if self._multiply(product):
             raise MemoryError("The CPU's matrix kernel could not allocate its few MiB of scratch.")
+
+    def _is_right(self, dtype: torch.dtype) -> bool:
+        """Whether it is exact on small whole numbers. No test of ours has met this host's compiler."""
+        numbers = torch.arange(2 * 80 * 208, device="cpu").view(2, 80, 208).square() % 251 % 3 - 1
+        x, y = numbers.to(dtype).split(1)
+        for left, right in (x, x.mT), (x.mT, x), (x, y.mT.contiguous()):
+            expected = left.double() @ right.double()
+            out = torch.zeros_like(expected, dtype=dtype)
+            self.multiply((out, left, right, out), 0.0, 1.0, left.data_ptr() == right.data_ptr())
+            if not torch.equal(out.double(), expected):
+                return False
+        return True
 
 
 def takes(batches: Operands, is_symmetric: bool) -> bool:

@@ -52,7 +52,7 @@ def test_a_run_of_two_ranks_goes_on_with_four(models, tmp_path, name):
 
 def test_a_run_goes_on_in_the_groups_of_its_release(models, tmp_path):
     """Version 2 gives these rows of the embedding to Muon, and so has one group fewer."""
-    run = Run(models("llama"), lora={"trainable_token_indices": list(range(3, 99))}).but(**_SAVING)
+    run = Run(models("qwen3"), lora={"trainable_token_indices": list(range(3, 99))}).but(**_SAVING)
     expected = dataclasses.replace(run, muon_options={"version": 2}).on_ranks(2, tmp_path / "first")
     assert len(torch.load(tmp_path / "first/checkpoint-4/optimizer.pt")["param_groups"]) == 1
     assert_same(_resuming(run, tmp_path / "first").on_ranks(2, tmp_path / "second"), expected, tolerance=0)

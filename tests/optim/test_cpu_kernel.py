@@ -106,7 +106,8 @@ def test_a_step_runs_the_kernel_unless_it_is_turned_off(monkeypatch):
             Problem([Spec("w", (20, 20))], newton_schulz=NewtonSchulz(dtype=torch.float32)).step()
         return multiply.call_count
 
-    assert (calls(""), calls("0")) == (15, 0)
+    # Six of them are the kernel's check of itself.
+    assert (calls(""), calls("0")) == (6 + 15, 0)
     with pytest.raises(PlatformUnavailable, match="must be 0 or 1"):
         calls("off")
 
@@ -127,6 +128,14 @@ def test_the_reason_for_going_without_is_kept(compiler, cache, words, tmp_path, 
     assert words in kernels.obstacle()
     kernels.symmetric_product(out, x, x)
     assert (out == 16).all() and not list(tmp_path.rglob("*.so"))
+
+
+def test_a_kernel_that_was_compiled_wrongly_is_not_used():
+    def halved(self, batches, beta, alpha, is_symmetric, real=Products.multiply):
+        real(self, batches, beta, alpha / 2, is_symmetric)
+
+    with mock.patch.object(Products, "multiply", halved):
+        assert "wrong products" in CompiledKernels().obstacle()
 
 
 def _one_rank_has_no_compiler(folder):

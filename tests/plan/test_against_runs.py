@@ -14,7 +14,7 @@ from tests.plan.measured import differences, measure_step
 from tests.ranks import cached_mesh, run_ranks
 from tests.train.runs import Workspace
 
-NEW_RULES = "optimizer.dion2=true optimizer.normuon=true optimizer.sinkhorn=[*embed*,*head*]"
+NEW_RULES = "optimizer.dion2=true optimizer.normuon=true optimizer.sinkhorn=[embed_tokens.*,lm_head.*]"
 BROADCAST = "optimizer.pipeline.transport=gather_broadcast"
 TWO_LEVELS = "parallel.replicate=2 parallel.shard_over_replicas=true"
 BUCKETS = "optimizer.pipeline.max_bucket_matrices=3"

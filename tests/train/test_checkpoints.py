@@ -64,7 +64,11 @@ def test_resuming_on_another_layout(work, finished, ranks, layout):
 
 
 def test_dion3_and_sinkhorn_resume_on_other_layouts(work):
-    rules = ["optimizer.dion2=true", "optimizer.normuon=true", "optimizer.sinkhorn=[*embed*,*head*]"]
+    rules = [
+        "optimizer.dion2=true",
+        "optimizer.normuon=true",
+        "optimizer.sinkhorn=[embed_tokens.*,lm_head.*]",
+    ]
     work.train(*rules, "train.steps=6", name="unbroken")
     for steps, layout in (2, "parallel.replicate=2"), (4, "parallel.tensor=2"):
         work.train(*rules, f"train.steps={steps}", layout, name="b", ranks=4)

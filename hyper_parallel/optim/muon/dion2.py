@@ -14,7 +14,7 @@ from math import ceil, prod
 import torch
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.optim.elementwise import copy_all
+from hyper_parallel.optim.elementwise import copy_all, select_lines
 from hyper_parallel.optim.matrices import padded
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import Orthogonalizer
@@ -80,8 +80,7 @@ class Dion2(Rule):
 
         shape = len(whole), padded(rows), padded(columns)
         picked, spare = (each.view(-1)[: prod(shape)].view(shape) for each in (batch.spare, whole))
-        target = picked.narrow(dim, 0, lines.count)
-        torch.gather(whole, dim, chosen.unsqueeze(other).expand_as(target), out=target)
+        select_lines(whole, dim, chosen.unsqueeze(other), picked.narrow(dim, 0, lines.count))
         picked.narrow(dim, lines.count, shape[dim] - lines.count).zero_()
         step.orthogonalize(batch, picked, spare, rows, columns)
         return picked, chosen

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.layout.blocks import Block, Shape
+from hyper_parallel.optim.elementwise import select_lines
 from hyper_parallel.optim.matrices import padded
 from hyper_parallel.optim.redistribute.buckets import BatchPlan, Bucket, LinesBack, Pass, Piece
 from hyper_parallel.optim.redistribute.function import Batch, Parts, Task
@@ -248,5 +249,5 @@ class _Binder:
 
 def _spread(target: torch.Tensor, lines: torch.Tensor, dim: int, places: torch.Tensor) -> None:
     """Put each chosen line in its place along `dim`, and zeros between them."""
-    torch.gather(lines, dim, (places.long() - 1).clamp_(min=0).expand_as(target), out=target)
-    target.masked_fill_(places == 0, 0)
+    select_lines(lines, dim, (places.long() - 1).clamp_(min=0), target)
+    target.mul_(places.clamp(max=1).to(target.dtype))
