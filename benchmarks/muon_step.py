@@ -11,6 +11,7 @@ import importlib.util
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+import numpy
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -105,6 +106,23 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
             yield Row(f"Muon {name}: step / {peer}", seconds[OURS] / seconds[peer], detail, at_most=1.0)
 
 
+def products() -> Iterator[Row]:
+    """XXᵀ in fp32 on a CPU, by each kernel that can be had. NumPy's is its BLAS's `syrk`."""
+    optional = get_platform().kernels.optional_products
+    for size in (128, 256, 576, 1024) if optional and get_platform().device.type == "cpu" else ():
+        x, out = torch.randn(max(1, 2**18 // size**2), size, 3 * size), torch.empty(0, size, size)
+        out.resize_(len(x), size, size)
+        steps = {
+            "full": partial(torch.bmm, x, x.mT, out=out),
+            optional.name: partial(optional.with_it.symmetric_product, out, x, x.mT),
+            "blocks": partial(optional.without_it.symmetric_product, out, x, x.mT),
+            "NumPy": partial(numpy.matmul, x.numpy(), x.numpy().swapaxes(1, 2), out=out.numpy()),
+        }
+        full, ours, *others = take_turns(steps, rounds=15).values()
+        detail = ", ".join(f"{name} {t / full:.2f}" for name, t in zip(list(steps)[2:], others, strict=True))
+        yield Row(f"symmetric product, {size} rows: time / a full one's", ours / full, detail)
+
+
 def host_cost(mesh: DeviceMesh) -> Iterator[Row]:
     """What carries over to an accelerator. The matrices are so small that the device's work is nothing."""
     tiny = layers(16, 32, 16, 32)
@@ -158,6 +176,7 @@ def measure(mesh: DeviceMesh, parts: Iterable[str] = (), peers: bool = True) -> 
     known = {
         "accuracy": partial(accuracy, mesh),
         **{name: partial(speed, name, mesh, peers) for name in WORKLOADS},
+        "products": products,
         "host": partial(host_cost, mesh),
         "balance": balance,
         "growth": partial(growth, mesh),
@@ -180,7 +199,7 @@ def _ms(seconds: float) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["accuracy", *WORKLOADS, "host", "balance", "growth"]
+    parts = ["accuracy", *WORKLOADS, "products", "host", "balance", "growth"]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--no-peers", action="store_true", help="time only the textbook share beside ours")
     arguments = parser.parse_args()

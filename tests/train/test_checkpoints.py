@@ -67,7 +67,7 @@ def test_dion3_and_sinkhorn_resume_on_other_layouts(work):
     rules = [
         "optimizer.dion2=true",
         "optimizer.normuon=true",
-        "optimizer.sinkhorn=[embed_tokens.*,lm_head.*]",
+        "optimizer.sinkhorn=[embed*,lm_head*]",
     ]
     work.train(*rules, "train.steps=6", name="unbroken")
     for steps, layout in (2, "parallel.replicate=2"), (4, "parallel.tensor=2"):
