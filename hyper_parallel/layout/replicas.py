@@ -44,14 +44,25 @@ def _best_split(layout: Layout, axis: int, preferred: int, most_padding: float) 
     if not prod(shard):
         return None
     paddings = {dim: -(-length // replicas) * replicas / length for dim, length in enumerate(shard)}
-    is_welcome = paddings[preferred] <= _WELCOME_PADDING
-    for dim in sorted(
-        paddings, key=lambda d: (not (is_welcome and d == preferred), paddings[d], d != preferred)
-    ):
-        split = Split(dim, prod(layout.mesh_shape[at] for at in _cutting(layout, dim) if at > axis))
-        if (replicas <= _FEW_REPLICAS or paddings[dim] <= most_padding) and _is_exact(layout, axis, split):
-            return split
-    return None
+
+    def drawbacks(split: Split) -> tuple[bool, bool, float, bool]:
+        is_preferred, padding = split.dim == preferred, paddings[split.dim]
+        is_welcome = is_preferred and padding <= _WELCOME_PADDING
+        return not _can_be_scattered(layout, split, replicas), not is_welcome, padding, not is_preferred
+
+    splits = [
+        Split(dim, prod(layout.mesh_shape[at] for at in _cutting(layout, dim) if at > axis))
+        for dim, padding in paddings.items()
+        if replicas <= _FEW_REPLICAS or padding <= most_padding
+    ]
+    return next((split for split in sorted(splits, key=drawbacks) if _is_exact(layout, axis, split)), None)
+
+
+def _can_be_scattered(layout: Layout, split: Split, replicas: int) -> bool:
+    """torch's `distribute_tensor` pads no strided pieces, so it can send them only if all are of one size."""
+    length = layout.shape[split.dim]
+    chunk = -(-length // split.factor)
+    return split.factor == 1 or chunk % replicas == length % replicas == 0
 
 
 def _is_exact(layout: Layout, axis: int, split: Split) -> bool:

@@ -141,7 +141,7 @@ def test_checkpoints_move_between_fsdp2_and_ours(tmp_path, ours_writes):
     run_ranks(4, _across_libraries, tmp_path, *[fully_shard, fsdp2.fully_shard][:: 1 if ours_writes else -1])
 
 
-def _tensor_parallel(sizes, hidden, folder):
+def _tensor_parallel(sizes, hidden, folder, two_levels=False):
     def make():
         model = Net()
         for block in model.blocks:
@@ -151,9 +151,10 @@ def _tensor_parallel(sizes, hidden, folder):
     mesh, (model, reference) = cached_mesh(*sizes), pair(make)
     for block in model.blocks:
         parallelize_module(block, mesh["tensor"], {"down": ColwiseParallel(), "up": RowwiseParallel()})
-    fully_shard(model.blocks[0], mesh=mesh, shard_placement_fn=lambda param: Shard(-1))
-    fully_shard(model.blocks[1], mesh=mesh["replicate", "shard"])
-    fully_shard(model, mesh=mesh)
+    shard = functools.partial(fully_shard, shard_over_replicas=two_levels)
+    shard(model.blocks[0], mesh=mesh, shard_placement_fn=lambda param: Shard(-1))
+    shard(model.blocks[1], mesh=mesh["replicate", "shard"])
+    shard(model, mesh=mesh)
     optimizers = [sgd(model), sgd(reference)]
     data_ranks = dist.get_world_size() // 2
     for step in range(2):
@@ -178,6 +179,11 @@ def _tensor_parallel(sizes, hidden, folder):
 @pytest.mark.parametrize(("sizes", "hidden"), [((1, 2, 2), 10), ((2, 2, 2), 8)], ids=str)
 def test_tensor_parallelism_and_rows_come_back_in_order(tmp_path, sizes, hidden):
     run_ranks(sizes[0] * 4, _tensor_parallel, sizes, hidden, tmp_path)
+
+
+@pytest.mark.parametrize(("sizes", "hidden"), [((2, 1, 2), 10), ((2, 2, 2), 10)], ids=str)
+def test_tensor_parallelism_on_two_levels(tmp_path, sizes, hidden):
+    run_ranks(sizes[1] * 4, _tensor_parallel, sizes, hidden, tmp_path, True)
 
 
 def _checkpointing(kind):

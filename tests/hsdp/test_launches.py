@@ -118,15 +118,19 @@ def test_a_backend_that_knows_no_coalesced_calls_gets_every_buffer(base):
 
 
 @contextlib.contextmanager
-def _timeline(model):
-    """Launches, waits and compute, in the host's order. A launch is known by its kind and its number."""
+def timeline(model, prefixes=None):
+    """Launches, waits and compute, in the host's order. A launch is known by its kind and its number.
+
+    The kind starts with the prefix of its process group.
+    """
     platform, events = get_platform(), []
     caller, collectives = platform.current_stream(), platform.collectives
 
     def recording(name):
-        start, kind = getattr(collectives, name), name.removeprefix("start_").removesuffix("_coalesced")
+        start = getattr(collectives, name)
 
         def launch(*args):
+            kind = (prefixes or {}).get(args[-1], "") + name.removeprefix("start_").removesuffix("_coalesced")
             number, handle = len(events), start(*args)
             events.append(("launch", kind, number))
 
@@ -200,7 +204,7 @@ def _step_on_the_simulator(variant, accumulates, other_mesh=False):
         model(batch()).sum().backward()
         if not accumulates:
             model.zero_grad()
-        with _timeline(model) as events:
+        with timeline(model) as events:
             model(batch()).sum().backward()
     return events
 
@@ -234,7 +238,7 @@ def test_a_prefetch_is_launched_before_the_compute_that_hides_it(other_mesh):
 def _buckets_in_flight(slack):
     model = pair(lambda: nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(8))))[0]
     fully_shard(model, mesh=mesh_of((2,)), bucket_bytes=0).blocks = ()
-    with mock.patch.object(reduce, "SLACK_BYTES", slack), _timeline(model) as events:
+    with mock.patch.object(reduce, "SLACK_BYTES", slack), timeline(model) as events:
         model(batch()).sum().backward()
     steps = [1 if what == "launch" else -1 for what, kind, _ in events if kind == "reduce_scatter"]
     return max(sum(steps[:at]) for at in range(len(steps)))

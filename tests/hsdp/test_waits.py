@@ -1,5 +1,6 @@
 """Each wait in HSDP is needed: without it the simulator finds a race."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -91,6 +92,16 @@ def test_no_gather_is_still_reading_when_the_shards_change():
     run_ranks(2, _step_with_gathers_in_flight)
 
 
+def _two_levels_of_two(*options):
+    with get_platform("sim").checking():
+        _train((2, 2), *options, two_levels=True)
+
+
+@pytest.mark.parametrize("options", [(torch.float32, True, False), (torch.float64, False, True)], ids=str)
+def test_two_levels_have_no_race(options):
+    run_ranks(4, _two_levels_of_two, *options)
+
+
 def test_every_wait_is_needed():
     scenarios = [
         (2, _train, (2,)),
@@ -100,7 +111,6 @@ def test_every_wait_is_needed():
         (2, _train, (2,), torch.float32, False, True),
         (2, _train, (2, 1), torch.float32, False, False, True),
         (2, _train, (2, 1), torch.float64, True, False, True),
-        (4, _train, (2, 2), torch.float32, False, True, True),
         (2, _change_weights_whose_fills_are_in_flight),
     ]
     assert_every_wait_is_needed("hyper_parallel.hsdp", scenarios)

@@ -17,6 +17,7 @@ from tests.train.tiny_hf import CHAT_TEMPLATE
 
 EXPERT, CONTEXT = "parallel.expert=2", "parallel.context=2"
 RECOMPUTE = "parallel.activation_checkpointing=true train.micro_batch_size=2"
+TWO_LEVELS = "parallel.replicate=2 parallel.shard_over_replicas=true"
 SHORT = "train.steps=3", "optimizer.eps=1e-4"
 
 
@@ -31,6 +32,8 @@ def assert_same(work, tolerance=2e-5):
         pytest.param("qwen3_moe", "", 2, f"{EXPERT} {CONTEXT} {RECOMPUTE}", marks=pytest.mark.every_platform),
         ("mixtral", "moe.balance_loss=0.5", 4, f"{EXPERT} parallel.replicate=2 parallel.offload=true"),
         ("deepseek_v3", "moe.balance_loss=0.1 moe.bias_rate=0.01", 4, f"{EXPERT} {CONTEXT} {RECOMPUTE}"),
+        ("deepseek_v3", "", 4, f"{EXPERT} {TWO_LEVELS} {RECOMPUTE}"),
+        ("llama", "model.lora.rank=3", 4, TWO_LEVELS),
         ("qwen3_moe", "model.lora.rank=2", 4, f"parallel.expert=4 {CONTEXT}"),
         ("gemma3", "", 4, "parallel.context=4"),
         ("gpt2", "", 2, CONTEXT),
@@ -84,8 +87,9 @@ def test_a_checkpoint_resumes_on_any_other_mesh(work):
     """Two experts on four ranks are also cut within."""
     folder, model = base(work, "mixtral")
     settings = model, "model.pretrained=false", "model.args.num_local_experts=2", "optimizer.eps=1e-4"
-    work.train(*settings, name="one")
-    for steps, (ranks, layout) in enumerate([(4, [EXPERT]), (2, [CONTEXT]), (2, [EXPERT]), (1, [])], 1):
+    work.train(*settings, "train.steps=5", name="one")
+    layouts = [(4, [EXPERT]), (2, [CONTEXT]), (4, [EXPERT, *TWO_LEVELS.split()]), (2, [EXPERT]), (1, [])]
+    for steps, (ranks, layout) in enumerate(layouts, 1):
         work.train(*settings, f"train.steps={steps}", *layout, ranks=ranks)
     for key in ("loss", "grad_norm"):
         assert work.column(key) == pytest.approx(work.column(key, "one"), rel=2e-5)

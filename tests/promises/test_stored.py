@@ -19,13 +19,16 @@ def old(unpack):
     return unpack("groups")
 
 
-def test_a_run_resumes_and_exports(work, unpack):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_run_resumes_and_exports(work, unpack, replicas):
     old = unpack("run")
     assert load_config(old / "run/resolved_config.yaml").model == load_config(old / "config.yaml").model
     export(old / "run", old / "export", None, print)
     assert len(load_file(old / "export/model.safetensors")) == 11
     work.file = old / "config.yaml"
-    assert "Resuming from step 2" in work.train("train.steps=5", f"data.path={old}/ids.jsonl", name="old/run")
+    settings = "train.steps=5", f"data.path={old}/ids.jsonl", f"parallel.replicate={replicas}"
+    shown = work.train(*settings, name="old/run", ranks=replicas)
+    assert "Resuming from step 2" in shown and ("over the replicas too" in shown) == (replicas > 1)
     # Those of the release that wrote it, had it not stopped.
     unbroken = [2.075987, 2.139163, 2.129647, 2.110058, 2.125488]
     assert work.column("loss", "old/run") == pytest.approx(unbroken, abs=1e-4)

@@ -133,6 +133,7 @@ def test_the_setting_is_read_in_any_case_and_others_are_refused(work):
         (None, f"{EVERYTHING}", 1, 1),
         ("llama", "", 1, 1),
         ("llama", f"{EVERYTHING} train.micro_batch_size=2", 2, 1),
+        ("llama", f"{SELECTIVE} parallel.replicate=2 train.micro_batch_size=2", 2, 1),
         ("mistral", f"{SELECTIVE} parallel.context=2", 2, 1),
         # The first block's input needs no gradient.
         ("llama", f"{SELECTIVE} model.lora.rank=2", 1, 2),

@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
+from hyper_parallel import get_platform
 from hyper_parallel.optim import Dion2, Muon, muon_param_groups
 from hyper_parallel.train.config.load import load_config
+from hyper_parallel.train.config.replicas import shards_over_replicas
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.decoder import Decoder
 from hyper_parallel.train.optimizer.build import build_optimizer
@@ -21,10 +23,12 @@ from tests.train.reference import held_out_loss, plain_training
 from tests.train.runs import TEXT, Workspace
 
 TOY = "model.factory=tests.train.own_models:Toy"
+TWO_LEVELS = "parallel.replicate=2", "parallel.shard_over_replicas=true"
 LAYOUTS = {
     "one rank": (1, []),
     "shard": (2, ["parallel.shard=2"]),
     "replicate and shard": (4, ["parallel.replicate=2", "parallel.shard=2", "train.micro_batch_size=1"]),
+    "one level": (2, ["parallel.replicate=2", "parallel.shard_over_replicas=false"]),
     "tensor": (2, ["parallel.tensor=2"]),
     "shard and tensor": (4, ["parallel.shard=2", "parallel.tensor=2"]),
 }
@@ -83,6 +87,8 @@ def test_the_loss_is_the_mean_over_all_valid_tokens(work, layout):
     [
         ["train.micro_batch_size=2", "parallel.activation_checkpointing=true", "parallel.bucket_bytes=0"],
         ["parallel.offload=true", "parallel.reshard_after_forward=false", "optimizer.pipeline.lookahead=0"],
+        [*TWO_LEVELS, "train.micro_batch_size=2", "parallel.activation_checkpointing=selective"],
+        [*TWO_LEVELS, "train.micro_batch_size=2", "parallel.offload=true"],
     ],
 )
 def test_options_that_save_memory_change_no_loss(work, one_rank, options):
@@ -112,6 +118,28 @@ def test_qk_clip_acts_and_does_not_depend_on_the_layout(work, one_rank):
     options = "parallel.tensor=2", "train.micro_batch_size=2", "parallel.activation_checkpointing=true"
     work.train("optimizer.qk_clip=0.01", *options, ranks=4)
     assert work.column("grad_norm") == pytest.approx(work.column("grad_norm", "one"), rel=2e-5)
+    work.train("optimizer.qk_clip=0.01", "parallel.tensor=2", *TWO_LEVELS, name="two", ranks=4)
+    assert work.column("grad_norm", "two") == pytest.approx(work.column("grad_norm", "one"), rel=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", True),
+        ("optimizer.name=adamw", True),
+        ("parallel.replicate=1 parallel.shard_over_replicas=true", False),
+        ("parallel.shard_over_replicas=false", False),
+        ("parallel.offload=true", False),
+        ("parallel.offload=true parallel.shard_over_replicas=true", True),
+        ("optimizer.pipeline.transport=gather_broadcast", False),
+        ("precision.param=fp32 precision.reduce=bf16", False),
+        ("optimizer.dion2.fraction=0.25", False),
+        ("optimizer.dion2.fraction=0.25 parallel.replicate=8", True),
+    ],
+)
+def test_the_default_shards_over_the_replicas_where_that_costs_no_more(work, overrides, expected):
+    config = work.config("parallel.replicate=2", *overrides.split(), ranks=8)
+    assert shards_over_replicas(config, get_platform("cpu")) is expected
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gpt_neox", "falcon", "deepseek_v3"])
