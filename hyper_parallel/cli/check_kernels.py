@@ -126,8 +126,8 @@ def _attention(kernel: AttentionKernel, like: torch.Tensor) -> Run:
     length, heads = (2048, 16) if _is_fast(like.device) else (128, 2)
     bounds = tuple(range(0, 4 * length + 1, length))
     pattern = AttentionPattern(bounds, torch.tensor(bounds, dtype=torch.int32, device=like.device), 0, 0.125)
-    inputs = torch.randn(3, bounds[-1], heads, like.size(-1), device=like.device).to(like.dtype).unbind()
-    return partial(kernel.forward, *inputs, pattern)
+    query, key, value = torch.randn(3, bounds[-1], heads, like.size(-1), device=like.device).to(like.dtype)
+    return partial(kernel.forward, query, key, value, pattern)
 
 
 def _grouped_product(kernels: Kernels, like: torch.Tensor) -> Run:

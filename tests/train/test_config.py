@@ -79,6 +79,7 @@ def test_a_file_however_saved_reads_as_the_clean_one(load, saved):
         ("optimizer:\n  name: adamw\n  qk_clip: 100", 3, "needs optimizer.name=muon"),
         ("optimizer:\n  dion2:\n    fraction: 2", 3, "dion2.fraction must be above 0 and at most 1, but is"),
         ("optimizer:\n  dion2:\n    fractoin: 1", 3, "Did you mean `optimizer.dion2.fraction`?"),
+        ("optimizer:\n  name: adamw\n  sinkhorn: [a]", 3, "optimizer.sinkhorn needs optimizer.name=muon"),
         ("optimizer:\n  dion2: true\n  momentum: 0.9", 3, "no use for optimizer.momentum"),
         ("optimizer:\n  ns_coefficients: deepseek_v4", 1, "ns_steps=10"),
         ("optimizer:\n  pipeline:\n    memory_budget_bytes: 0", 3, "1 or more"),

@@ -311,6 +311,7 @@ def _overrides(rule: Rule) -> bool:
 
 def _described(rule: Rule | None) -> str:
     """The rule's class, and a dataclass's plain fields. Any other repr may hold an address."""
-    values = {f.name: getattr(rule, f.name) for f in fields(rule) if f.compare} if is_dataclass(rule) else {}
+    names: list[str] = [each.name for each in fields(rule) if each.compare] if is_dataclass(rule) else []
+    values = {name: getattr(rule, name, None) for name in names}
     plain = {name: value for name, value in values.items() if isinstance(value, int | float | str | NorMuon)}
     return f"{type(rule).__qualname__} {plain}"

@@ -29,7 +29,7 @@ from hyper_parallel.platform.lookup import platform_for
 SCALINGS = (None, "original", "match_rms_adamw", "spectral")
 MOMENTUM = "momentum_buffer"
 # Those of the step in progress, for a user's rule that calls `super().orthogonalize`.
-_NEWTON_SCHULZ: ContextVar[tuple[Orthogonalizer, Iteration]] = ContextVar("newton_schulz")
+_NEWTON_SCHULZ: ContextVar[tuple[Orthogonalizer, Iteration] | None] = ContextVar("iteration", default=None)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Rule:
         It runs on the one rank that owns these matrices. So it must not communicate, keep state or let one
         matrix affect another. It may change `matrices`. This default is the optimizer's Newton-Schulz.
         """
-        orthogonalizer, iteration = _NEWTON_SCHULZ.get(None) or (
+        orthogonalizer, iteration = _NEWTON_SCHULZ.get() or (
             Orthogonalizer.on(platform_for(matrices.device), NewtonSchulz()),
             Iteration(),
         )
