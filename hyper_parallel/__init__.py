@@ -12,6 +12,7 @@ from hyper_parallel.hsdp import (
     register_fsdp_forward_method,
     share_comm_ctx,
 )
+from hyper_parallel.hsdp.whole import load_whole_weights, whole_weights
 from hyper_parallel.optim.clipping import clip_grad_norm_, clip_grad_value_
 from hyper_parallel.platform import get_platform
 
@@ -27,6 +28,8 @@ __all__ = [
     "clip_grad_value_",
     "fully_shard",
     "get_platform",
+    "load_whole_weights",
     "register_fsdp_forward_method",
     "share_comm_ctx",
+    "whole_weights",
 ]

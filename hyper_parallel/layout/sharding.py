@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, product
@@ -73,6 +73,15 @@ class Layout:
                 kept += _select(runs, part_start + start, n)
             runs = kept
         return [run for run in runs if run[1]]
+
+    def cuts_to_undo(self, coordinate: Shape) -> Iterator[tuple[int, Split, Shape]]:
+        """Yield each cut's axis and split, and the shape that it cut. Outer axes come first if they can."""
+        left = [len(cuts) for cuts in self._cuts]
+        while any(left):
+            axis, factor, dim = min((*self._cuts[dim][n - 1], dim) for dim, n in enumerate(left) if n)
+            left[dim] -= 1
+            lengths = (sum(n for _, n in self.runs(at, coordinate, cuts)) for at, cuts in enumerate(left))
+            yield axis, Split(dim, factor), tuple(lengths)
 
     def holds_one_run(self, dim: int) -> bool:
         return all(factor == 1 for _, factor in self._cuts[dim])

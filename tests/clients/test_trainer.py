@@ -159,7 +159,7 @@ def _in_bf16(run, folder, sharded):
 
 @pytest.mark.parametrize("gathered", [torch.float32, torch.bfloat16])
 def test_bf16_computes_in_bf16_and_keeps_fp32_weights(models, tmp_path, gathered):
-    mesh = {"mp_policy": MixedPrecisionPolicy(gathered, torch.float32)} if gathered.itemsize == 2 else {}
+    mesh = {"mp_policy": MixedPrecisionPolicy()} if gathered == torch.float32 else {}
     run = Run(models("llama"), "SFT", muon=False, mesh=mesh).but(bf16=True, optim="sgd", learning_rate=1.0)
     result, dtypes = run_ranks(2, _in_bf16, run, tmp_path / "sharded", True)[0]
     expected, _ = _in_bf16(run, tmp_path / "plain", False)
@@ -168,6 +168,22 @@ def test_bf16_computes_in_bf16_and_keeps_fp32_weights(models, tmp_path, gathered
     for key, before in saved_tensors(run.model).items():
         assert result.saved[key].dtype == torch.float32
         assert (result.saved[key] - expected.saved[key]).norm() < 0.03 * (expected.saved[key] - before).norm()
+
+
+def _dtypes_under_bf16(run, folder):
+    model, seen = transformers.AutoModelForCausalLM.from_pretrained(run.model), {}
+    model._keep_in_fp32_modules_strict = {"layers.*.input_layernorm"}
+    block = model.model.layers[1]
+    block.mlp.act_fn = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(48), nn.Unflatten(0, (2, -1)))
+    block.register_forward_hook(lambda *_: seen.update({n: p.dtype for n, p in block.named_parameters()}))
+    args = arguments(folder, bf16=True, max_steps=1, eval_strategy="no")
+    trainer_class(transformers.Trainer, True)(model, args, padded, dataset("Trainer", range(8))).train()
+    return {name for name, dtype in seen.items() if dtype != torch.bfloat16}
+
+
+def test_bf16_leaves_what_transformers_keeps_in_fp32_and_batch_norms(models, tmp_path):
+    in_fp32 = {"input_layernorm.weight", "mlp.act_fn.1.weight", "mlp.act_fn.1.bias"}
+    assert run_ranks(2, _dtypes_under_bf16, Run(models("llama")), tmp_path)[0] == in_fp32
 
 
 def _generated(folder, sharded):

@@ -3,11 +3,13 @@
 import dataclasses
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from hyper_parallel import load_whole_weights, whole_weights
 from hyper_parallel.integrations.huggingface.checkpoint import weights_to_save
 from tests.clients.trainer_runs import Run, assert_same, dataset, padded, rank, saved_tensors
 from tests.ranks import run_ranks
@@ -20,6 +22,8 @@ _RUNS = {
     # Experts are saved under other names, and in other shapes, than the model has.
     "SFT, experts": ("mixtral", {"kind": "SFT", "args": {"router_aux_loss_coef": 0.0}}),
     "SFT, LoRA": ("llama", {"kind": "SFT", "lora": {"use_dora": True}}),
+    # peft then saves the tied embedding, under both its names.
+    "SFT, LoRA, more tokens": ("llama", {"kind": "SFT", "lora": {}, "vocabulary": 331}),
     "DPO": ("qwen3", {"kind": "DPO", "muon": False}),
     "DPO, LoRA": ("llama", {"kind": "DPO", "lora": {}, "wrapped_before": True}),
 }
@@ -56,6 +60,39 @@ def test_checkpoints_move_to_and_from_the_plain_trainer(models, tmp_path, two_le
     transformers.AutoModelForCausalLM.from_pretrained(saved).save_pretrained(saved, max_shard_size="50KB")
     (saved / "model.safetensors").unlink()
     assert_same(_resuming(run, tmp_path / "plain").on_ranks(4, tmp_path / "from"), expected)
+
+
+def test_adapters_resume_on_two_levels(models, tmp_path):
+    run = Run(models("llama"), "SFT", {"use_dora": True}, vocabulary=331).but(**_SAVING)
+    expected = run.plain(tmp_path / "plain")
+    run = dataclasses.replace(run, mesh={"replicate": 2, "shard_over_replicas": True})
+    assert_same(_resuming(run, tmp_path / "plain").on_ranks(4, tmp_path / "sharded"), expected)
+
+
+def _save_and_load(run, folder, sharded, limit):
+    """With no `from_pretrained`, which would hold the model whole."""
+    trainer, model = run.trainer(folder, sharded), transformers.PreTrainedModel
+    defaults = [limit if value == "50GB" else value for value in model.save_pretrained.__defaults__]
+    with mock.patch.object(model.save_pretrained, "__defaults__", tuple(defaults)):
+        trainer.save_model()
+    if sharded:
+        before = dict(whole_weights(trainer.model))
+        load_whole_weights(trainer.model, {name: torch.zeros_like(each) for name, each in before.items()})
+        with mock.patch.object(model, "from_pretrained", side_effect=AssertionError):
+            trainer._load_from_checkpoint(str(folder))
+        torch.testing.assert_close(dict(whole_weights(trainer.model)), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "limit"), [("llama", "50GB"), ("mixtral", "50GB"), ("gemma3", "50GB"), ("gpt_neox", "40KB")]
+)
+def test_files_that_go_unit_by_unit_are_the_plain_trainers_byte_for_byte(models, tmp_path, family, limit):
+    _save_and_load(Run(models(family)), tmp_path / "plain", False, limit)
+    run_ranks(2, _save_and_load, Run(models(family)), tmp_path / "sharded", True, limit)
+    assert _files(tmp_path / "sharded") == _files(tmp_path / "plain")
+    files = list((tmp_path / "plain").glob("model*"))
+    assert (len(files) > 2) == (limit == "40KB")
+    assert all(file.read_bytes() == (tmp_path / "sharded" / file.name).read_bytes() for file in files)
 
 
 def test_a_run_with_noise_goes_on_bit_for_bit(models, tmp_path):

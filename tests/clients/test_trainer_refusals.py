@@ -47,9 +47,9 @@ def test_an_argument_is_refused_before_the_model_or_the_data_are_read(tmp_path, 
         sharded_trainer(trl.SFTTrainer)("no such model", args)
 
 
-def test_generation_by_vllm_is_refused(tmp_path):
+def test_vllm_within_the_ranks_is_refused(tmp_path):
     args = trl.GRPOConfig(str(tmp_path), use_cpu=True, use_vllm=True)
-    with pytest.raises(ValueError, match="use_vllm"):
+    with pytest.raises(ValueError, match="use_vllm.*vllm_mode='server'"):
         sharded_trainer(trl.GRPOTrainer)("no such model", args=args)
 
 

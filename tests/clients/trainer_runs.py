@@ -143,6 +143,7 @@ class Run:
     rows: tuple = tuple(range(24))
     wrapped_before: bool = False
     """TRL gets a model that has its adapter. DPO then adds a second, as the reference."""
+    vocabulary: int | None = None
 
     def but(self, **args):
         return dataclasses.replace(self, args=self.args | args)
@@ -151,6 +152,9 @@ class Run:
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
         model = transformers.AutoModelForCausalLM.from_pretrained(self.model)
+        if self.vocabulary:
+            torch.manual_seed(0)
+            model.resize_token_embeddings(self.vocabulary, mean_resizing=False)
         given = (
             {"data_collator": padded} if self.kind == "Trainer" else {"processing_class": tiny_tokenizer()}
         )

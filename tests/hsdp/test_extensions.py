@@ -73,7 +73,7 @@ class InTwoParts(Opaque):
         out.copy_(whole[: out.size(0)])
 
 
-def _wrapped(model, kind=InTwoParts):
+def wrapped(model, kind=InTwoParts):
     for block in model.blocks:
         block.up.weight = nn.Parameter(kind(block.up.weight.detach()))
     return model
@@ -100,7 +100,7 @@ def _with_an_extension(variant):
     InTwoParts.wholes.clear()
     if shape == (2, 2) and dist.get_rank() > 1:
         nn.init.zeros_(model.blocks[0].up.weight)
-    shard_blocks(_wrapped(model), mesh_of(shape), **options)
+    shard_blocks(wrapped(model), mesh_of(shape), **options)
     assert type(model.blocks[0].up.weight.to_local()) is InTwoParts
     train_both(model, reference)
     assert [whole.untyped_storage().nbytes() for whole in InTwoParts.wholes] == [0] * 3
@@ -125,7 +125,7 @@ class Flattening(InTwoParts):
 
 
 def _extensions_at_their_limits():
-    model = shard_blocks(_wrapped(pair()[0]), mesh_of((4,)))
+    model = shard_blocks(wrapped(pair()[0]), mesh_of((4,)))
     model.blocks[0].unshard(async_op=True)
     model.blocks[0].reshard()
     model.blocks[1].set_unshard_in_backward(False)
@@ -137,12 +137,12 @@ def _extensions_at_their_limits():
         loss.backward()
 
     with pytest.raises(NotImplementedError, match="up.weight is neither .* fsdp_pre_all_gather"):
-        shard_blocks(_wrapped(Net(), Opaque), mesh_of((4,)))
+        shard_blocks(wrapped(Net(), Opaque), mesh_of((4,)))
     with pytest.raises(TypeError, match="up.weight stopped being a Fleeting"):
-        shard_blocks(_wrapped(Net(), Fleeting), mesh_of((4,)))
+        shard_blocks(wrapped(Net(), Fleeting), mesh_of((4,)))
     with pytest.raises(ValueError, match="only its dim 0 may be sharded unevenly"):
-        shard_blocks(_wrapped(Net()), mesh_of((4,)), shard_placement_fn=lambda param: Shard(-1))
-    model = shard_blocks(_wrapped(Net(), Flattening), mesh_of((4,)))
+        shard_blocks(wrapped(Net()), mesh_of((4,)), shard_placement_fn=lambda param: Shard(-1))
+    model = shard_blocks(wrapped(Net(), Flattening), mesh_of((4,)))
     with pytest.raises(ValueError, match=r"must give \(3, 7\)"):
         model.blocks[0](batch())
 

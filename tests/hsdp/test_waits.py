@@ -4,7 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from hyper_parallel import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, get_platform
+from hyper_parallel import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    fully_shard,
+    get_platform,
+    load_whole_weights,
+    whole_weights,
+)
 from tests.hsdp.comms import CountingComm
 from tests.hsdp.reference import Net, batch, mesh_of, pair, sgd, shard_blocks
 from tests.platform.dropped_waits import assert_every_wait_is_needed
@@ -62,6 +69,12 @@ def _change_weights_whose_fills_are_in_flight():
     get_platform().synchronize()
 
 
+def _move_whole_weights():
+    model = shard_blocks(pair()[0], mesh_of((2,)))
+    load_whole_weights(model, [(name, whole * 2) for name, whole in whole_weights(model, to_rank=0)])
+    get_platform().synchronize()
+
+
 def _step_with_gathers_in_flight():
     with get_platform("sim").checking():
         model = shard_blocks(pair()[0], mesh_of((2,)))
@@ -112,5 +125,6 @@ def test_every_wait_is_needed():
         (2, _train, (2, 1), torch.float32, False, False, True),
         (2, _train, (2, 1), torch.float64, True, False, True),
         (2, _change_weights_whose_fills_are_in_flight),
+        (2, _move_whole_weights),
     ]
     assert_every_wait_is_needed("hyper_parallel.hsdp", scenarios)

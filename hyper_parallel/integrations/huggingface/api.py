@@ -26,7 +26,8 @@ def sharded_trainer(
     Args:
         muon: False keeps the trainer's own optimizer.
         replicate, shard: The mesh, as for `init_mesh`. By default all ranks shard.
-        mp_policy: As for `fully_shard`. By default weights are gathered in their own dtype.
+        mp_policy: As for `fully_shard`. By default weights are gathered in their own dtype, or under
+            `bf16=True` in bf16 with fp32 sums.
         shard_over_replicas: As for `fully_shard`.
         muon_options: Keywords of `Muon` and `muon_param_groups`, except those that `TrainingArguments` has.
     """

@@ -14,7 +14,7 @@ from hyper_parallel.optim import Muon, muon_param_groups
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-# Each is refused if it is set. The last two are TRL's.
+# Each is refused if it is set. The last is TRL's.
 _REFUSED = {
     "fsdp": "the model is sharded already. Remove it",
     "fsdp_config": "the model is sharded already. Remove it",
@@ -29,7 +29,6 @@ _REFUSED = {
     "ddp_static_graph": "there is no DDP. Remove it",
     "use_liger_kernel": "its kernels have never run on these units. Remove it",
     "activation_offloading": "it takes gathered weights for activations. Use activation_checkpointing",
-    "use_vllm": "vLLM would be sent shards for weights. Remove it",
 }
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
 _TAKE_SHARDS = (*_ADAMW, "sgd", "adagrad", "rmsprop")
@@ -84,6 +83,8 @@ def _refusals(args: TrainingArguments, options: Options) -> Iterator[tuple[str, 
         yield "accelerator_config.even_batches", "every rank needs as many batches. Use dataloader_drop_last"
     if "underflow_overflow" in args.debug:
         yield "debug", "underflow_overflow reads weights that are not gathered. Remove it"
+    if getattr(args, "use_vllm", False) and getattr(args, "vllm_mode", None) != "server":
+        yield "use_vllm", "an engine in each rank would be sent shards for weights. Set vllm_mode='server'"
     if args.optim_target_modules:
         yield "optim_target_modules", "the optimizers that read it do not take shards. Remove it"
     if options.muon:

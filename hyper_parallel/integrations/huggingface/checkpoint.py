@@ -3,38 +3,81 @@
 from __future__ import annotations
 
 import copy
-import json
-from collections.abc import Mapping
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from hyper_parallel.hsdp.comm.joining import sharded_like
 from hyper_parallel.hsdp.init import find_blocks
+from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
+from hyper_parallel.integrations.huggingface.weight_files import (
+    WeightFiles,
+    as_bytes,
+    mapped_files,
+    saves_plainly,
+)
+
+_ALIGNMENT = 64
 
 
-@torch.no_grad()
-def gathered(state: Any, keep: bool) -> Any:
-    """The nested dict `state` with whole tensors on the host, for the ranks that `keep` it. All call this."""
+def mapped_weights(model: nn.Module, folder: Path) -> dict[str, Any] | None:
+    """Give the first rank the weights to save, whole, in a scratch file in `folder`. All ranks call this."""
+    state = weights_to_save(model)
     # A tied weight stays one tensor, which is how save_pretrained knows it.
-    wholes: dict[int, torch.Tensor | None] = {}
+    first_names = {id(value): name for name, value in reversed(state.items()) if torch.is_tensor(value)}
+    once = {name: value for name, value in state.items() if first_names.get(id(value)) == name}
+    if (wholes := _mapped(model, by_unit(model, once), folder)) is None:
+        return None
+    return {name: wholes.get(first_names.get(id(value), name), value) for name, value in state.items()}
 
-    def gather(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: gather(item) for key, item in value.items()}
-        if not isinstance(value, torch.Tensor):
-            return value
-        if id(value) not in wholes:
-            whole = value.full_tensor() if isinstance(value, DTensor) else value
-            wholes[id(value)] = whole.detach().to("cpu", copy=True) if keep else None
-        return wholes[id(value)]
 
-    return gather(state)
+def mapped_optimizer_state(model: nn.Module, saved: dict[str, Any], folder: Path) -> dict[str, Any] | None:
+    """Do as `mapped_weights` does, for an optimizer's `state_dict()`."""
+    states = sorted(saved["state"].items())
+    batches = [
+        {f"{at}.{key}": value for key, value in own.items() if isinstance(value, DTensor)}
+        for at, own in states
+    ]
+    if (wholes := _mapped(model, list(filter(None, batches)), folder)) is None:
+        return None
+
+    def on_the_host(name: str, value: Any) -> Any:
+        return wholes[name] if name in wholes else value.cpu() if torch.is_tensor(value) else value
+
+    state = {at: {key: on_the_host(f"{at}.{key}", value) for key, value in own.items()} for at, own in states}
+    return saved | {"state": state}
+
+
+def _mapped(model: nn.Module, batches: list[dict[str, Any]], folder: Path) -> dict[str, torch.Tensor] | None:
+    """The kernel may drop a mapped file's pages at any time, so they need no memory to speak of."""
+    with closing(whole_tensors(model, batches, to_rank=0)) as wholes:
+        if torch.distributed.get_rank():
+            return None
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as scratch:
+            places = {}
+            for name, whole in wholes:
+                places[name] = scratch.tell(), whole.shape, whole.dtype
+                scratch.write(as_bytes(whole))
+                scratch.write(bytes(-scratch.tell() % _ALIGNMENT))
+            # An empty file cannot be mapped.
+            scratch.write(b"\0")
+            scratch.flush()
+            pages = mmap.mmap(scratch.fileno(), 0)
+    return {
+        name: torch.frombuffer(pages, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
+        if shape.numel()
+        else torch.empty(shape, dtype=dtype)
+        for name, (offset, shape, dtype) in places.items()
+    }
 
 
 def weights_to_save(model: nn.Module) -> dict[str, Any]:
@@ -51,22 +94,29 @@ def weights_to_save(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def read_weights(model: nn.Module, folder: Path) -> dict[str, torch.Tensor]:
-    """This rank's shards of the weights in `folder`. It raises unless all of the model's are there."""
-    index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if (folder / SAFE_WEIGHTS_NAME).is_file():
-        files = {SAFE_WEIGHTS_NAME}
-    elif index.is_file():
-        files = set(json.loads(index.read_bytes())["weight_map"].values())
-    else:
-        raise ValueError(f"{folder} has no {SAFE_WEIGHTS_NAME}. Give a checkpoint of this trainer.")
-    saved = {name: tensor for file in sorted(files) for name, tensor in load_file(folder / file).items()}
+def read_weights(model: nn.Module, folder: Path) -> Iterable[Named]:
+    """Find the whole weights in `folder`, which are read as they are used. It raises unless all are there."""
+    saved = mapped_files(folder)
+    if saves_plainly(model) and (files := WeightFiles(model)).fit(saved):
+        return files.read(saved)
     if _misfits(model, saved) and isinstance(model, PreTrainedModel):
         saved = _in_the_models_layout(model, folder)
     if misfits := _misfits(model, saved):
         raise ValueError(f"{folder} is a checkpoint of another model: they differ in {min(misfits)}.")
-    own = model.state_dict()
-    return {name: _sharded_like(own[name], tensor) for name, tensor in saved.items()}
+    return list(saved.items())
+
+
+@contextmanager
+def sharding_what_is_loaded(model: nn.Module) -> Iterator[None]:
+    """Let `model.load_state_dict` take whole tensors. peft shards a tied weight under one name only."""
+
+    def shard(_: nn.Module, given: dict[str, Any], *__: Any) -> None:
+        for name, own in model.state_dict().items():
+            if name in given and not isinstance(given[name], DTensor) and given[name].shape == own.shape:
+                given[name] = sharded_like(own, given[name])
+
+    with model.register_load_state_dict_pre_hook(shard):
+        yield
 
 
 def _misfits(model: nn.Module, saved: Mapping[str, torch.Tensor]) -> set[str]:
@@ -80,7 +130,7 @@ def _misfits(model: nn.Module, saved: Mapping[str, torch.Tensor]) -> set[str]:
 
 
 def _in_the_models_layout(model: PreTrainedModel, folder: Path) -> dict[str, torch.Tensor]:
-    """save_pretrained renames and splits some weights, such as experts. Only from_pretrained undoes that."""
+    """Only from_pretrained knows all the ways in which a model may have been stored. It loads it whole."""
     whole, report = type(model).from_pretrained(
         folder, config=copy.deepcopy(model.config), output_loading_info=True, ignore_mismatched_sizes=True
     )
@@ -108,12 +158,5 @@ def read_optimizer_state(optimizer: torch.optim.Optimizer, file: Path) -> dict[s
             for key, value in state.items():
                 if isinstance(value, torch.Tensor):
                     is_elementwise = key != "step" and value.shape == param.shape
-                    state[key] = _sharded_like(param, value) if is_elementwise else value.clone()
+                    state[key] = sharded_like(param, value) if is_elementwise else value.clone()
     return saved
-
-
-def _sharded_like(own: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    if not isinstance(own, DTensor):
-        return whole
-    # With no source rank, each takes its part of its own copy, and nothing is sent.
-    return distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None).clone()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.agreement import Agreement
-from hyper_parallel.hsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from hyper_parallel.hsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.param import ShardedParam
+from hyper_parallel.hsdp.policies import leave_uncast
 from hyper_parallel.platform import Platform
+
+# Autocast casts inputs where they are used. Others, such as labels and rotary tables, must stay in fp32.
+_BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
 
 
 def check_model(model: nn.Module) -> None:
@@ -49,18 +54,43 @@ def _is_data_parallel(model: nn.Module, key: str, param: nn.Parameter) -> bool:
 
 
 def shard_model(
-    model: nn.Module, platform: Platform, mesh: DeviceMesh, agreement: Agreement, **options: Any
+    model: nn.Module,
+    platform: Platform,
+    mesh: DeviceMesh,
+    agreement: Agreement,
+    mp_policy: MixedPrecisionPolicy | None,
+    under_bf16_autocast: bool,
+    **options: Any,
 ) -> None:
     """Give all ranks the first one's weights, as DDP does. Then make a unit of each block, and the root."""
     tensors = dict(model.named_parameters()) | saved_buffers(model)
     lines = [f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}" for name, tensor in tensors.items()]
     agreement.require_same(f"the {type(model).__name__}", lines)
     copy_from_first_rank(tensors.values(), platform)
+    gathers_in_bf16 = under_bf16_autocast and mp_policy is None
+    if gathers_in_bf16:
+        _leave_fp32_modules_uncast(model)
+    policy = _BF16 if gathers_in_bf16 else mp_policy or MixedPrecisionPolicy()
     for module in [*find_blocks(model), model]:
-        fully_shard(module, mesh=mesh, **options)
+        fully_shard(module, mesh=mesh, mp_policy=policy, **options)
     # It calls an encoder, or the model within peft's wrapper, without calling the root.
     if hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")
+        if gathers_in_bf16:
+            # accelerate gives `forward` alone its autocast, and an encoder's inputs may be fp32.
+            vars(model)["generate"] = torch.autocast(platform.device.type, torch.bfloat16)(model.generate)
+
+
+def _leave_fp32_modules_uncast(model: nn.Module) -> None:
+    """Those that transformers lists stay as they are, and so do norms with running statistics."""
+    globs = {
+        glob for each in model.modules() for glob in getattr(each, "_keep_in_fp32_modules_strict", None) or ()
+    }
+    for key in dict(model.named_parameters()):
+        path, _, name = key.rpartition(".")
+        module = model.get_submodule(path)
+        if hasattr(module, "running_mean") or any(re.search(glob.replace("*", ".*"), key) for glob in globs):
+            leave_uncast(module, name)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,9 +17,12 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_utils import has_length
 
 from hyper_parallel.distributed.agreement import Agreement
-from hyper_parallel.hsdp import FSDPModule, MixedPrecisionPolicy
-from hyper_parallel.integrations.huggingface import checkpoint, sharding
+from hyper_parallel.hsdp import FSDPModule
+from hyper_parallel.hsdp.whole import load_whole_weights, whole_tensors
+from hyper_parallel.integrations.huggingface import checkpoint, engine, sharding
 from hyper_parallel.integrations.huggingface.arguments import Options, check_arguments
+from hyper_parallel.integrations.huggingface.callbacks import on_whole_weights
+from hyper_parallel.integrations.huggingface.weight_files import WeightFiles, saves_plainly
 from hyper_parallel.optim import Muon, MuonFactory
 from hyper_parallel.optim.clipping import clip_grad_norm_
 from hyper_parallel.platform.lookup import platform_for
@@ -68,7 +73,8 @@ class ShardedTrainer(Trainer):
                     self._platform,
                     mesh,
                     self._agreement,
-                    mp_policy=options.mp_policy or MixedPrecisionPolicy(),
+                    options.mp_policy,
+                    under_bf16_autocast=self.args.mixed_precision == "bf16",
                     bucket_bytes=None if cap is None else int(cap * 2**20),
                     # The reference model has no optimizer, and would cross the network in each forward.
                     shard_over_replicas=options.shard_over_replicas and model is models[0],
@@ -77,11 +83,18 @@ class ShardedTrainer(Trainer):
             mesh = next(model.parameters()).device_mesh
         self._root = models[0]
         self._buffer_names = list(sharding.saved_buffers(self._root))
+        if getattr(self.args, "use_vllm", False):
+            generation = vars(self)["vllm_generation"]
+            generation.sync_weights = partial(
+                engine.send_weights, generation, self._root, self._platform, self._agreement
+            )
 
     def _check_what_was_given(self, models: list[nn.Module]) -> None:
         options, is_sharded = self._sharding_options, isinstance(models[0], FSDPModule)
         for model in models:
             sharding.check_model(model)
+        if getattr(self.args, "use_vllm", False):
+            engine.check_engine(self, models[0])
         if options.muon and (self.optimizer or self.optimizer_cls_and_kwargs):
             given = "optimizers" if self.optimizer else "optimizer_cls_and_kwargs"
             raise ValueError(f"{given} would take Muon's place. Remove it, or pass muon=False.")
@@ -121,7 +134,8 @@ class ShardedTrainer(Trainer):
         # Trainer leaves the argument of this name for the script to pass on.
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with on_whole_weights(self.callback_handler.callbacks):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
@@ -155,21 +169,27 @@ class ShardedTrainer(Trainer):
     def _get_grad_norm(self, model: nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
         return clip_grad_norm_(model.parameters(), torch.inf) if grad_norm is None else grad_norm
 
-    # Saving. All ranks gather, those with `should_save` write, and all wait for them.
+    # Saving. All ranks gather, the first one writes, and all wait for it.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._agreement.meet("save_model", doing="save_model, which every rank must call")
-        weights = checkpoint.gathered(checkpoint.weights_to_save(self._root), keep=self.args.should_save)
+        folder = output_dir or self.args.output_dir
+        is_plain = type(self)._save is Trainer._save and saves_plainly(self._root)
         with self._agreement.all_or_none("save_model"):
-            if self.args.should_save:
-                self._save(output_dir or self.args.output_dir, state_dict=weights)
+            if is_plain and (files := WeightFiles(self._root)).go_unit_by_unit:
+                with closing(whole_tensors(self._root, files.units, to_rank=0)) as wholes:
+                    if self.args.should_save:
+                        self._save(folder, state_dict={})
+                        files.write(Path(folder), wholes)
+            elif (weights := checkpoint.mapped_weights(self._root, Path(folder))) is not None:
+                self._save(folder, state_dict=weights)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        state = checkpoint.gathered(self.optimizer.state_dict(), keep=self.args.should_save)
+        shards = self.optimizer.state_dict()
         with self._agreement.all_or_none("saving the optimizer"):
-            if self.args.should_save:
+            if state := checkpoint.mapped_optimizer_state(self._root, shards, Path(output_dir)):
                 torch.save(state, Path(output_dir, OPTIMIZER_NAME))
                 torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
@@ -182,13 +202,15 @@ class ShardedTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         self._shard_models()  # model_init may have made a new one
         if hasattr(self._root, "peft_config"):
-            # peft shards what it loads.
-            with self._agreement.all_or_none("loading the adapters"):
+            with (
+                self._agreement.all_or_none("loading the adapters"),
+                checkpoint.sharding_what_is_loaded(self._root),
+            ):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
             return
         with self._agreement.all_or_none("loading the model"):
             weights = checkpoint.read_weights(self._root, Path(resume_from_checkpoint))
-        self._root.load_state_dict(weights, strict=False)
+        load_whole_weights(self._root, weights, strict=False)
 
     def _load_best_model(self) -> None:
         self._load_from_checkpoint(self.state.best_model_checkpoint)
