@@ -133,17 +133,20 @@ class CompiledKernels(CpuKernels):
             or not takes(batches, is_symmetric)
         ):
             return False
-        assert isinstance(self._products, Products)
-        self._products.multiply(batches, beta, alpha, is_symmetric)
+        self.multiply(batches, beta, alpha, is_symmetric)
         return True
 
+    def multiply(self, batches: Operands, beta: float, alpha: float, is_symmetric: bool) -> None:
+        assert isinstance(self._products, Products)
+        self._products.multiply(batches, beta, alpha, is_symmetric)
 
-def chosen_kernels() -> CpuKernels:
+
+def chosen_kernels(kind: type[CompiledKernels] = CompiledKernels) -> CpuKernels:
     """The compiled kernels, unless the environment turns them off."""
     setting = os.environ.get(_VARIABLE) or "1"
     if setting not in ("0", "1"):
         raise PlatformUnavailable(f"{_VARIABLE} must be 0 or 1, not {setting!r}.")
-    compiled, blocks = CompiledKernels(), CpuKernels()
+    compiled, blocks = kind(), CpuKernels()
     kernels = compiled if setting == "1" else blocks
     kernels.optional_products = OptionalProducts(
         name="compiled",

@@ -10,6 +10,7 @@ import shlex
 import struct
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -54,8 +55,10 @@ class Products:
             self._multiply = ctypes.CDLL(str(_library((*_FLAGS, *INSTRUCTIONS[instructions])))).multiply
         except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
             raise KernelUnavailable(str(error)) from None
-        if not all(map(self._is_right, (torch.float32, torch.bfloat16))):
-            raise KernelUnavailable(f"as compiled here for {instructions}, it gives wrong products")
+        # Another thread is outside the caller's modes, which may count, check or fake operators.
+        with ThreadPoolExecutor(1) as thread:
+            if not all(thread.map(self._is_right, (torch.float32, torch.bfloat16))):
+                raise KernelUnavailable(f"as compiled here for {instructions}, it gives wrong products")
 
     def multiply(self, batches: Operands, beta: float, alpha: float, is_symmetric: bool) -> None:
         """Compute `Kernels.product` or `symmetric_product`, of batches that `takes` has accepted."""

@@ -11,9 +11,21 @@ from typing import Any
 from hyper_parallel.platform import Capabilities, Collectives, Event, Kernels, Stream
 from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_cpu import CpuPlatform
-from hyper_parallel_cpu.kernels import CpuKernels
+from hyper_parallel_cpu.kernels import CompiledKernels, chosen_kernels
+from hyper_parallel_cpu.products import Operands
 from hyper_parallel_sim import streams
 from hyper_parallel_sim.checking import checked, is_checking
+
+
+class _WatchedKernels(CompiledKernels):
+    """The CPU's, and so with its bits. The checker sees only operators, so some touch the same memory."""
+
+    def multiply(self, batches: Operands, beta: float, alpha: float, is_symmetric: bool) -> None:
+        out, *factors, addend = batches
+        super().multiply(batches, beta, alpha, is_symmetric)
+        for read in (*factors, addend) if beta else factors:
+            read.sum()
+        out.mul_(1)
 
 
 class SimPlatform(CpuPlatform):
@@ -37,8 +49,7 @@ class SimPlatform(CpuPlatform):
 
     @cached_property
     def kernels(self) -> Kernels:
-        # The checker sees only what torch's operators read and write.
-        return CpuKernels()
+        return chosen_kernels(_WatchedKernels)
 
     def new_stream(self) -> Stream:
         return streams.SimStream()

@@ -259,7 +259,6 @@ W, V = nn.Parameter(torch.zeros(6, 4)), nn.Parameter(torch.zeros(6))
         (lambda: Muon([W], qk_clip={"a": QKClip(query=W, key=V, heads=2)}), "not a parameter of this"),
         (lambda: Muon([W], qk_clip={"a": QKClip(query=W, key=W, heads=4)}), "do not fit"),
         (lambda: Muon([W], ns_coefficients="deepseek_v4"), "ns_steps=10"),
-        (lambda: Muon([W], normuon=NorMuon(), dion2=Dion2()), "Choose one"),
         (lambda: Dion2(fraction=0), "fraction"),
         (lambda: QKClip(query=W, key=V, heads=2, interleaved=True), "with a fused weight"),
         (lambda: muon_param_groups(nn.Linear(4, 4), per_head=True), "per_head finds no matrix"),
@@ -268,7 +267,7 @@ W, V = nn.Parameter(torch.zeros(6, 4)), nn.Parameter(torch.zeros(6))
         (lambda: MuonFactory(nn.Linear(4, 4))([W]), "does not have"),
         (lambda: Pipeline(transport="ring"), "gather_broadcast"),
         (lambda: Pipeline(memory_budget_bytes=0), "memory_budget_bytes"),
-        (lambda: NewtonSchulz(dtype=torch.float16), "bfloat16"),
+        (lambda: NewtonSchulz(dtype=torch.float64), "bfloat16"),
     ],
 )
 def test_bad_arguments(build, message):

@@ -11,6 +11,7 @@ from hyper_parallel.optim import Dion2, Muon, MuonHooks, NewtonSchulz, NorMuon, 
 from hyper_parallel.optim.clipping import clip_grad_norm_
 from hyper_parallel.optim.muon.rule import RuleFunction
 from hyper_parallel.optim.redistribute.pipeline import Transfer
+from hyper_parallel_sim import StreamRace
 from tests.optim.problems import S0, S1, Problem, R, Spec
 from tests.optim.test_same_bits import TRANSPORTS
 from tests.platform.dropped_waits import assert_every_wait_is_needed
@@ -47,6 +48,18 @@ def _checked():
 
 def test_no_races():
     run_ranks(4, _checked)
+
+
+def test_the_checker_sees_the_compiled_kernel():
+    sim = get_platform("sim")
+    for written in range(2):
+        with pytest.raises(StreamRace), sim.checking():
+            out, x = tensors = torch.ones(1, 16, 16), torch.ones(1, 16, 16)
+            (side := sim.new_stream()).wait_stream(sim.current_stream())
+            with sim.stream(side):
+                sim.kernels.symmetric_product(out, x, x)
+            tensors[written].zero_()
+        sim.synchronize()
 
 
 def _offloaded():
@@ -121,9 +134,8 @@ def test_a_failing_step_drains_its_streams():
 
 def _step(sizes):
     qk = {"a": {"query": "w0.0", "key": "w1.0", "heads": 2}}
-    problem = Problem(
-        _specs((R, S0)), cached_mesh(*sizes), qk=qk, ns_steps=1, pipeline=Pipeline(max_bucket_matrices=2)
-    )
+    specs = [*_specs((R, S0)), Spec("table", (12, 20), (R, S0), sinkhorn=True)]
+    problem = Problem(specs, cached_mesh(*sizes), qk=qk, ns_steps=1, pipeline=Pipeline(max_bucket_matrices=2))
     problem.step(qk_logits={"a": torch.tensor([1.0, 200.0])}).weights()
     clip_grad_norm_(problem.params.values(), 1.0).item()
 
