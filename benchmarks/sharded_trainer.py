@@ -1,14 +1,15 @@
-"""The first rank's memory under `sharded_trainer`, in a step under `bf16=True` and while it saves and resumes.
+"""The first rank's memory under `sharded_trainer`: in a step under `bf16=True`, in saving and in loading.
 
-    python -m torch.distributed.run --nproc-per-node 2 -m benchmarks.sharded_trainer
+    MALLOC_MMAP_THRESHOLD_=65536 torchrun --nproc-per-node 2 -m benchmarks.sharded_trainer
 
 It counts anonymous memory, on Linux. The kernel may drop the pages of mapped files, so those do not count.
+The variable makes freed tensors go back to the system at once.
 """
 
 from __future__ import annotations
 
-import ctypes
 import gc
+import os
 import re
 import tempfile
 import threading
@@ -24,7 +25,6 @@ from hyper_parallel.integrations import sharded_trainer
 
 _MIB = 2**20
 _SIZES = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 32, "vocab_size": 1024}
-_M_MMAP_THRESHOLD = -3
 
 
 def _anonymous_bytes() -> int:
@@ -58,6 +58,8 @@ def _trainer(folder: str, policy: MixedPrecisionPolicy | None) -> Any:
         model, args, train_dataset=rows
     )
     trainer.train()
+    # The gradients' shards then exist, and do not count.
+    _step(trainer)
     return trainer
 
 
@@ -71,8 +73,8 @@ def _gather_whole(trainer: Any) -> list[torch.Tensor]:
 
 
 def main() -> None:
-    # Freed tensors then go back to the system at once, as they would go back to a device's allocator.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        raise SystemExit("Set MALLOC_MMAP_THRESHOLD_=65536, or reused memory would not be counted.")
     with tempfile.TemporaryDirectory() as own:
         trainer = _trainer(own, MixedPrecisionPolicy())
         figures = {"the model": 4 * trainer.model.num_parameters() // _MIB}

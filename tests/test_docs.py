@@ -11,7 +11,16 @@ import torch
 from torch import nn
 
 from tests import api_reference
-from tests.hsdp.reference import Net, assert_same_grads, backward_reference, batch, mesh_of, pair
+from tests.hsdp.reference import (
+    Net,
+    assert_same_grads,
+    assert_same_weights,
+    backward_reference,
+    batch,
+    mesh_of,
+    pair,
+    shard_blocks,
+)
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
@@ -93,10 +102,29 @@ def _state_example():
     from hyper_parallel.hsdp import HSDPState
 
     module, reference = pair(lambda: nn.Linear(10, 3))
-    (code,) = _python_blocks("docs/hsdp.md")
+    _, code = _python_blocks("docs/hsdp.md")
     exec(code, {"HSDPState": HSDPState, "module": module, "mesh": mesh_of((2,)), "batch": batch(0)})
     backward_reference(reference, 0, lambda model, x, rank: model(x).sum())
     assert_same_grads(module, reference)
+
+
+def _whole_weights_example(folder):
+    import safetensors.torch
+
+    (model, reference), sent = pair(), {}
+    saved = {name: 2 * tensor for name, tensor in reference.state_dict().items()}
+    (folder := folder / str(torch.distributed.get_rank())).mkdir()
+    safetensors.torch.save_file(saved, folder / "model.safetensors")
+    code = _python_blocks("docs/hsdp.md")[0].replace("model.safetensors", f"{folder}/model.safetensors")
+    shard_blocks(model, mesh_of((2,)))
+    exec(code, {"model": model, "send": sent.__setitem__, "torch": torch, "safetensors": safetensors})
+    reference.load_state_dict(saved)
+    assert_same_weights(model, reference)
+    return list(sent)
+
+
+def test_the_whole_weights_example_sends_and_loads(tmp_path):
+    assert run_ranks(2, _whole_weights_example, tmp_path) == [list(Net().state_dict()), []]
 
 
 def test_the_hsdp_state_example_gives_the_gradients():
