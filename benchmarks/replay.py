@@ -1,9 +1,9 @@
 """One rank of a 1,024-rank job over torch's fake process group, and the cost of planning such a job.
 
-    python -m benchmarks.replay
+    python -m benchmarks.replay [save]
 
 The replayed model has the 8B model's layers and parameters, but is so narrow that a step's time is the
-host's. Nothing is sent, and ranks' meetings on the host are skipped.
+host's. Nothing is sent, and ranks' meetings on the host are skipped. `save` measures a checkpoint alone.
 """
 
 from __future__ import annotations
@@ -103,8 +103,10 @@ def measure(mesh: DeviceMesh | None = None) -> Iterator[Row]:
     """Rank 0 starts a process for the fake job, and others for `plan`."""
     if dist.is_initialized() and dist.get_rank():
         return
-    output, _, _ = _child("-m", "benchmarks.replay", "--fake-job")
+    output, _, _ = _child("-m", "benchmarks.replay", "--fake-job", *sys.argv[1:])
     yield from (Row(**row) for row in json.loads(output))
+    if "save" in sys.argv:
+        return
     plan = "-m", "hyper_parallel", "plan", str(LLAMA_8B), "--device=h100", "--json"
     _, seconds, peak = _child(*plan, "--world-size=1024")
     yield Row("plan, 8B, 1,024 ranks: seconds", seconds, "with imports, and all 11 meshes", at_most=10)
@@ -177,10 +179,12 @@ def _fake_job_rows() -> Iterator[Row]:
         yield Row(f"{name}: start-up", its_first / first, f"{its_first:.2f} / {first:.2f} s, with one step")
         yield Row(f"{name}: step", its_step / step, f"{its_step * 1e3:.0f} / {step * 1e3:.0f} ms")
     yield Row("8B on meta, 32 x 32: seconds", _shard_at_full_size(32, 32), "mesh, model, sharding, optimizer")
-    yield from _start_and_save_rows(1024)
+    yield from _save_rows(1024)
+    yield from replay_start.weight_rows(open_model(load_config(LLAMA_8B).model).construct)
+    yield from replay_start.socket_rows(1024)
 
 
-def _start_and_save_rows(ranks: int) -> Iterator[Row]:
+def _save_rows(ranks: int) -> Iterator[Row]:
     """Of the 8B model, sharded over all ranks."""
     with fake_job(1, ranks) as job:
         model, optimizer = _at_full_size(job, ranks)
@@ -191,12 +195,12 @@ def _start_and_save_rows(ranks: int) -> Iterator[Row]:
             for tensor in state.values():
                 tensor.zero_()
         yield from replay_start.save_rows(state, ranks)
-    yield from replay_start.weight_rows(open_model(load_config(LLAMA_8B).model).construct)
-    yield from replay_start.socket_rows(ranks)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--fake-job"]:
-        print(json.dumps([vars(row) for row in _fake_job_rows()]))
+    if "--fake-job" in sys.argv:
+        print(
+            json.dumps([vars(row) for row in (_save_rows(1024) if "save" in sys.argv else _fake_job_rows())])
+        )
     else:
         run(measure, nproc=1)

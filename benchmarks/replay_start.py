@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import pickle
 import tempfile
 import threading
 import time
@@ -16,11 +15,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.storage import WriteResult
 
 from benchmarks.harness import Row
+from hyper_parallel._torch_compat import storage_info_class
 from hyper_parallel.distributed.sockets import sparse_gloo
-from hyper_parallel.train.checkpoint.tensors import read_metadata
+from hyper_parallel.train.checkpoint.metadata import pickle_part
 from hyper_parallel.train.checkpoint.writer import ShardWriter
 from hyper_parallel.train.models.initial import draw_share, list_shares
 
@@ -62,24 +64,33 @@ def save_rows(state: dict[str, torch.Tensor], ranks: int) -> Iterator[Row]:
             "save, each rank: seconds to plan, once", time.process_time() - began, f"{len(state)} tensors"
         )
         written = writer.write(writer.shards(state), folder, threading.Event())
-        own = read_metadata(folder / "__0.metadata")
-        parts = [pickle.dumps(_moved(own, rank)) for rank in range(ranks)]
+        own, began = create_default_local_save_plan(state, False), time.process_time()
+        parts = [_part_of(rank, own) for rank in range(ranks)]
+        yield Row(
+            "save, each rank: seconds for its part of the metadata", (time.process_time() - began) / ranks
+        )
         for which in ("first", "later"):
             for rank, part in enumerate(parts):
                 (folder / f"__{rank}.metadata").write_bytes(part)
-            seconds = seconds_of(lambda: writer.join_metadata(folder, [written] * ranks))
-            size = (folder / ".metadata").stat().st_size
-            yield Row(f"save, rank 0: seconds for the {which} metadata", seconds, f"{size / 1e6:.0f} MB")
+            began = time.perf_counter()
+            writer.join_metadata(folder, [written] * ranks)
+            seconds, size = time.perf_counter() - began, (folder / ".metadata").stat().st_size
+            yield Row(f"save, rank 0: seconds for the {which} metadata", seconds, f"{size / 1e6:.0f} MB", 5)
+        began = time.perf_counter()
+        shards = len(dcp.FileSystemReader(folder).read_metadata().storage_data)
+        yield Row("load: seconds for torch to read that", time.perf_counter() - began, f"{shards:,} shards")
 
 
-def _moved(metadata: dcp.Metadata, rank: int) -> dcp.Metadata:
-    entries, places = {}, {}
-    for index, place in metadata.storage_data.items():
-        entry = metadata.state_dict_metadata[index.fqn]
-        (chunk,) = entry.chunks
-        if not rank or (entry.size and rank * chunk.sizes[0] < entry.size[0]):
+def _part_of(rank: int, own: dcp.SavePlan) -> bytes:
+    items, results = [], []
+    for item in own.items:
+        size, chunk = item.tensor_data.size, item.tensor_data.chunk
+        if not rank or (size and rank * chunk.sizes[0] < size[0]):
             offsets = torch.Size([rank * chunk.sizes[0], *chunk.offsets[1:]]) if rank else chunk.offsets
-            sizes = torch.Size(map(min, chunk.sizes, map(operator.sub, entry.size, offsets)))
-            entries[index.fqn] = replace(entry, chunks=[ChunkStorageMetadata(offsets, sizes)])
-            places[MetadataIndex(index.fqn, offsets)] = replace(place, relative_path=f"__{rank}_0.distcp")
-    return dcp.Metadata(entries, storage_data=places)
+            sizes = torch.Size(map(min, chunk.sizes, map(operator.sub, size, offsets)))
+            data = replace(item.tensor_data, chunk=ChunkStorageMetadata(offsets, sizes))
+            items.append(replace(item, index=MetadataIndex(item.index.fqn, offsets), tensor_data=data))
+            length = 4 * sizes.numel()
+            place = storage_info_class()(f"__{rank}_0.distcp", len(items) * length, length)
+            results.append(WriteResult(items[-1].index, length, place))
+    return pickle_part(items, results)

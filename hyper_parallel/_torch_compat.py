@@ -250,6 +250,13 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
+def storage_info_class() -> type:
+    """The class that says where a shard lies in a checkpoint's files. Its package is slow to import."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo
+
+
 def schema(operator: Operator) -> Any:
     return operator._schema
 
@@ -298,6 +305,15 @@ class _ServedState(_Served, FSDPState):
     pass
 
 
+class _ServedGroup(_Served):
+    """Its hook can be set too, as torchtitan does for torchft."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_all_reduce_hook":
+            _refuse_private(name)
+        self.set_hook(value)
+
+
 def _refuse_private(name: str) -> NoReturn:
     # Not an AttributeError, which `getattr` with a default would swallow.
     raise NotImplementedError(
@@ -306,12 +322,15 @@ def _refuse_private(name: str) -> NoReturn:
     )
 
 
-def register_as_fsdp(modules: Sequence[nn.Module], post_backward: Callable[[], None]) -> None:
+def register_as_fsdp(
+    modules: Sequence[nn.Module], post_backward: Callable[[], None], set_hook: Callable[[Any], None]
+) -> None:
     """Enter one unit's `modules` in torch's composable registry, with the state that pipelining uses.
 
     That state shows the unit and all within it as one parameter group, so that one pass reduces them.
+    The group's all-reduce hook is this unit's alone, and goes to `set_hook`.
     """
-    group = _Served(post_backward=post_backward)
+    group = _ServedGroup(post_backward=post_backward, set_hook=set_hook)
     state = _ServedState(
         _fsdp_param_groups=[group], _fsdp_param_group=group, _root_post_backward_final_callback=post_backward
     )

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from torch import Tensor
+
 from hyper_parallel import _torch_compat as compat
+from hyper_parallel.hsdp.comm.reduce import AllReduceHook
 from hyper_parallel.hsdp.hooks import Unit
 from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE, own_modules
 from hyper_parallel.hsdp.param_group import HELD, HELD_AS_ROOT
@@ -10,9 +15,13 @@ from hyper_parallel.hsdp.runtime import Model
 
 
 def show_to_other_libraries(unit: Unit) -> None:
-    """Register `unit` where torch's pipelines and transformers look for a unit of FSDP2."""
+    """Register `unit` where torch's pipelines, torchtitan and transformers look for a unit of FSDP2."""
     modules = unit.group.modules
-    compat.register_as_fsdp(modules, unit.model.finish_backward)
+
+    def set_hook(hook: Callable[[Tensor], None] | None) -> None:
+        unit.group.settings.all_reduce_hook = None if hook is None else AllReduceHook(hook, None)
+
+    compat.register_as_fsdp(modules, unit.model.finish_backward, set_hook)
     # A wrapper such as peft's calls `generate` on a module that is no unit, but has units within it.
     for _, module in own_modules(modules):
         within = [

@@ -92,6 +92,7 @@ def _private_state():
         lambda: getattr(state, "_is_root", None),
         lambda: state._lazy_init(),
         lambda: group.fsdp_params,
+        lambda: setattr(group, "_all_reduce_hook_stream", None),
         lambda: setattr(state._state_ctx, "is_last_backward", False),
         lambda: model._set_unshard_async_op(True),
     ):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from hyper_parallel.train.checkpoint import writer
 from hyper_parallel.train.checkpoint.manifest import find_damage
@@ -106,7 +106,7 @@ def test_a_run_that_diverges_first_finishes_its_save(work):
 @contextlib.contextmanager
 def counting_plans(file):
     with (
-        mock.patch.object(writer, "_joined", wraps=writer._joined) as joins,
+        mock.patch.object(writer, "join_parts", wraps=writer.join_parts) as joins,
         mock.patch.object(writer, "_own_share", wraps=writer._own_share) as plans,
     ):
         yield
@@ -131,8 +131,11 @@ def _write_shards(folder, placements, lost_rank):
     mesh = cached_mesh(2, 2)
     state = {n: distribute_tensor(t, mesh, placements, src_data_rank=None) for n, t in wholes().items()}
     state["plain"] = torch.tensor(7.0)
-    shards = ShardWriter({} if dist.get_rank() == lost_rank else state, dist.get_rank())
-    written = [Written({}, "")] * 4
+    _write({} if dist.get_rank() == lost_rank else state, folder)
+
+
+def _write(state, folder):
+    shards, written = ShardWriter(state, dist.get_rank()), [Written({}, "")] * dist.get_world_size()
     dist.all_gather_object(written, shards.write(shards.shards(state), folder, threading.Event()))
     if dist.get_rank() == 0:
         shards.join_metadata(folder, written)
@@ -149,6 +152,35 @@ def test_torch_reads_the_checkpoint_and_finds_each_element_once(tmp_path, placem
     )
     places = dcp.FileSystemReader(tmp_path).read_metadata().storage_data.values()
     assert len({place.relative_path for place in places}) == 4
+
+
+def test_the_spliced_metadata_equals_torchs_own(tmp_path):
+    run_ranks(4, _write_beside_torch, tmp_path)
+    ours, theirs = (dcp.FileSystemReader(tmp_path / name).read_metadata() for name in ("ours", "theirs"))
+    assert vars(ours).keys() == vars(theirs).keys() and ours.version == theirs.version
+    assert ours.state_dict_metadata.keys() == theirs.state_dict_metadata.keys()
+    for name, entry in theirs.state_dict_metadata.items():
+        # torch also stores the pieces that are empty.
+        entry.chunks = [chunk for chunk in entry.chunks if chunk.sizes.numel()]
+        assert ours.state_dict_metadata[name] == entry
+    assert ours.storage_data.keys() < theirs.storage_data.keys()
+
+
+def _write_beside_torch(folder):
+    mesh, placements = cached_mesh(2, 2), [Shard(0), Shard(0)]
+    state = {n: distribute_tensor(t.bfloat16(), mesh, placements) for n, t in wholes().items() if t.numel()}
+    dcp.save(state, checkpoint_id=folder / "theirs")
+    _write(state, folder / "ours")
+
+
+def _write_misplaced(folder):
+    wrong = DTensor.from_local(torch.ones(3), cached_mesh(1, 2)["shard"], [Shard(0)], shape=(8,), stride=(1,))
+    with pytest.raises(RuntimeError, match=r"shape \(3,\), but its placements give it \(4,\)"):
+        _write({"wrong": wrong}, folder)
+
+
+def test_a_shard_that_could_not_be_loaded_is_refused(tmp_path):
+    run_ranks(2, _write_misplaced, tmp_path)
 
 
 def test_a_missing_shard_is_never_committed(tmp_path):

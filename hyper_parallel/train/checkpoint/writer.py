@@ -20,17 +20,13 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import (
-    create_default_global_save_plan,
-    create_default_local_save_plan,
-)
-from torch.distributed.checkpoint.metadata import StorageMeta
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.metadata import TensorProperties, TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.platform import Platform
-from hyper_parallel.train.checkpoint.tensors import read_metadata
+from hyper_parallel.train.checkpoint.metadata import join_parts, pickle_part
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import checksum, sync
 
@@ -54,8 +50,11 @@ class ShardWriter:
     def __init__(self, tensors: dict[str, Tensor], rank: int) -> None:
         self.names, self._rank = list(tensors), rank
         own = _own_share(tensors, rank)
-        plans = [create_default_local_save_plan(own, is_coordinator=False)]
-        (self._plan,), self._metadata = create_default_global_save_plan(plans, rewrite_index_hints=False)
+        self._plan = create_default_local_save_plan(own, is_coordinator=False)
+        self._entries = {
+            name: TensorStorageMetadata(TensorProperties.create_from_tensor(local_tensor(t)), t.shape, [])
+            for name, t in tensors.items()
+        }
         self._own = list(own)
         # A buffer may rightly hold -inf, as a mask does.
         self._trained = {
@@ -78,7 +77,7 @@ class ShardWriter:
         return self._copies
 
     def write(self, shards: dict[str, Tensor], folder: Path, cancelled: threading.Event) -> Written:
-        writer = _Writer(folder, per_thread_copy_ahead=0)
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
         writer.set_up_storage_writer(False, rank=self._rank, use_collectives=False)
         source = _Shards(shards, self._trained, cancelled)
         try:
@@ -88,33 +87,24 @@ class ShardWriter:
             if "enforce fail" in str(error):
                 raise OSError("the write was cut short, as on a full disk") from error
             raise
-        writer.finish(self._metadata, [results])
+        part = pickle_part(self._plan.items, results)
+        _part(folder, self._rank).write_bytes(part)
         file = folder / f"__{self._rank}_0.distcp"
-        return Written(
-            {file.name: checksum(file)}, hashlib.sha256(_part(folder, self._rank).read_bytes()).hexdigest()
-        )
+        return Written({file.name: checksum(file)}, hashlib.sha256(part).hexdigest())
 
     def join_metadata(self, folder: Path, written: list[Written]) -> dict[str, str]:
         """On one rank, once all have written: make `.metadata`. Returns the checksums of all files."""
         layouts, whole = [each.layout for each in written], folder / ".metadata"
         parts = [_part(folder, rank) for rank in range(len(written))]
-        if layouts == self._joined[0]:
-            whole.write_bytes(self._joined[1])
-            sync(whole)
-        else:
-            _Writer(folder).finish(*_joined(parts, self.names))
-            self._joined = layouts, whole.read_bytes()
+        if layouts != self._joined[0]:
+            self._joined = layouts, join_parts(parts, self._entries)
+        whole.write_bytes(self._joined[1])
+        sync(whole)
         for part in parts:
             part.unlink()
         return {name: value for each in written for name, value in each.checksums.items()} | {
             whole.name: checksum(whole)
         }
-
-
-class _Writer(dcp.FileSystemWriter):
-    def storage_meta(self) -> StorageMeta:
-        """Without the usual random id, so that equal layouts have equal bytes."""
-        return StorageMeta()
 
 
 class _Shards(dcp.DefaultSavePlanner):
@@ -126,6 +116,13 @@ class _Shards(dcp.DefaultSavePlanner):
         if self._cancelled.is_set():
             raise CancelledError
         shard = self._shards[name := write_item.index.fqn].cpu().contiguous()
+        assert write_item.tensor_data is not None
+        if shard.shape != (sizes := write_item.tensor_data.chunk.sizes):
+            # torch would write it, and fail only to load it.
+            raise RuntimeError(
+                f"This rank's shard of {name} has the shape {tuple(shard.shape)}, but its placements "
+                f"give it {tuple(sizes)}, so a checkpoint of it could not be loaded."
+            )
         # The last update comes after the last loss, so a finite loss does not vouch for it.
         if name in self._trained and shard.numel() and not torch.stack(shard.aminmax()).isfinite().all():
             raise NotFinite(name)
@@ -153,20 +150,3 @@ def _own_share(tensors: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
 
 def _part(folder: Path, rank: int) -> Path:
     return folder / f"__{rank}.metadata"
-
-
-def _joined(parts: list[Path], names: list[str]) -> tuple[dcp.Metadata, list[list[WriteResult]]]:
-    entries: dict[str, Any] = {}
-    places: dict[Any, Any] = {}
-    for part in map(read_metadata, parts):
-        places |= part.storage_data
-        for name, entry in part.state_dict_metadata.items():
-            if entries.setdefault(name, entry) is not entry:
-                entries[name].chunks += entry.chunks
-    for name in names:
-        chunks = entries[name].chunks if name in entries else []
-        sizes = {chunk.offsets: prod(chunk.sizes) for chunk in chunks}
-        if not chunks or len(sizes) < len(chunks) or sum(sizes.values()) != prod(entries[name].size):
-            raise RuntimeError(f"The shards that the ranks wrote of {name} do not make up the whole tensor.")
-    results = [WriteResult(index, place.length, place) for index, place in places.items()]
-    return dcp.Metadata({name: entries[name] for name in names}), [results]
