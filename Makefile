@@ -35,7 +35,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu wheels test-gpu-steps test-torch-npu test-triton test-clients test-slow test-second-device test-cluster lint-workflows
+.PHONY: demo test lint bench gpu wheels test-gpu-steps test-torch-npu test-triton test-clients test-slow test-second-device test-cluster test-hosts lint-workflows
 .NOTPARALLEL:
 
 # Train a small model on 2 ranks. On a host with one GPU they share it.
@@ -103,6 +103,10 @@ test-triton: .venv-triton/.ready
 # Jobs of several torchrun agents, whose workers and hosts fail.
 test-cluster: $(DEV)
 	$(RUN) -m pytest tests/cluster/failing_jobs.py $(ARGS)
+
+# Jobs on hosts in network namespaces. That needs root and iproute2; without them it says that it was skipped.
+test-hosts: $(DEV)
+	$(RUN) -m pytest tests/cluster/real_hosts.py -rfEs $(ARGS)
 
 # Needs a C++ compiler.
 test-second-device: build/second_device/libsecond_device.so

@@ -42,6 +42,17 @@ jobs:
           python-version: "3.11"
       - run: make ${{ matrix.target }}
 
+  hosts:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The first command fails where the leg would be skipped.
+      - run: sudo python3 benchmarks/hosts.py && sudo env "PATH=$PATH" make test-hosts
+
   workflows:
     runs-on: ubuntu-latest
     timeout-minutes: 10

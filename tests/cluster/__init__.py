@@ -1,1 +1,1 @@
-"""Jobs on several pretended hosts, whose workers and hosts fail. `make test-cluster`."""
+"""Jobs on several hosts, whose workers, hosts and links fail. `make test-cluster` and `make test-hosts`."""

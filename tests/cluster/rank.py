@@ -1,4 +1,4 @@
-"""`hyper-parallel` as a rank on the host that TEST_HOST names, with the fault that TEST_FAULT names.
+"""`hyper-parallel` as a rank with the fault that TEST_FAULT names, and on the host that TEST_HOST names, if any.
 
 Ranks on hosts of different names reach each other by gloo alone, as they would on a cluster.
 """
@@ -46,7 +46,7 @@ def hang_up_on_the_launcher():
 
 def with_a_fault(step):
     def faulty_step(trainer):
-        fault, host = os.environ.get("TEST_FAULT"), os.environ["TEST_HOST"]
+        fault, host = os.environ.get("TEST_FAULT"), socket.gethostname()
         happened = Path(trainer.config.output_dir, f"fault on {host}")
         is_due = trainer.progress.step + 1 == FAULTY_STEP and os.environ["LOCAL_RANK"] == "0"
         if fault and is_due and not happened.exists():
@@ -58,7 +58,8 @@ def with_a_fault(step):
 
 
 if __name__ == "__main__":
-    socket.gethostname = sockets.network_identity = lambda: os.environ["TEST_HOST"]
+    if "TEST_HOST" in os.environ:
+        socket.gethostname = sockets.network_identity = lambda: os.environ["TEST_HOST"]
     if address := os.environ.get("TEST_ADDRESS"):
         socket.getaddrinfo = lambda *_, **__: [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, 0))]
     if os.environ.get("TEST_SPARSE"):
