@@ -72,8 +72,6 @@ def contestants(workload: Workload, dtype: torch.dtype, micro_batches: int) -> d
         mp_policy=hyper_parallel.MixedPrecisionPolicy(dtype, torch.float32),
     )
     levels = {"one level": ours, "two levels": partial(ours, shard_over_replicas=True)}
-    if os.environ.get("ONE"):
-        del levels["two levels"]
     adamw = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
     optimizers = {
         "AdamW": lambda model: AdamW(model.parameters(), **adamw),
