@@ -26,10 +26,12 @@ from benchmarks.harness import Row, barrier, run, take_turns
 from benchmarks.hosts import Network, NoNamespaces, bytes_sent, limit_link
 from benchmarks.llama import Workload
 from hyper_parallel.distributed.host import HostChannel
-from hyper_parallel.optim import AdamW, Muon, muon_param_groups
+from hyper_parallel.optim import AdamW, Muon, NewtonSchulz, muon_param_groups
 
 PARTS = ("bytes", "unlimited", "500", "150")
 _WORKLOAD = Workload(dim=384, ffn_dim=1024, heads=6, kv_heads=2, layers=8, tokens=1024)
+# Bytes for each weight depend on neither sizes nor Newton-Schulz steps, and a CPU may have to emulate bf16.
+_COUNTED = replace(_WORKLOAD, dim=192, ffn_dim=512, tokens=16)
 _PEER = "FSDP2, AdamW"
 _MOST_BYTES = {"Muon, two levels": 0.9, "AdamW, two levels": 0.78}
 _MOST_TIME = {"unlimited": 1.15, "500": 0.9, "150": 1.1}
@@ -50,20 +52,33 @@ class Training:
         for module in (*self.model.layers, self.model):
             shard(module)
         self.optimizer, self.losses = optimizer(self.model), list[float]()
+        self.profiles: list[torch.Tensor] = []
+        """For each step, what `_meters` moved by in its forward, its backward and its optimizer's step."""
         generator = torch.Generator().manual_seed(dist.get_rank())
         self._batches = torch.randint(256, (micro_batches, 1, workload.tokens + 1), generator=generator)
 
     def __call__(self) -> None:
+        readings = [_meters()]
         for number, tokens in enumerate(self._batches, 1):
             self.model.set_requires_all_reduce(number == len(self._batches))
             loss = nn.functional.cross_entropy(self.model(tokens[:, :-1])[0].float(), tokens[0, 1:])
+            readings.append(_meters())
             loss.backward()
+            readings.append(_meters())
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.losses.append(loss.item())
+        self.profiles.append(torch.tensor([*readings, _meters()], dtype=torch.float64).diff(dim=0))
 
 
-def contestants(workload: Workload, dtype: torch.dtype, micro_batches: int) -> dict[str, Training]:
+def _meters() -> tuple[float, float, int]:
+    """The time, this thread's time on a core, and the bytes that this host has sent."""
+    return time.perf_counter(), time.thread_time(), bytes_sent()
+
+
+def contestants(
+    workload: Workload, dtype: torch.dtype, micro_batches: int, ns_steps: int = 5
+) -> dict[str, Training]:
     mesh = hyper_parallel.get_platform().init_mesh(shard=int(os.environ["LOCAL_WORLD_SIZE"]))
     theirs = partial(fsdp2.fully_shard, mesh=mesh, mp_policy=fsdp2.MixedPrecisionPolicy(dtype, torch.float32))
     ours = partial(
@@ -75,7 +90,9 @@ def contestants(workload: Workload, dtype: torch.dtype, micro_batches: int) -> d
     adamw = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
     optimizers = {
         "AdamW": lambda model: AdamW(model.parameters(), **adamw),
-        "Muon": lambda model: Muon(muon_param_groups(model), lr=1e-3),
+        "Muon": lambda model: Muon(
+            muon_param_groups(model), lr=1e-3, ns_steps=ns_steps, newton_schulz=NewtonSchulz(dtype=dtype)
+        ),
     }
     ways = {_PEER: (theirs, lambda model: torch.optim.AdamW(model.parameters(), **adamw, fused=True))}
     ways |= {f"{name}, {level}": (levels[level], optimizers[name]) for name in optimizers for level in levels}
@@ -89,7 +106,7 @@ def _assert_same_losses(trainings: dict[str, Training]) -> None:
 
 
 def _bytes() -> Iterator[Row]:
-    trainings, sent = contestants(replace(_WORKLOAD, tokens=16), torch.bfloat16, micro_batches=2), {}
+    trainings, sent = contestants(_COUNTED, torch.bfloat16, micro_batches=2, ns_steps=1), {}
     everyone = HostChannel([dist.group.WORLD], "bytes")
     for name, step in trainings.items():
         step()
@@ -114,15 +131,23 @@ def _bytes() -> Iterator[Row]:
 
 def _times(rates: Sequence[str]) -> Iterator[Row]:
     trainings = contestants(_WORKLOAD, torch.float32, micro_batches=1)
+    del trainings["AdamW, one level"]
     for rate in rates:
         mbit_per_s = None if rate == "unlimited" else int(rate)
         limit_link(mbit_per_s)
-        seconds = take_turns(trainings, rounds=9 if mbit_per_s is None else 7 if mbit_per_s >= 300 else 4)
+        rounds = 9 if mbit_per_s is None else 7 if mbit_per_s >= 300 else 3
+        seconds = take_turns(trainings, rounds)
         _assert_same_losses(trainings)
         for name, own in seconds.items():
             link = f"{rate} Mbit/s" if mbit_per_s else rate
             most = _MOST_TIME.get(rate) if name == "Muon, two levels" else None
-            yield Row(f"hosts, step, {link}: {name} / FSDP2's", own / seconds[_PEER], f"{own:.2f} s", most)
+            profile = torch.stack(trainings[name].profiles[-rounds:]).median(dim=0).values
+            parts = ", ".join(f"{wall:.2f} ({busy:.2f})" for wall, busy, _ in profile)
+            detail = (
+                f"{own:.2f} s; forward, backward, optimizer (computing): {parts}; "
+                f"{profile[:, 2].sum() / 1e6:.0f} MB"
+            )
+            yield Row(f"hosts, step, {link}: {name} / FSDP2's", own / seconds[_PEER], detail, most)
 
 
 def _measure(_: DeviceMesh) -> Iterator[Row]:
@@ -131,7 +156,7 @@ def _measure(_: DeviceMesh) -> Iterator[Row]:
 
 def _launch(parts: Sequence[str], hosts: int, ranks_each: int) -> None:
     with Network(_SECONDS) as network:
-        program = "-m", "--", "benchmarks.between_hosts", "--fp32", *parts
+        program = "-m", "--", "benchmarks.between_hosts", *parts
         launchers = [
             network.add_host().start([*network.torchrun(node, hosts, ranks_each), *program])
             for node in range(hosts)

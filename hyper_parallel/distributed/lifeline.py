@@ -25,7 +25,7 @@ from hyper_parallel.distributed.attempt import attempt_store
 _SECONDS_OF_GRACE = 5.0
 """In which a rank that is not blocked finds the failure itself, and can say more about it."""
 _SECONDS_ROUND_THE_RING = 1.0
-_BEATS_TO_SPARE = 4
+_BEATS_TO_SPARE = 6
 """A silence counts this many beats before the timeout, so that all have heard of it when their waits end."""
 _FOREVER = timedelta(days=3650)
 _MESSAGE_BYTES = 512

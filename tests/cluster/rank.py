@@ -1,4 +1,4 @@
-"""`hyper-parallel` as a rank with the fault that TEST_FAULT names, and on the host that TEST_HOST names, if any.
+"""`hyper-parallel` as a rank with the fault that TEST_FAULT names, on the host that TEST_HOST may name.
 
 Ranks on hosts of different names reach each other by gloo alone, as they would on a cluster.
 """

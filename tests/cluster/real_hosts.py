@@ -133,7 +133,7 @@ def test_a_cut_link_ends_every_host_with_a_clear_error(network, work):
     assert job.ends(*launchers) == [1, 1, 1]
     # Each wait that timed out would add an error of its own, so the job has ended before the first did.
     errors = [
-        re.findall("error: (.*) for 8 s. That host or the link", job.output(each)) for each in launchers
+        re.findall("error: (.*) for 7 s. That host or the link", job.output(each)) for each in launchers
     ]
     assert [job.output(each).count("error: ") for each in launchers] == [1, 1, 1]
     assert errors[0] == errors[2] == [f"rank 4 on {last} has heard nothing from rank 3 on {lost}"]
