@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -31,6 +31,12 @@ class NoNamespaces(RuntimeError):
         return f"Test hosts need Linux, root and iproute2. {self.args[0]}"
 
 
+def _run(command: str, prefix: Sequence[str] = ()) -> None:
+    done = subprocess.run([*prefix, *command.split()], capture_output=True, text=True, timeout=30)
+    if done.returncode:
+        raise NoNamespaces(f"`{command}` failed: {done.stderr.strip()}")
+
+
 class _Namespaces:
     def __init__(self, stack: ExitStack, seconds: float) -> None:
         own = "--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"
@@ -38,16 +44,15 @@ class _Namespaces:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self._holder = stack.enter_context(subprocess.Popen(command, bufsize=0, **pipes))
         self.pid = self._holder.pid
-        self._holder.stdin.write(b"\n")
+        with suppress(BrokenPipeError):
+            self._holder.stdin.write(b"\n")
         if not self._holder.stdout.read(1):
             raise NoNamespaces(self._holder.stderr.read().decode().strip())
         kinds = {"net": "net", "uts": "uts", "mount": "mnt", "pid": "pid_for_children"}
         self.enter = ["nsenter", *(f"--{kind}=/proc/{self.pid}/ns/{file}" for kind, file in kinds.items())]
 
     def run(self, command: str) -> None:
-        done = subprocess.run([*self.enter, *command.split()], capture_output=True, text=True, timeout=30)
-        if done.returncode:
-            raise NoNamespaces(f"`{command}` failed: {done.stderr.strip()}")
+        _run(command, self.enter)
 
     def close(self) -> None:
         self._holder.stdin.close()
@@ -60,7 +65,7 @@ class Host:
         self._own = _Namespaces(stack, seconds)
         # The switch cannot see this machine's process ids, so the link is made from outside.
         ends = f"{self._port} netns {switch.pid} type veth peer name {_LINK} netns {self._own.pid}"
-        subprocess.run(["ip", "link", "add", *ends.split()], check=True, timeout=30)
+        _run(f"ip link add {ends}")
         switch.run(f"ip link set {self._port} master switch up")
         # No name server is in reach, and an address resolves without one.
         self._own.run(f"hostname {self.address}")
@@ -131,7 +136,7 @@ def limit_link(mbit_per_s: int | None) -> None:
     if not os.uname().nodename.startswith(f"{_SUBNET}."):
         raise RuntimeError("This is not a test host, so its link is left alone.")
     queue = f"tbf rate {mbit_per_s}mbit burst 1mb latency 200ms" if mbit_per_s else "pfifo limit 100000"
-    subprocess.run(f"tc qdisc replace dev {_LINK} root {queue}".split(), check=True, timeout=30)
+    _run(f"tc qdisc replace dev {_LINK} root {queue}")
 
 
 if __name__ == "__main__":

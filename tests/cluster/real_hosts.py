@@ -61,8 +61,8 @@ class Job:
 @pytest.fixture(scope="module", autouse=True)
 def _needs_namespaces():
     try:
-        with Network(SECONDS):
-            pass
+        with Network(SECONDS) as network:
+            network.add_host()
     except NoNamespaces as refusal:
         pytest.skip(str(refusal))
 
