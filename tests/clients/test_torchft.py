@@ -73,16 +73,25 @@ def _replica_group(group, life, lighthouse, folder):
             for param_group in unit._get_fsdp_state()._fsdp_param_groups:
                 param_group._all_reduce_hook = average
 
-    # The lighthouse waits for each group whose heartbeat it has heard.
-    time.sleep(0.5)
-    (folder / life).touch()
-    _wait_for(folder / "stays", folder / "dies")
+    def announce():
+        """Once the lighthouse has had time to hear what both ranks have sent."""
+        dist.barrier()
+        time.sleep(1)
+        (folder / life).touch()
+
+    if life != "returns":
+        # The first quorum waits for each group whose heartbeat has been heard.
+        announce()
+        _wait_for(folder / "stays", folder / "dies")
     committing, taking_part = torchft.Optimizer(manager, optimizer), []
     while (step := manager.current_step()) < STEPS:
-        if step == RETURN:
+        if life == "stays" and step == RETURN:
             (folder / "is awaited").touch()
             _wait_for(folder / "returns")
         committing.zero_grad()
+        if life == "returns" and not taking_part:
+            # A later quorum waits for no newcomer, so this group must ask for it first.
+            announce()
         model(batch(step, group)).square().mean().backward()
         committing.step()
         taking_part.append(manager.num_participants() if manager.current_step() > step else "failed")
