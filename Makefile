@@ -35,8 +35,10 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu wheels test-gpu-steps test-torch-npu test-triton test-clients test-slow test-second-device test-cluster test-hosts lint-workflows
+.PHONY: set-up demo test lint bench gpu wheels test-gpu-steps test-torch-npu test-triton test-clients test-slow test-second-device test-cluster test-hosts lint-workflows
 .NOTPARALLEL:
+
+set-up: $(DEV)
 
 # Train a small model on 2 ranks. On a host with one GPU they share it.
 demo: $(RUNTIME)
