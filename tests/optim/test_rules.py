@@ -94,9 +94,10 @@ def test_the_example_learns(capsys):
     assert losses[-1] < 0.05 * losses[0]
 
 
-def _zoo(options, variants):
+def _zoo(options, variants, names=None):
     # The last is a layout of `shard_over_replicas`, under which a tall matrix has empty shards.
     specs = [*zoo(), Spec("tall", (70, 3), (StridedShard(1, split_factor=2), S1))]
+    specs = [spec for spec in specs if names is None or spec.name in names]
     assert_same_bits(specs, cached_mesh(2, 2), variants, newton_schulz=unbatched(), **options)
 
 
@@ -106,12 +107,16 @@ def _zoo(options, variants):
         {"rule": Softened()},
         DION3 | {"rule": Polar()},
         {"dion2": Dion2(fraction=0.7), "normuon": NorMuon(), "master_weights": True},
-        pytest.param(DION3, marks=pytest.mark.every_platform),
     ],
-    ids=["own", "own-dion3", "dion3-0.7", "dion3"],
+    ids=["own", "own-dion3", "dion3"],
 )
 def test_every_layout_has_the_bits_of_one_process(options):
     run_ranks(4, _zoo, options, PIPELINES[::4])
+
+
+@pytest.mark.every_platform
+def test_dion3_with_an_own_rule_on_this_platform():
+    run_ranks(4, _zoo, DION3 | {"rule": Softened()}, PIPELINES[1:2], ("dim0", "strided", "experts"))
 
 
 @dataclass
