@@ -17,8 +17,6 @@ precision:
 optimizer:
   name: muon
   lr: 3e-4
-  newton_schulz:
-    dtype: bf16
   pipeline:
     # Under the default of 512 MiB, matrices of this size leave no room to overlap.
     memory_budget_bytes: 2147483648

@@ -14,8 +14,6 @@ precision:
   param: bf16
 optimizer:
   lr: 3e-4
-  newton_schulz:
-    dtype: bf16
 schedule:
   name: wsd
   warmup_steps: 2000
