@@ -76,6 +76,7 @@ def narrow_config(replicate: int, shard: int, cache_dir: str, *overrides: str) -
     """One sequence for each rank."""
     ranks = replicate * shard
     job = f"platform=cpu parallel.shard={shard} train.global_batch_size={ranks} {_NARROW}"
+    job += " optimizer.newton_schulz.dtype=bf16"  # as on an accelerator's wire
     return load_config(LLAMA_8B, [*job.split(), f"data.cache_dir={cache_dir}", *overrides], ranks)
 
 
