@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -326,6 +327,14 @@ def register_as_fsdp(modules: Sequence[nn.Module], post_backward: Callable[[], N
 def mark_as_fsdp_managed(module: nn.Module, flag: object) -> None:
     """transformers keeps ranks in step while `flag` is true. The compiler wants the second name with it."""
     vars(module).update(_is_fsdp_managed_module=flag, _fsdp_use_orig_params=True)
+
+
+def is_splitting_backward(thread: int) -> bool:
+    """Whether `thread` is in the first half of a zero-bubble backward, of which torch tells no module."""
+    frame = sys._current_frames().get(thread)
+    while frame and frame.f_code.co_name != "stage_backward_input":
+        frame = frame.f_back
+    return frame is not None
 
 
 def data_parallel_api(module: nn.Module) -> str | None:

@@ -22,7 +22,6 @@ from hyper_parallel.distributed.lifetime import owned_by
 from hyper_parallel.hsdp.comm.context import NOTHING, profiled
 from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE, Structure, paths_below
 from hyper_parallel.hsdp.inputs import CastInputs, cast, map_tensors
-from hyper_parallel.hsdp.pack_plan import shard_of
 from hyper_parallel.hsdp.param_group import KEPT, SHARDED, UNSHARDED, ParamGroup, finish_gathers
 from hyper_parallel.hsdp.registry import Registry
 from hyper_parallel.hsdp.runtime import Backward, Forward, ForwardCall, Model, recover
@@ -348,13 +347,18 @@ class _OptimizerHooks:
         if optimizer not in self._checked:
             _refuse_unsharded(optimizer, groups)
             self._checked.add(optimizer)
+        for group in _stepped_by(optimizer, [g for g in groups if g.is_missed_by_pipeline]):
+            raise RuntimeError(
+                f"{group} lacks gradients, since a zero-bubble schedule took its shards for its weights. "
+                "Call fully_shard on the module that you give to PipelineStage too."
+            )
         for group, params in _stepped_by(optimizer, [g for g in groups if g.is_half_differentiated]).items():
             if trainable := [param for param in params if param.requires_grad]:
                 group.is_half_differentiated = False
             if trainable and all(param.grad is None for param in trainable):
                 warnings.warn(
                     f"{group} has no gradients, since only autograd.grad went through it, which misses "
-                    "the shards. In a zero-bubble pipeline, call fully_shard on the stage's own module too.",
+                    "the shards. Call backward() instead.",
                     stacklevel=2,
                 )
 
@@ -404,12 +408,11 @@ def _compare_copies(ref: weakref.ref[ParamGroup], indices: list[int], *_: Any) -
         param = group.params[index]
         if param.unsharded is None or group.specs[index].is_extended:
             continue
-        whole = compat.local_tensor(param.unsharded).detach()
-        own = param.sharding.piece_of(shard_of(whole, param.sharding.pack, param.sharding.rank))
+        own = group.stored_part(index)
         if not torch.allclose(own, param.local.to(own), rtol=0, atol=0, equal_nan=True):
             warnings.warn(
                 f"{param.name} differs from the whole copy that {group} has kept since its last forward. A "
-                "state dict holds the shards, and so lacks what was written to that copy, as peft's "
-                "merge_and_unload does. Call reshard() on each unit before such a change.",
+                "state dict holds the shards, and so lacks what was written to that copy. Call reshard() on "
+                "each unit before you write to `module.weight`, and after you write to `parameters()`.",
                 stacklevel=2,
             )

@@ -31,6 +31,7 @@ from hyper_parallel.hsdp.comm.context import outside_autograd, profiled
 from hyper_parallel.hsdp.comm.extensions import CustomComm, has_extension
 from hyper_parallel.hsdp.comm.plan import ParamSpec
 from hyper_parallel.hsdp.comm.reduce import AllReduceHook, Gradients, Reducer, ReduceSettings
+from hyper_parallel.hsdp.pack_plan import shard_of
 from hyper_parallel.hsdp.param import ShardedParam
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.hsdp.registry import Registry, Scope, ranks_of
@@ -148,6 +149,8 @@ class ParamGroup:
         """A token of the last backward that left gradients here without reducing them."""
         self.is_half_differentiated = False
         """Whether an `autograd.grad` that kept the graph has gone through the unit since its last step."""
+        self.is_missed_by_pipeline = False
+        """Whether a zero-bubble schedule took the shards for the weights, and so lost their gradients."""
         self._hooked = 0
 
     def __str__(self) -> str:
@@ -415,6 +418,27 @@ class ParamGroup:
                 self._make_buffers(specs)
             self._is_checked = True
 
+    def stored_part(self, index: int) -> torch.Tensor:
+        """Return a view of the part of an unsharded parameter that this rank stores."""
+        param = self.params[index]
+        assert param.unsharded is not None
+        whole = compat.local_tensor(param.unsharded).detach()
+        return param.sharding.piece_of(shard_of(whole, param.sharding.pack, param.sharding.rank))
+
+    def is_exact_copy(self, index: int) -> bool:
+        """Whether an unsharded parameter was gathered from the present shards, with no cast or extension."""
+        param = self.params[index]
+        if param.unsharded is None or self.specs[index].is_extended:
+            return False
+        return param.unsharded.dtype == param.local.dtype and self.gathered_versions == self.versions()
+
+    def write_back(self, indices: Iterable[int]) -> None:
+        """Copy these unsharded parameters, which were exact copies and have been changed, to their shards."""
+        with torch.no_grad():
+            for index in indices:
+                self.params[index].local.copy_(self.stored_part(index))
+        self.gathered_versions, self._unsharded_versions = self.versions(), self._current_unsharded_versions()
+
     def equalise_replicas(self) -> None:
         if tied := {other.unit for param in self.params for other in param.tied}:
             # Another unit's gather may be reading the shard.
@@ -506,7 +530,7 @@ class ParamGroup:
 
     def discard_grads(self) -> None:
         """Drop the gradients that have not reached the sharded parameters."""
-        self.held_in = None
+        self.held_in, self.is_missed_by_pipeline = None, False
         with outside_autograd():
             self.grads.discard()
 

@@ -450,6 +450,8 @@ class Backward:
             self._open[group.id] = group
             if not compat.backward_fills_grads() and compat.backward_retains_graph():
                 group.is_half_differentiated = True
+                if group.trainable and group.state < UNSHARDED and compat.is_splitting_backward(self.thread):
+                    group.is_missed_by_pipeline = True
             # This also gives the unsharded parameters their present flags, once in a pass.
             settings = self._pass.launcher.reduce_settings(group)
             if needs_weights:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hyper_parallel import fully_shard, register_fsdp_forward_method
+from hyper_parallel import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from tests.hsdp.reference import assert_same, assert_same_grads, assert_same_weights, mesh_of, sgd
 from tests.ranks import preload, run_ranks
 
@@ -118,26 +118,41 @@ def test_training_against_the_model_with_its_adapter_disabled(order, reshard, op
     run_ranks(2, _against_the_base, order, reshard, options)
 
 
-def _unloading(safe_merge):
-    model = _sharded(_with_lora())
-    model(_tokens())
-    with pytest.warns(UserWarning, match="lm_head.base_layer.weight differs from the whole copy"):
-        model.merge_and_unload(safe_merge=safe_merge).state_dict()
-
-    reference = _with_lora()
-    model = _sharded(reference)
+def _unloading(before, safe_merge, options):
+    reference = _with_lora(**options)
+    model = _sharded(reference, reshard_after_forward=False if before == "all kept" else None)
     _train(model, reference, _next_token_loss)
     model(_tokens())
+    if before in ("reshard", "unshard"):
+        getattr(model, before)()
+    merged, expected = (each.merge_and_unload(safe_merge=safe_merge) for each in (model, reference))
     model.reshard()
-    ours, theirs = (each.merge_and_unload(safe_merge=safe_merge).state_dict() for each in (model, reference))
+    ours, theirs = merged.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys()
     for name, whole in theirs.items():
         assert_same(ours[name], whole, name)
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=str)
 @pytest.mark.parametrize("safe_merge", [False, True])
-def test_merge_and_unload_gives_the_merged_weights_or_else_a_warning(safe_merge):
-    run_ranks(2, _unloading, safe_merge)
+@pytest.mark.parametrize("before", ["root kept", "all kept", "reshard", "unshard"])
+def test_merge_and_unload_after_a_forward_gives_the_merged_weights(before, safe_merge, options):
+    run_ranks(2, _unloading, before, safe_merge, options)
+
+
+def _unloading_into_an_inexact_copy(fault):
+    policy = MixedPrecisionPolicy(torch.bfloat16 if fault == "cast" else None)
+    model = _sharded(_with_lora(), mp_policy=policy)
+    model(_tokens())
+    if fault == "outdated":
+        model.load_state_dict({name: 2 * value for name, value in model.state_dict().items()})
+    with pytest.raises(RuntimeError, match=r"lm_head.base_layer.weight was unwrapped.*call reshard\(\)"):
+        model.merge_and_unload()
+
+
+@pytest.mark.parametrize("fault", ["cast", "outdated"])
+def test_merge_and_unload_into_a_copy_that_cannot_be_kept_raises(fault):
+    run_ranks(2, _unloading_into_an_inexact_copy, fault)
 
 
 @torch.no_grad()

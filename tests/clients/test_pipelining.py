@@ -195,16 +195,21 @@ def _shard_only_the_blocks(stage, mesh):
         hyper_parallel.fully_shard(module, mesh=mesh)
 
 
-def _a_stage_that_is_no_unit():
-    Pipeline("Schedule1F1B", _shard_only_the_blocks).train(steps=1)
-    pipeline = Pipeline("ScheduleInterleavedZeroBubble", _shard_only_the_blocks)
+def _a_stage_that_is_no_unit(name):
+    pipeline = Pipeline(name, _shard_only_the_blocks)
+    if name not in ZERO_BUBBLE:
+        return pipeline.train(steps=1)
+    # Some schedules split only a part of the backwards, so gradients that exist prove nothing.
+    for param in pipeline.modules.parameters():
+        param.grad = torch.zeros_like(param)
     pipeline.run(0)
-    with pytest.warns(UserWarning, match="call fully_shard on the stage's own module"):
+    with pytest.raises(RuntimeError, match="Call fully_shard on the module that you give to PipelineStage"):
         sgd(pipeline.modules).step()
 
 
-def test_a_stage_that_is_no_unit_trains_or_else_gets_a_warning():
-    run_ranks(4, _a_stage_that_is_no_unit)
+@pytest.mark.parametrize("name", ["Schedule1F1B", *ZERO_BUBBLE])
+def test_a_stage_that_is_no_unit_trains_or_else_its_step_raises(name):
+    run_ranks(4, _a_stage_that_is_no_unit, name)
 
 
 def _resharding_in_the_loss():
