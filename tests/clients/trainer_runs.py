@@ -95,14 +95,14 @@ def padded(rows):
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
-def arguments(folder, kind="Trainer", **changes):
+def arguments(folder, kind="Trainer", config_class=None, **changes):
     sizes = {
         "per_device_train_batch_size": MICRO_BATCH // world_size(),
         # TRL's evaluation takes a mean within each rank's batch, and Trainer's one over all ranks.
         "per_device_eval_batch_size": MICRO_BATCH // world_size() if kind == "Trainer" else 1,
     }
     of_trl = {} if kind == "Trainer" else {"pad_to_multiple_of": None}
-    return KINDS[kind][1](str(folder), **(_ARGUMENTS | sizes | of_trl | changes))
+    return (config_class or KINDS[kind][1])(str(folder), **(_ARGUMENTS | sizes | of_trl | changes))
 
 
 def with_muon(trainer_class, **options):
