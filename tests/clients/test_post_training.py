@@ -1,5 +1,7 @@
 """More trainers under `sharded_trainer`, each saved and resumed. Those that sample are compared with DDP."""
 
+import copy
+
 import datasets
 import peft
 import pytest
@@ -104,9 +106,11 @@ def _train(make, paths, folder, sharded, checkpoint=None):
     datasets.disable_progress_bars()
     transformers.set_seed(0)
     plain_class, config_class, config, given = make(paths)
+    tokenizer = copy.deepcopy(tiny_tokenizer(CHAT_TEMPLATE))
+    tokenizer.pad_token = tokenizer.eos_token
     trainer = trainer_class(plain_class, sharded)(
         args=arguments(folder, config_class=config_class, **SAVING | config),
-        processing_class=tiny_tokenizer(CHAT_TEMPLATE),
+        processing_class=tokenizer,
         **given,
     )
     assert all(isinstance(param, DTensor) == sharded for param in trainer.model.parameters())
@@ -133,5 +137,8 @@ def test_training_saving_and_resuming_equal_the_plain_trainer(models, tmp_path, 
     expected = _train(make, paths, tmp_path / "plain", False) if is_split_free else on_ranks("plain", False)
     assert all(value > 1e-3 for (_, key), value in expected.log.items() if key == "grad_norm")
     assert_same(on_ranks("first", True), expected)
+    if make is _gkd:
+        # It draws a step's samples before Trainer restores the generators, under DDP too.
+        expected = on_ranks("plain again", False, str(tmp_path / "plain" / "checkpoint-2"))
     assert_same(on_ranks("second", True, str(tmp_path / "first" / "checkpoint-2")), expected)
     assert not (tmp_path / "second" / "checkpoint-2").exists()

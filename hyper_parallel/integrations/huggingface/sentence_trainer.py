@@ -1,0 +1,107 @@
+"""The trainers of sentence-transformers, which save, load and evaluate in ways of their own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from sentence_transformers.base.modules import Module
+from sentence_transformers.base.trainer import BaseTrainer
+from sentence_transformers.util import fullname
+from torch import nn
+from torch.distributed import fsdp
+
+from hyper_parallel import _torch_compat as compat
+from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE, find_blocks
+from hyper_parallel.hsdp.whole import load_whole_weights
+from hyper_parallel.integrations.huggingface.trainer import ShardedTrainer
+
+
+class _EvaluatorOnEveryRank(ShardedTrainer):
+    """Lies between the two evaluation loops: Trainer's, and the one that then runs the evaluator."""
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        # Otherwise the evaluator deals its texts out, and ranks run unequal numbers of forwards.
+        self.is_fsdp_enabled = True
+        return output
+
+
+class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
+    """Lies above their base class, whose methods for saving and loading never call `super()`."""
+
+    def _blocks_of(self, model: nn.Module) -> list[nn.Module]:
+        """The model is a `Sequential`, in which one module holds a whole transformer."""
+        return [
+            unit
+            for block in find_blocks(model)
+            for unit in [*(self._blocks_of(block) if isinstance(block, Module) else ()), block]
+        ]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        in_model = set(self._root.modules())
+        for each in self.loss.values() if isinstance(self.loss, dict) else [self.loss]:
+            # A guide or a teacher has weights too, so only a gradient shows which of them train.
+            for module in (module for module in each.modules() if module not in in_model):
+                if any(param.grad is not None for param in module.parameters(recurse=False)):
+                    raise ValueError(
+                        f"{type(each).__name__} trains weights outside the model, whose gradients nothing "
+                        "averages over the ranks. Make them a module of the model, or choose another loss."
+                    )
+        return loss
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.is_fsdp_enabled = False
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """The first rank alone is here. Each module saves itself, and the model card runs the model."""
+        model, card = self.model, self._root.model_card_data
+        wholes = {id(own): state_dict[name] for name, own in self._root.state_dict(keep_vars=True).items()}
+        self.model = card.model = _plain_twin(self._root, wholes)
+        try:
+            super()._save(output_dir)
+        finally:
+            self.model, card.model = model, self._root
+
+    def _load_from_checkpoint(self, checkpoint_path: str, model: nn.Module | None = None) -> None:
+        self._shard_models()  # model_init may have made a new one
+        root = self._root
+        classes = {fullname(module): _plain_class(module) for module in root.modules()}
+        with self._agreement.all_or_none("loading the model"):
+            whole = _plain_class(root)._load_with_module_classes(
+                checkpoint_path, classes, device="cpu", trust_remote_code=root.trust_remote_code
+            )
+        load_whole_weights(root, whole.state_dict())
+
+    def _load_best_model(self) -> None:
+        """Theirs would only log a failure, and leave the last step's weights in place."""
+        checkpoint = self.state.best_model_checkpoint
+        self._load_from_checkpoint(checkpoint)
+        self._root.model_card_data.set_best_model_step(self.state.best_global_step)
+
+
+def _plain_class(module: nn.Module) -> Any:
+    return next(each for each in type(module).__mro__ if not issubclass(each, fsdp.FSDPModule))
+
+
+def _plain_twin(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:
+    """Copy the tree of modules, without units. `wholes` has the new tensors, by the ids of the old."""
+    twin = object.__new__(kind := _plain_class(module))
+    for name, value in vars(module).items():
+        # A method that was set on the module, such as accelerate's forward, would run the sharded one.
+        is_method = callable(value) and hasattr(kind, name)
+        if not (is_method or name == UNIT_ATTRIBUTE or name in compat.own_parameters(module)):
+            vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+        compat.own_parameters(twin)[name] = nn.Parameter(wholes[id(param)], param.requires_grad)
+    for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        setattr(twin, name, buffer.cpu())
+    for name, child in compat.own_modules(module).items():
+        compat.own_modules(twin)[name] = None if child is None else _plain_twin(child, wholes)
+    return twin
