@@ -64,13 +64,13 @@ def test_the_recipe_saves_a_model_that_trains_on(tmp_path):
     run_ranks(2, _saving_and_resuming, tmp_path)
 
 
-def _averaging(foreach):
+def _averaging():
     losses = []
     for model, ranks in [
         (_sharded(_model(), reshard_after_forward=False), [dist.get_rank()]),
         (_model(), [0, 1]),
     ]:
-        ema = EMAModel(model.parameters(), foreach=foreach)
+        ema = EMAModel(model.parameters())
         _train(model, range(4), ranks, ema)
         with torch.no_grad():
             latest = _loss(model, 9, 0)
@@ -80,6 +80,5 @@ def _averaging(foreach):
     assert not torch.allclose(*losses[1], rtol=1e-4)
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-def test_the_recipe_brings_the_average_to_units_that_keep_their_weights(foreach):
-    run_ranks(2, _averaging, foreach)
+def test_the_recipe_brings_the_average_to_units_that_keep_their_weights():
+    run_ranks(2, _averaging)

@@ -16,6 +16,7 @@ from tests.train.tiny_hf import tiny_tokenizer
 
 preload("sentence_transformers")
 
+_COLUMNS = ["query", "chosen", "rejected"]
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "eval_on_start": True}
 
 
@@ -33,16 +34,16 @@ def bert(tmp_path_factory):
 
 def _trainer(bert, kind, folder, sharded, **args):
     transformers.set_seed(0)
+    rows = dataset("DPO", range(24)).rename_column("prompt", "query").select_columns(_COLUMNS)
     if kind == "cross encoder":
         model = st.CrossEncoder(bert, device="cpu")
         plain_class, config_class, given = st.CrossEncoderTrainer, st.CrossEncoderTrainingArguments, {}
-        rows = dataset("DPO", range(24)).remove_columns("rejected").add_column("label", [0.0, 1.0] * 12)
+        rows = rows.remove_columns("rejected").add_column("label", [0.0, 1.0] * 12)
     else:
         model = st.SentenceTransformer(modules=[Transformer(bert), Pooling(16), Dense(16, 6)], device="cpu")
         if kind == "LoRA":
             model.add_adapter(peft.LoraConfig(r=3, target_modules=["value"]))
         plain_class, config_class = st.SentenceTransformerTrainer, st.SentenceTransformerTrainingArguments
-        rows = dataset("DPO", range(24))
         loss = losses.MultipleNegativesRankingLoss(model)
         if kind == "cached loss, AdamW":
             loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=1)
