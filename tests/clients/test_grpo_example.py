@@ -60,7 +60,4 @@ def test_it_is_killed_resumes_and_saves_a_model_that_has_learnt(tmp_path):
     history = json.loads((tmp_path / "checkpoint-20" / "trainer_state.json").read_text())["log_history"]
     assert [line["step"] for line in history] == [5, 10, 15, 20]
     assert saved_tensors(tmp_path / "model").keys() == saved_tensors(base).keys()
-    print(
-        _share_of_lower_case(tmp_path / "model"), _share_of_lower_case(base), [l["reward"] for l in history]
-    )
     assert _share_of_lower_case(tmp_path / "model") > _share_of_lower_case(base) + 0.1

@@ -1,4 +1,4 @@
-"""The trainers of sentence-transformers under `sharded_trainer`, against DDP on as many ranks."""
+"""The trainers of sentence-transformers under `sharded_trainer`, against DDP or one process."""
 
 import peft
 import pytest
@@ -17,6 +17,7 @@ from tests.train.tiny_hf import tiny_tokenizer
 preload("sentence_transformers")
 
 _COLUMNS = ["query", "chosen", "rejected"]
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "eval_on_start": True}
 
 
@@ -36,7 +37,7 @@ def _trainer(bert, kind, folder, sharded, **args):
     transformers.set_seed(0)
     rows = dataset("DPO", range(24)).rename_column("prompt", "query").select_columns(_COLUMNS)
     if kind == "cross encoder":
-        model = st.CrossEncoder(bert, device="cpu")
+        model = st.CrossEncoder(bert, device="cpu", config_kwargs=_NO_DROPOUT)
         plain_class, config_class, given = st.CrossEncoderTrainer, st.CrossEncoderTrainingArguments, {}
         rows = rows.remove_columns("rejected").add_column("label", [0.0, 1.0] * 12)
     else:
@@ -69,26 +70,29 @@ def _train(bert, kind, folder, sharded, checkpoint=None):
     assert [isinstance(layer, FSDPModule) for layer in layers] == [sharded] * 2
     trainer.train(checkpoint)
     result = finish(trainer)
-    torch.distributed.barrier()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     for line in trainer.state.log_history:
         result.log |= {(line["step"], key): line[key] for key in line if key.endswith("accuracy")}
     return result
 
 
 def _files(folder):
-    return {str(file.relative_to(folder)) for file in folder.rglob("*")}
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if "rng_state" not in file.name}
 
 
 @pytest.mark.parametrize("kind", ["full", "LoRA", "cached loss, AdamW", "cross encoder"])
-def test_training_saving_and_resuming_equal_ddp(bert, tmp_path, kind):
+def test_training_saving_and_resuming_equal_the_plain_trainer(bert, tmp_path, kind):
     def on_ranks(name, *args):
         return run_ranks(2, _train, bert, kind, tmp_path / name, *args)[0]
 
-    expected = on_ranks("plain", False)
+    # A bi-encoder takes its negatives from each rank's own batch, so its reference is DDP.
+    is_split_free = kind == "cross encoder"
+    expected = _train(bert, kind, tmp_path / "plain", False) if is_split_free else on_ranks("plain", False)
     assert_same(on_ranks("first", True), expected)
     assert _files(tmp_path / "first") == _files(tmp_path / "plain")
     # The card shows what the model gives for some texts.
-    assert "# tensor([" in (tmp_path / "first/final/README.md").read_text() or kind == "cross encoder"
+    assert "# tensor([" in (tmp_path / "first/final/README.md").read_text() or is_split_free
     resumed = on_ranks("second", True, str(tmp_path / "first" / "checkpoint-2"))
     assert_same(resumed, expected)
 
