@@ -53,6 +53,16 @@ def sharded_trainer(
         self._shard_models()
 
     # Our methods go below the subclass's own, whose calls of super() then reach them.
-    bases = (ShardedTrainer,) if trainer_class is Trainer else (trainer_class, ShardedTrainer)
+    bases = (ShardedTrainer,) if trainer_class is Trainer else (trainer_class, _base_for(trainer_class))
     sharded: Any = type(trainer_class.__name__, bases, {"__init__": __init__, "_sharding_options": options})
     return sharded
+
+
+def _base_for(trainer_class: type) -> type:
+    if any(each.__module__.startswith("sentence_transformers.") for each in trainer_class.__mro__):
+        from hyper_parallel.integrations.huggingface.sentence_trainer import ShardedSentenceTrainer
+
+        return ShardedSentenceTrainer
+    from hyper_parallel.integrations.huggingface.trainer import ShardedTrainer
+
+    return ShardedTrainer

@@ -92,6 +92,8 @@ def _refusals(args: TrainingArguments, options: Options) -> Iterator[tuple[str, 
             yield "optim", "the optimizer is Muon. Remove it, or pass muon=False"
         if args.optim_args:
             yield "optim_args", "Muon's options are keywords of sharded_trainer. Move them there"
+        if getattr(args, "learning_rate_mapping", None):
+            yield "learning_rate_mapping", "only sentence-transformers' optimizer reads it. Pass muon=False"
     elif args.optim not in _TAKE_SHARDS:
         yield "optim", f"only these take shards: {', '.join(_TAKE_SHARDS)}. Choose one"
     yield from _launch_refusals(args)

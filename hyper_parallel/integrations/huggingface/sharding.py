@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.param import ShardedParam
 from hyper_parallel.hsdp.policies import leave_uncast
 from hyper_parallel.platform import Platform
@@ -55,6 +54,7 @@ def _is_data_parallel(model: nn.Module, key: str, param: nn.Parameter) -> bool:
 
 def shard_model(
     model: nn.Module,
+    blocks: list[nn.Module],
     platform: Platform,
     mesh: DeviceMesh,
     agreement: Agreement,
@@ -71,7 +71,7 @@ def shard_model(
     if gathers_in_bf16:
         _leave_fp32_modules_uncast(model)
     policy = _BF16 if gathers_in_bf16 else mp_policy or MixedPrecisionPolicy()
-    for module in [*find_blocks(model), model]:
+    for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy, **options)
     # It calls an encoder, or the model within peft's wrapper, without calling the root.
     if hasattr(model, "generate"):

@@ -18,6 +18,7 @@ from transformers.trainer_utils import has_length
 
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule
+from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.whole import load_whole_weights, whole_tensors
 from hyper_parallel.integrations.huggingface import checkpoint, engine, sharding
 from hyper_parallel.integrations.huggingface.arguments import Options, check_arguments
@@ -70,6 +71,7 @@ class ShardedTrainer(Trainer):
             if not isinstance(model, FSDPModule):
                 sharding.shard_model(
                     model,
+                    self._blocks_of(model),
                     self._platform,
                     mesh,
                     self._agreement,
@@ -88,6 +90,10 @@ class ShardedTrainer(Trainer):
             generation.sync_weights = partial(
                 engine.send_weights, generation, self._root, self._platform, self._agreement
             )
+
+    def _blocks_of(self, model: nn.Module) -> list[nn.Module]:
+        """List the modules that become units, from the inside out."""
+        return find_blocks(model)
 
     def _check_what_was_given(self, models: list[nn.Module]) -> None:
         options, is_sharded = self._sharding_options, isinstance(models[0], FSDPModule)
@@ -244,7 +250,7 @@ class ShardedTrainer(Trainer):
 
 def check_transformers() -> None:
     """An override of a method that Trainer lacks would never be called, and nothing would say so."""
-    ours = {"_shard_models", "_check_what_was_given"}
+    ours = {"_shard_models", "_blocks_of", "_check_what_was_given"}
     overrides = {name for name, member in vars(ShardedTrainer).items() if inspect.isfunction(member)} - ours
     if lacking := overrides - set(dir(Trainer)):
         raise ImportError(
