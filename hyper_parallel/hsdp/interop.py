@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -130,10 +130,10 @@ class _NotPrepared:
     """A false flag that accelerate's `prepare_model` reads first. It raises if DDP would come next."""
 
     def __bool__(self) -> bool:
-        frame: Any = inspect.currentframe()
-        if frame.f_back.f_code.co_name != "prepare_model":
+        caller = cast(Any, inspect.currentframe()).f_back
+        if caller.f_code.co_name != "prepare_model":
             return False
-        given = frame.f_back.f_locals
+        given = caller.f_locals
         if given.get("evaluation_mode") is False and _adds_ddp(given["self"]):
             raise ValueError(
                 "accelerate would wrap this sharded model in DDP, but its units reduce their own gradients. "
