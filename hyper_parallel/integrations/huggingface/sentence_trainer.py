@@ -32,6 +32,8 @@ class _EvaluatorOnEveryRank(ShardedTrainer):
 class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
     """Lies above their base class, whose methods for saving and loading never call `super()`."""
 
+    model: Any
+
     def _blocks_of(self, model: nn.Module) -> list[nn.Module]:
         """The model is a `Sequential`, in which one module holds a whole transformer."""
         return [
