@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from hyper_parallel import _torch_compat as compat
 from hyper_parallel.distributed.lifetime import owned_by
+from hyper_parallel.hsdp.comm.reduce import AllReduceHook
 from hyper_parallel.hsdp.hooks import Unit
 from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE, own_modules
 from hyper_parallel.hsdp.param_group import HELD, HELD_AS_ROOT, KEPT, ParamGroup
@@ -28,9 +30,13 @@ _SAVERS = {
 
 
 def show_to_other_libraries(unit: Unit) -> None:
-    """Register `unit` where torch's pipelines and transformers look for a unit of FSDP2."""
+    """Register `unit` where torch's pipelines, torchtitan and transformers look for a unit of FSDP2."""
     modules = unit.group.modules
-    compat.register_as_fsdp(modules, unit.model.finish_backward)
+
+    def set_hook(hook: Callable[[Tensor], None] | None) -> None:
+        unit.group.settings.all_reduce_hook = None if hook is None else AllReduceHook(hook, None)
+
+    compat.register_as_fsdp(modules, unit.model.finish_backward, set_hook)
     registry = unit.group.registry
     owned_by(None, (_UnwrappingHook, registry), lambda: _UnwrappingHook(registry))
     for module in modules:
