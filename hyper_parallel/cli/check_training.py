@@ -29,10 +29,13 @@ _UPDATE_TOLERANCE = 5e-2
 
 def training_checks(platform: Platform, mesh: DeviceMesh, timeout: float) -> dict[str, Callable[[], None]]:
     """The checks by name, on `mesh` and, where the ranks allow, on two replicas."""
-    meshes = [mesh]
-    if mesh.size() >= 4 and mesh.size() % 2 == 0:
-        meshes.append(platform.init_mesh(replicate=2, timeout=timeout))
-    return {
+    meshes, two_levels = [mesh], {}
+    if mesh.size() % 2 == 0:
+        replicas = platform.init_mesh(replicate=2, timeout=timeout)
+        meshes += [replicas] * (mesh.size() >= 4)
+        name = f"HSDP: {_STEPS} steps sharded over 2 replicas too match one process"
+        two_levels[name] = partial(_check_hsdp, platform, replicas, shard_over_replicas=True)
+    checks: dict[str, Callable[[], None]] = {
         f"{name}: {_STEPS} steps on a {layout.size(0)} x {layout.size(1)} mesh match {reference}": partial(
             check, platform, layout
         )
@@ -42,11 +45,12 @@ def training_checks(platform: Platform, mesh: DeviceMesh, timeout: float) -> dic
             ("Muon", "one process", _check_muon),
             ("offload", "those without it", _check_offload),
         )
-    } | {"checkpoint: written and read back": partial(check_checkpoint, platform)}
+    }
+    return {**checks, **two_levels, "checkpoint: written and read back": partial(check_checkpoint, platform)}
 
 
-def _check_hsdp(platform: Platform, mesh: DeviceMesh) -> None:
-    whole, sharded = _models(platform, mesh)
+def _check_hsdp(platform: Platform, mesh: DeviceMesh, **options: Any) -> None:
+    whole, sharded = _models(platform, mesh, **options)
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (whole, sharded)]
     generator, errors = torch.Generator().manual_seed(1), {}
     for step in range(1, _STEPS + 1):
