@@ -12,6 +12,7 @@ from torch import nn
 
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp.whole import Named, whole_weights
+from hyper_parallel.integrations.huggingface.twin import plain_twin
 from hyper_parallel.platform import Platform, Stream
 
 _WRAPPERS = (".base_layer", ".modules_to_save.default")
@@ -80,26 +81,13 @@ def _merged(model: nn.Module, state: Mapping[str, Any], wholes: Iterator[Named])
             yield key, whole
             continue
         own = dict([(key, whole), *(next(wholes) for _ in range(len(layer.state_dict()) - 1))])
-        copied = _copy_with(layer, {id(state[name]): tensor for name, tensor in own.items()})
+        copied = plain_twin(layer, {id(state[name]): tensor for name, tensor in own.items()})
         with torch.no_grad():
             for each in _lora_layers(copied).values():
                 each.merge()
         pairs = zip(layer.parameters(), copied.parameters(), strict=True)
         merged = {id(shard): param.data for shard, param in pairs}
         yield from ((name, merged.get(id(state[name]), tensor)) for name, tensor in own.items())
-
-
-def _copy_with(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> nn.Module:
-    """Copy `module` with whole tensors in place of those with these ids, so that merging leaves it alone."""
-    copied = object.__new__(type(module))
-    for name, value in vars(module).items():
-        kind = next((kind for kind in (dict, list, set) if isinstance(value, kind)), None)
-        vars(copied)[name] = kind(value) if kind else value
-    for name, param in module.named_parameters(recurse=False):
-        setattr(copied, name, nn.Parameter(wholes[id(param)], requires_grad=False))
-    for name, child in module.named_children():
-        setattr(copied, name, _copy_with(child, wholes))
-    return copied
 
 
 def _lora_layers(model: nn.Module) -> dict[str, Any]:

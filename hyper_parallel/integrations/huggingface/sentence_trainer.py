@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,12 +9,11 @@ from sentence_transformers.base.modules import Module
 from sentence_transformers.base.trainer import BaseTrainer
 from sentence_transformers.util import fullname
 from torch import nn
-from torch.distributed import fsdp
 
-from hyper_parallel import _torch_compat as compat
-from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE, find_blocks
+from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.whole import load_whole_weights
 from hyper_parallel.integrations.huggingface.trainer import ShardedTrainer
+from hyper_parallel.integrations.huggingface.twin import plain_class, plain_twin
 
 
 class _EvaluatorOnEveryRank(ShardedTrainer):
@@ -65,7 +62,7 @@ class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
         """The first rank alone is here. Each module saves itself, and the model card runs the model."""
         model, card = self.model, self._root.model_card_data
         wholes = {id(own): state_dict[name] for name, own in self._root.state_dict(keep_vars=True).items()}
-        self.model = card.model = _plain_twin(self._root, wholes)
+        self.model = card.model = plain_twin(self._root, wholes)
         try:
             super()._save(output_dir)
         finally:
@@ -74,9 +71,9 @@ class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
     def _load_from_checkpoint(self, checkpoint_path: str, model: nn.Module | None = None) -> None:
         self._shard_models()  # model_init may have made a new one
         root = self._root
-        classes = {fullname(module): _plain_class(module) for module in root.modules()}
+        classes = {fullname(module): plain_class(module) for module in root.modules()}
         with self._agreement.all_or_none("loading the model"):
-            whole = _plain_class(root)._load_with_module_classes(
+            whole = plain_class(root)._load_with_module_classes(
                 checkpoint_path, classes, device="cpu", trust_remote_code=root.trust_remote_code
             )
         load_whole_weights(root, whole.state_dict())
@@ -86,24 +83,3 @@ class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
         checkpoint = self.state.best_model_checkpoint
         self._load_from_checkpoint(checkpoint)
         self._root.model_card_data.set_best_model_step(self.state.best_global_step)
-
-
-def _plain_class(module: nn.Module) -> Any:
-    return next(each for each in type(module).__mro__ if not issubclass(each, fsdp.FSDPModule))
-
-
-def _plain_twin(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:
-    """Copy the tree of modules, without units. `wholes` has the new tensors, by the ids of the old."""
-    twin = object.__new__(kind := _plain_class(module))
-    for name, value in vars(module).items():
-        # A method that was set on the module, such as accelerate's forward, would run the sharded one.
-        is_method = callable(value) and hasattr(kind, name)
-        if not (is_method or name == UNIT_ATTRIBUTE or name in compat.own_parameters(module)):
-            vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        compat.own_parameters(twin)[name] = nn.Parameter(wholes[id(param)], param.requires_grad)
-    for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-        setattr(twin, name, buffer.cpu())
-    for name, child in compat.own_modules(module).items():
-        compat.own_modules(twin)[name] = None if child is None else _plain_twin(child, wholes)
-    return twin
