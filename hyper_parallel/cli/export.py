@@ -1,4 +1,4 @@
-"""`hyper-parallel export RUN_DIR OUT_DIR [--dtype D] [--adapter]`"""
+"""`hyper-parallel export RUN_DIR OUT_DIR [--dtype D] [--adapter] [--check]`"""
 
 from __future__ import annotations
 
@@ -23,8 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--adapter", action="store_true", help="of a LoRA run, write a folder that peft loads"
     )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="load the export, and compare it with the trained model. It needs memory for the whole model, "
+        "and runs the code that the run's model.factory or model.trust_remote_code names",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    export(args.run_dir, args.out_dir, DTYPES.get(args.dtype), Display().say, args.adapter)
+    export(args.run_dir, args.out_dir, DTYPES.get(args.dtype), Display().say, args.adapter, args.check)
     return 0

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from hyper_parallel._torch_compat import disable_compiler
 from hyper_parallel.parallel.expert import find_experts
@@ -36,8 +37,8 @@ class RouterBalance:
 
     @property
     def has_biases(self) -> bool:
-        """Whether every router has a buffer that it adds to its scores when it chooses."""
-        return all(layer.bias is not None for layer in self._layers)
+        """Whether any router has an untrained bias that it adds to its scores when it chooses."""
+        return any(layer.bias is not None for layer in self._layers)
 
     @contextmanager
     def recording(self, is_real: Tensor) -> Iterator[None]:
@@ -82,7 +83,25 @@ class RouterBalance:
         for layer, step in zip(
             self._layers, rate * (loads.mean(1, keepdim=True) - loads).sign(), strict=True
         ):
-            layer.bias.add_(step.view_as(layer.bias))
+            if (bias := layer.bias) is None:
+                continue  # Some layers choose by the token's id.
+            step = step.view(bias.shape)
+            if isinstance(bias, DTensor):
+                part = distribute_tensor(step, bias.device_mesh, bias.placements, src_data_rank=None)
+                bias, step = bias.to_local(), part.to_local()
+            bias.add_(step.to(bias.device))
+
+
+def _find_bias(block: nn.Module, router: nn.Module, experts: int) -> tuple[nn.Module, str] | None:
+    """A buffer, or a parameter that is never trained. A linear layer's `bias` is part of the scores."""
+    for owner in (*router.modules(), block):
+        frozen = [
+            (n, p) for n, p in owner.named_parameters(recurse=False) if not p.requires_grad and n != "bias"
+        ]
+        for name, tensor in (*owner.named_buffers(recurse=False), *frozen):
+            if "bias" in name and tensor.numel() == experts:
+                return owner, name
+    return None
 
 
 class _Layer:
@@ -99,7 +118,9 @@ class _Layer:
         routers = [router for router in routers if not list(router.children())] or routers
         if len(routers) != 1:
             raise ValueError(f"Balancing cannot tell which module beside {name} is its router.")
-        self._block, self._router = block, routers[0]
+        self._router = routers[0]
+        self._bias_at = _find_bias(block, self._router, self.experts)
+        self._scores_alone = self.bias is not None and not isinstance(self.bias, nn.Parameter)
         self.is_real: Tensor | None = None
         self.is_recording = False
         self.recorded: tuple[Tensor, Tensor] | None = None
@@ -109,8 +130,8 @@ class _Layer:
 
     @property
     def bias(self) -> Any:
-        buffers = (*self._router.named_buffers(), *self._block.named_buffers(recurse=False))
-        return next((b for name, b in buffers if "bias" in name and b.numel() == self.experts), None)
+        # Sharding replaces a parameter, so it is looked up each time.
+        return getattr(*self._bias_at) if self._bias_at else None
 
     def take(self) -> tuple[Tensor, Tensor]:
         """(sequences, experts): how often each was chosen, and the sum of its probabilities."""
@@ -133,8 +154,8 @@ class _Layer:
             raise RuntimeError(f"The router of {self.name} does not return each token's logits first.")
         chosen, real = (*args, *kwargs.values())[1], self.is_real.float()[..., None]
         logits = logits.float().view(*self.is_real.shape, -1)
-        # Routers with a bias score each expert on its own.
-        scores = logits.softmax(2) if self.bias is None else nn.functional.normalize(logits.sigmoid(), 1, 2)
+        # Routers whose bias is a buffer score each expert on its own.
+        scores = nn.functional.normalize(logits.sigmoid(), 1, 2) if self._scores_alone else logits.softmax(2)
         chosen = chosen.long().view(*self.is_real.shape, -1)
         counts = real.new_zeros(len(real), self.experts)
         counts.scatter_add_(1, chosen.flatten(1), real.expand_as(chosen).flatten(1))

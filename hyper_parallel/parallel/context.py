@@ -46,8 +46,11 @@ class ContextParallel:
         DocumentAttention(model, self._split)
 
 
-def check_context(model: Any, ranks: int) -> None:
-    """Raise `ValueError` unless a model of transformers mixes positions by attention alone."""
+def check_context(model: Any, ranks: int, is_tried: bool = False) -> None:
+    """Raise `ValueError` unless a model of transformers mixes positions by attention alone.
+
+    Scales that change beyond some length are refused too, unless the model `is_tried` at the run's length.
+    """
     config, name = model.config.get_text_config(), type(model).__name__
     others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
     others += [
@@ -63,7 +66,7 @@ def check_context(model: Any, ranks: int) -> None:
         raise ValueError(f"{name} has an attention of its own, which is not scaled_dot_product_attention.")
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
-    if kinds & {"dynamic", "longrope"}:
+    if kinds & {"dynamic", "longrope"} and not is_tried:
         raise ValueError(f"{name} scales its rotations by the length that it sees, so that cannot be split.")
     check_heads(config.num_attention_heads, ranks)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,23 @@ class RunFacts:
     export_dtype: str
     vocab_size: int = 0
     """The model's, which may have grown. 0 if unknown."""
+    kept_in_fp32: list[str] = field(default_factory=list)
+    """The exported names of the tensors that transformers does not round to half precision."""
+    compute_dtype: str | None = None
+    """That of the forward pass. None if unknown."""
+    base_changes: list[str] | None = None
+    """How the weights under LoRA's adapters differ from the base model's. None if that was not noted."""
+    corrections: list[str] = field(default_factory=list)
+    """What the run does so that its model's results are right, and some release did not do."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A few tokens and what the model made of them, with which an export is compared."""
+
+    tokens: list[int]
+    log_probabilities: list[float]
+    """Of each token but the first."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,7 @@ class Manifest:
     progress: Progress
     run: RunFacts
     checksums: dict[str, str]
+    probe: Probe | None = None
 
     def write(self, folder: Path) -> None:
         body = {"version": FORMAT_VERSION, **asdict(self)}

@@ -19,7 +19,7 @@ from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import sync, write_atomically, writing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Of the folder's layout, the rows of `metrics.jsonl`, and the rules that turn a config into a run."""
 
 # The ranks of a launcher that was just killed need a moment to follow it.
@@ -91,8 +91,8 @@ class RunFolder:
     def rules_begun_with(self) -> Rules:
         """A run that has a checkpoint goes on under the rules of the release that began it."""
         has_begun = self.marker.exists() and list_checkpoints(self.checkpoints)
-        if not has_begun or self.check_version() > 1:
-            return Rules(FORMAT_VERSION)
+        if (version := self.check_version() if has_begun else FORMAT_VERSION) > 1:
+            return Rules(version)
         # That release let a chat template print the day on which the run began.
         begun = self.model_files if self.model_files.exists() else self.marker
         return Rules(1, datetime.fromtimestamp(begun.stat().st_mtime))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hyper_parallel.train.checkpoint.manifest import (
     Manifest,
+    Probe,
     Progress,
     RunFacts,
     checkpoint_name,
@@ -40,12 +41,18 @@ class Saver:
         self._under_way: Generator[None, None, None] | None = None
         self._waits = False
 
-    def save(self, tensors: dict[str, Tensor], progress: Progress, background: bool = False) -> None:
+    def save(
+        self,
+        tensors: dict[str, Tensor],
+        progress: Progress,
+        background: bool = False,
+        probe: Probe | None = None,
+    ) -> None:
         """In the `background` it returns once it has copied the tensors, and `advance` does the rest."""
         self.finish()
         if self._writer is None or self._writer.names != list(tensors):
             self._writer = ShardWriter(tensors, self._job.rank)
-        self._under_way = self._stages(self._writer, tensors, progress, background)
+        self._under_way = self._stages(self._writer, tensors, progress, background, probe)
         self._resume(waits=not background)
 
     def advance(self) -> None:
@@ -66,7 +73,12 @@ class Saver:
             self._under_way = stages
 
     def _stages(
-        self, writer: ShardWriter, tensors: dict[str, Tensor], progress: Progress, background: bool
+        self,
+        writer: ShardWriter,
+        tensors: dict[str, Tensor],
+        progress: Progress,
+        background: bool,
+        probe: Probe | None,
     ) -> Generator[None, None, None]:
         job, folder = self._job, self._root / checkpoint_name(progress.step)
         shards = writer.snapshot(tensors, job.platform) if background else writer.shards(tensors)
@@ -89,7 +101,7 @@ class Saver:
         def commit(written: list[Written]) -> None:
             with writing(folder, _FULL_DISK_FIX):
                 checksums = writer.join_metadata(self._unfinished, written)
-                Manifest(progress, self._facts, checksums).write(self._unfinished)
+                Manifest(progress, self._facts, checksums, probe).write(self._unfinished)
                 sync(self._unfinished)
                 self._unfinished.rename(folder)
                 sync(self._root)

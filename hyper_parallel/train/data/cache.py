@@ -28,7 +28,9 @@ from hyper_parallel.train.data.sources import Sources
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.errors import TrainError
 
-_FILES = {1: ("tokens", "learnt", "documents"), 2: ("tokens", "learnt", "documents", "kinds")}
+
+def _files(version: int) -> tuple[str, ...]:
+    return ("tokens", "learnt", "documents", *["kinds"] * (version > 1))
 
 
 @dataclass
@@ -122,7 +124,7 @@ def _write(
     facts = CacheFacts(rules.version, "<u2" if vocab_size <= 2**16 else "<u4")
     dropped, example, empty, odd_role = 0, "", [], ""
     with ExitStack() as stack:
-        outputs = [stack.enter_context(open(folder / name, "wb")) for name in _FILES[rules.version]]
+        outputs = [stack.enter_context(open(folder / name, "wb")) for name in _files(rules.version)]
         for number, file in enumerate(sources.files or [None]):
             before = facts.tokens
             for piece, encoded in encode(read_documents(file, config, rules), tokenizer, rules):
@@ -172,8 +174,8 @@ def _describe_odd_role(chat: Chat, place: str) -> str:
 
 
 def _fingerprint(folder: Path, version: int) -> str:
-    digests = [hashlib.sha256() for _ in _FILES[version]]
-    for name, digest in zip(_FILES[version], digests, strict=True):
+    digests = [hashlib.sha256() for _ in _files(version)]
+    for name, digest in zip(_files(version), digests, strict=True):
         with open(folder / name, "rb") as file:
             while block := file.read(PIECE_SIZE):
                 digest.update(block)

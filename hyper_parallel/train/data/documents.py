@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +57,8 @@ def _read(file: Path, config: DataConfig, rules: Rules) -> Iterator[Piece]:
         found, interpret = rows.read_json_lines(file, config, None), version_1.content_of_row
     else:
         tables = {"parquet": rows.read_parquet, "arrow": rows.read_arrow, "csv": rows.read_csv}
-        found, interpret = tables.get(kind, rows.read_json)(file, config), content_of
+        found = tables.get(kind, rows.read_json)(file, config)
+        interpret = partial(content_of, joins_unmasked=rules.version == 2)
     pieces = (Piece(interpret(row, place, config), place) for place, row in found)
     return (p for p in pieces if not isinstance(p.content, str | np.ndarray) or len(p.content))
 

@@ -30,8 +30,11 @@ Content = str | np.ndarray | Chat | Completion | Encoded
 """All of a text or of token ids is learnt, and may be cut anywhere. The others are packed whole."""
 
 
-def content_of(given: Row, place: str, config: DataConfig) -> Content:
-    """A field that the config names comes first. Then chats, so that prompts stay out of the loss."""
+def content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool = False) -> Content:
+    """A field that the config names comes first. Then chats, so that prompts stay out of the loss.
+
+    Runs of format version 2 `joins_unmasked`: to them, a row whose mask keeps every token is a text.
+    """
     row = {key: value for key, value in given.items() if value is not None}
     row = {key.strip().lower(): value for key, value in row.items()} | row
     content, obeyed = _by_form(row, place, config)
@@ -48,6 +51,8 @@ def content_of(given: Row, place: str, config: DataConfig) -> Content:
                 f"{place}: `{key}` would change what is learnt, and is not obeyed in a row of this form. "
                 "Remove it, or see the forms of rows in docs/data.md."
             )
+    if joins_unmasked and isinstance(content, Encoded) and content.learnt[1:].all():
+        return content.tokens
     return content
 
 
@@ -110,4 +115,5 @@ def _token_ids(row: Row, place: str) -> np.ndarray | Encoded:
     if ((labels != tokens) & (labels != -100) & real).any():
         raise TrainError(f"{place}: each of `labels` must be its token of `input_ids`, not shifted, or -100.")
     learnt = np.logical_and.reduce([labels != -100, *masks.values()])
-    return tokens[real] if learnt[real][1:].all() else Encoded(tokens[real], learnt[real])
+    is_whole = row.keys() & set(_MASKS) and real.any()
+    return Encoded(tokens[real], learnt[real]) if is_whole else tokens[real]

@@ -8,7 +8,7 @@ from datetime import datetime
 
 @dataclass(frozen=True)
 class Rules:
-    version: int = 2
+    version: int = 3
     """Of the run's folder. A run keeps the files, masks, packing and held-out rows that it began with."""
     today: datetime = datetime(2025, 1, 1)
     """For chat templates that print the date. Tokens must not depend on the clock."""

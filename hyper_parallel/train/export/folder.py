@@ -1,4 +1,4 @@
-"""Writing an export. It needs neither the base model nor the network, and runs no code of a model's own."""
+"""Writing an export. Without its check, it needs no base model or network, and runs no model's code."""
 
 from __future__ import annotations
 
@@ -14,20 +14,30 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
-from hyper_parallel.train.checkpoint.manifest import Manifest, find_damage
+from hyper_parallel.train.checkpoint.base_changes import base_changes
+from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, find_damage
 from hyper_parallel.train.checkpoint.run_folder import run_and_checkpoints
 from hyper_parallel.train.checkpoint.store import newest_whole
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.export.check import WrittenExport, check_export
 from hyper_parallel.train.export.tensors import ExportedTensors
 from hyper_parallel.train.files.writing import edit_json, save_safetensors, writing
 from hyper_parallel.train.models.export_layout import FOLDER, Entry, dtype_name
+from hyper_parallel.train.models.tuning import is_adapter
 
 FILE_BYTES = 2**31
 """The size of a weights file, where no base checkpoint decides it. An export holds one file in memory."""
+_HARMFUL_SHARE = 0.1
+"""A merge is announced if its rounding error is more than this share of what the adapters add."""
 
 
 def export(
-    run_dir: Path, out_dir: Path, dtype: torch.dtype | None, say: Callable[[str], None], adapter: bool = False
+    run_dir: Path,
+    out_dir: Path,
+    dtype: torch.dtype | None,
+    say: Callable[[str], None],
+    adapter: bool = False,
+    check: bool = False,
 ) -> None:
     """`run_dir` is a run, for its newest whole checkpoint, or one of its checkpoints."""
     run, checkpoints = run_and_checkpoints(run_dir)
@@ -38,10 +48,8 @@ def export(
     if not run.model_files.is_dir():
         raise TrainError(f"{run.model_files} is missing. Resuming the run for one more step restores it.")
     manifest = Manifest.read(checkpoint)
-    if adapter and not manifest.run.config["model"].get("lora"):
-        raise TrainError(
-            f"{run_dir} was trained without model.lora, so it has no adapter. Leave out --adapter."
-        )
+    if adapter:
+        _check_adapter(run_dir, manifest.run)
     tensors = ExportedTensors(checkpoint, run.model_files, manifest.run, dtype)
     with _filling(out_dir) as folder:
         left_out = shutil.ignore_patterns(FOLDER, *["config.json", "*.py"] * adapter)
@@ -53,6 +61,34 @@ def export(
             _write_weights(tensors, folder)
     kind = " as an adapter" if adapter else f", in {dtype_name(tensors.dtype)}" if tensors.dtype else ""
     say(f"Exported step {manifest.progress.step} to {out_dir}{kind}.")
+    has_grown = adapter and not all(map(is_adapter, tensors.trained))
+    if has_grown:
+        say(
+            f"The vocabulary has grown. Call model.resize_token_embeddings({manifest.run.vocab_size}) on the "
+            "base model before PeftModel.from_pretrained."
+        )
+    if tensors.lost_share > _HARMFUL_SHARE:
+        cure = "" if base_changes(manifest.run) else ", or with --adapter"
+        say(
+            f"Warning: rounding the merged weights has changed what the adapters learnt by "
+            f"{tensors.lost_share:.0%}. Export with --dtype fp32 and load that in fp32{cure}."
+        )
+    if check:
+        dtypes = {dtype_name(dtype or torch.float32)} if adapter else tensors.written_dtypes
+        check_export(WrittenExport(out_dir, manifest, adapter, has_grown, dtypes), say)
+
+
+def _check_adapter(run_dir: Path, facts: RunFacts) -> None:
+    if not facts.config["model"].get("lora"):
+        raise TrainError(
+            f"{run_dir} was trained without model.lora, so it has no adapter. Leave out --adapter."
+        )
+    if changes := base_changes(facts):
+        raise TrainError(
+            f"An adapter would not give the model that {run_dir} trained, since the weights under it are not "
+            f"the base model's: {'; '.join(changes)}. Leave out --adapter to export the merged model, with "
+            "--dtype fp32 to keep all of it. For an adapter, train LoRA with a model.hf that has those changes."
+        )
 
 
 @contextmanager
@@ -74,7 +110,7 @@ def _filling(out_dir: Path) -> Iterator[Path]:
 
 
 def _write_adapter(tensors: ExportedTensors, dtype: torch.dtype | None, folder: Path) -> None:
-    named = {f"base_model.model.{name.replace('.default.', '.')}": name for name in tensors.trained}
+    named = {tensors.name_in_adapter(name): name for name in tensors.trained}
     weights = {key: tensors.of_model(name).to(dtype or torch.float32) for key, name in named.items()}
     save_safetensors(weights, folder / "adapter_model.safetensors")
 

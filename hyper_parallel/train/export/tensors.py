@@ -33,7 +33,9 @@ class ExportedTensors:
         stepped = {
             key.removeprefix("optimizer.").rpartition(".")[0] for key in self._reader.shapes if key[0] == "o"
         }
-        self.trained = [exported for exported, name in self._names.items() if name in stepped]
+        self.trained = [key for key, name in self._names.items() if name in stepped or is_adapter(name)]
+        self._learnt = self._rounded_away = 0.0
+        """The squared norms of the adapters' changes so far, and of what casting has done to them."""
         self._reverted: dict[str, Tensor] = {}
         if (layout := read_layout(model_files)) is None:
             self.dtype: torch.dtype | None = dtype or _DTYPES.get(facts.export_dtype, torch.float32)
@@ -41,6 +43,22 @@ class ExportedTensors:
         else:
             wanted = dtype or (torch.bfloat16 if facts.config["precision"]["param"] == "bf16" else None)
             self.entries, self.dtype = self._cast(layout, wanted)
+        self._widen(facts)
+
+    @property
+    def lost_share(self) -> float:
+        """The rounding error of the merged weights that were read, as a share of what the adapters add."""
+        return (self._rounded_away / self._learnt) ** 0.5 if self._learnt else 0.0
+
+    @property
+    def written_dtypes(self) -> set[str]:
+        return {entry.dtype for entry in self.entries.values() if entry.sources}
+
+    def name_in_adapter(self, name: str) -> str:
+        """peft calls a layer that has an adapter its `base_layer`."""
+        if not is_adapter(name) and self._factors(name.rpartition(".")[0] + ".weight"):
+            name = ".base_layer.".join(name.rsplit(".", 1))
+        return f"base_model.model.{name.replace('.default.', '.')}"
 
     def read(self, key: str) -> Tensor:
         entry = self.entries[key]
@@ -48,12 +66,12 @@ class ExportedTensors:
             with safe_open(self._files / FOLDER / PASSED_THROUGH, "pt") as file:
                 return file.get_tensor(key)
         if entry.reverted is None:
-            return self._merged(entry.sources[0]).to(getattr(torch, entry.dtype))
+            return self._merged(entry.sources[0], entry).to(getattr(torch, entry.dtype))
         if entry.reverted not in self._reverted:
             from transformers.core_model_loading import revert_weight_conversion
 
             self._reverted = revert_weight_conversion(
-                self._model, {s: self._merged(s) for s in entry.sources}
+                self._model, {s: self._merged(s, entry) for s in entry.sources}
             )
         if entry.reverted not in self._reverted or list(self._reverted[entry.reverted].shape) != entry.shape:
             raise TrainError(
@@ -68,7 +86,7 @@ class ExportedTensors:
         self._reader.load({key: tensor})
         return tensor
 
-    def _merged(self, name: str) -> Tensor:
+    def _merged(self, name: str, entry: Entry) -> Tensor:
         weight, factors = self.of_model(name), self._factors(name)
         if not factors:
             return weight
@@ -76,7 +94,22 @@ class ExportedTensors:
         down, up = map(self.of_model, factors)
         change = up @ down * (config["lora_alpha"] / config["r"])
         is_transposed = config["fan_in_fan_out"] and change.T.shape == weight.shape
-        return weight.float() + (change.T if is_transposed else change)
+        merged = weight.float() + (change.T if is_transposed else change)
+        self._learnt += float(change.norm()) ** 2
+        self._rounded_away += float((merged.to(getattr(torch, entry.dtype)) - merged).norm()) ** 2
+        return merged
+
+    def _widen(self, facts: RunFacts) -> None:
+        """What transformers keeps in fp32 is written so, unless a narrower dtype holds it exactly."""
+        kept = set(facts.kept_in_fp32)
+        if facts.config.get("moe", {}).get("bias_rate"):
+            kept |= {name for name in self._names if name.endswith("_bias") and name not in self.trained}
+        for key, entry in self.entries.items():
+            if entry.dtype in ("bfloat16", "float16"):
+                for name in kept.intersection(entry.sources) & self._names.keys():
+                    tensor = self.of_model(name)
+                    if self._factors(name) or (tensor.to(getattr(torch, entry.dtype)) != tensor).any():
+                        self.entries[key] = replace(entry, dtype="float32")
 
     def _factors(self, name: str) -> list[str]:
         factors = [f"{name.removesuffix('.weight')}.lora_{which}.default.weight" for which in "AB"]

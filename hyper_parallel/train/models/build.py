@@ -17,13 +17,14 @@ from torch import nn
 from hyper_parallel.parallel.context import check_heads
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.models.abilities import Abilities
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.decoder import Decoder, ffn_dim
 from hyper_parallel.train.models.hf import HfModel
 from hyper_parallel.train.models.source import ModelSource
 
 
-def open_model(config: ModelConfig, version: int = 2) -> ModelSource:
+def open_model(config: ModelConfig, version: int = 3) -> ModelSource:
     """`build_on_meta(open_model(config).construct)` is the model, with no weights read or drawn."""
     if config.hf:
         return HfModel(config, version)
@@ -55,6 +56,11 @@ class BuiltInModel(ModelSource):
     @property
     def attention_width(self) -> int:
         return self.config.layers * self.config.dim
+
+    def known_abilities(self) -> Abilities:
+        """The project's tests prove these."""
+        size = -(-self.config.dim // self.config.heads // 8) * 8
+        return Abilities(self.version > 1, takes_documents=True, attention_calls=((size, False),))
 
     def check_context(self, model: nn.Module, ranks: int) -> None:
         check_heads(self.config.heads, ranks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,15 @@ from hyper_parallel.train.files.writing import edit_json
 from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.export_layout import dtype_name
+from hyper_parallel.train.models.hf_small import crossed_limits, small_configs
 from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
-from hyper_parallel.train.models.source import ModelSource, argument_names, forward_options
-from hyper_parallel.train.models.weights import Weights, build_on_meta, grown
+from hyper_parallel.train.models.source import ModelSource, TrialCopy, argument_names, forward_options
+from hyper_parallel.train.models.weights import Weights, build_on_meta, grown, real_parameters
 from hyper_parallel.train.ranks.job import Job
 
 _ATTENTION_DROPOUT = re.compile(r"(attention|attn)_\w*drop\w*")
+_TRIAL_LENGTH = 32
 
 
 class HfModel(ModelSource):
@@ -60,11 +62,48 @@ class HfModel(ModelSource):
     def name(self) -> str:
         return self.config.hf or ""
 
-    def construct(self) -> nn.Module:
+    def construct(self, dtype: torch.dtype = torch.float32) -> nn.Module:
         with loading("model", self.name):
             return self._transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(self._architecture), dtype=torch.float32, **self._access
+                copy.deepcopy(self._architecture), dtype=dtype, **self._access
             )
+
+    def trial_copies(self, seq_len: int) -> Iterator[TrialCopy]:
+        length = min(seq_len, _TRIAL_LENGTH)
+        for architecture, is_narrow in small_configs(self._architecture, seq_len, length):
+            small = copy.copy(self)
+            small._architecture, small._text = architecture, architecture.get_text_config()
+            yield TrialCopy(small, length, is_narrow)
+        yield TrialCopy(self, length, uncrossed=crossed_limits(self._architecture, seq_len, length))
+
+    def causality_advice(self) -> str:
+        is_encoder = getattr(self._text, "is_decoder", None) is False
+        return ", or set model.args.is_decoder=true" * is_encoder
+
+    def kept_in_fp32(self, dtype: torch.dtype | None) -> frozenset[str]:
+        """As `from_pretrained` has it: those that the model lists, and those that it constructs in fp32."""
+        if dtype in (None, torch.float32):
+            return frozenset()
+        model = self._in_half
+        listed = [re.compile(glob.replace("*", ".*")) for glob in model._keep_in_fp32_modules_strict or ()]
+        return frozenset(
+            name
+            for name, tensor in model.state_dict().items()
+            if tensor.dtype == torch.float32
+            or (tensor.is_floating_point() and any(pattern.search(name) for pattern in listed))
+        )
+
+    def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
+        """It does unless it has buffers in `dtype`, since the run's are in fp32."""
+        if dtype in (None, torch.float32) or (self.version < 3 and not self.kept_in_fp32(dtype)):
+            return False
+        kept = self.kept_in_fp32(dtype)
+        return all(buffer.dtype != dtype or name in kept for name, buffer in self._in_half.named_buffers())
+
+    @cached_property
+    def _in_half(self) -> Any:
+        with real_parameters(range(0)):
+            return self.construct(torch.bfloat16)
 
     def tensor_parallel_plan(self, model: nn.Module) -> dict[str, str]:
         declared = self._text.base_model_tp_plan
@@ -101,7 +140,8 @@ class HfModel(ModelSource):
 
     @property
     def longest_sequence(self) -> int | None:
-        return self._size("max_position_embeddings") or None
+        keys = "max_position_embeddings", "max_seq_len", "max_target_positions"
+        return next(filter(None, map(self._size, keys)), None)
 
     @property
     def stored_dtype(self) -> str:
@@ -124,7 +164,7 @@ class HfModel(ModelSource):
         return list(dict.fromkeys(parameter for tower in towers for parameter in tower.parameters()))
 
     def check_context(self, model: nn.Module, ranks: int) -> None:
-        check_context(model, ranks)
+        check_context(model, ranks, is_tried=True)
 
     def attention_obstacle(self, model: Any) -> str | None:
         if getattr(self._text, "attn_logit_softcapping", None):
@@ -223,9 +263,11 @@ class HfModel(ModelSource):
         return max(size, 0) if isinstance(size, int) else 0
 
     def _check_causal(self) -> None:
-        """transformers also builds a "causal" BERT, which sees the tokens that it is to predict."""
+        """transformers also builds a "causal" BERT. The trials would refuse it too, but after more work."""
         kind, facts = type(self._architecture), self._architecture.to_dict()
-        encoder = kind in self._transformers.MODEL_FOR_MASKED_LM_MAPPING and not facts.get("is_decoder")
+        encoder = kind in self._transformers.MODEL_FOR_MASKED_LM_MAPPING and facts.get("is_decoder") is False
         known = kind in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if encoder or not (known or "AutoModelForCausalLM" in facts.get("auto_map", {})):
-            raise ConfigError(f"{self.name} is a {facts['model_type']} model, not a causal language model.")
+            raise ConfigError(
+                f"model.hf: {self.name} is a {facts['model_type']} model, not a causal language model."
+            )

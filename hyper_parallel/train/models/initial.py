@@ -57,6 +57,16 @@ def draw_share(construct: Callable[[], nn.Module], seed: int, number: int, share
     return {name: weight.detach() for name, weight in model.named_parameters() if not weight.is_meta}
 
 
+def depends_on_seed(construct: Callable[[], nn.Module]) -> bool:
+    """Whether the first or the last share is drawn at random, rather than loaded."""
+    shares = list_shares(construct)
+    for number in {0, len(shares) - 1}:
+        first, second = (draw_share(construct, seed, number, shares[number]) for seed in range(2))
+        if not all(torch.equal(weight, second[name]) for name, weight in first.items()):
+            return True
+    return False
+
+
 def _from_all_ranks(drawn: dict[str, Tensor], job: Job) -> Iterator[tuple[str, Tensor]]:
     listing = [(name, weight.shape, dtype_name(weight.dtype)) for name, weight in drawn.items()]
     for rank, weights in job.agreement.gather("the drawing of weights", listing).items():

@@ -23,6 +23,11 @@ def whole_loss(logits: Tensor, batch: Batch) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
 
 
+def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of each of the `targets`, given a row of `logits` for each."""
+    return -F.cross_entropy(logits.float(), targets, reduction="none")
+
+
 def score_chunk(
     logits: Tensor, wanted: Tensor, needs_gradient: bool, needs_bias: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,25 @@ from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
+from hyper_parallel.train.models.abilities import Abilities
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hub import load_tokenizer
 from hyper_parallel.train.models.initial import initial_weights
 from hyper_parallel.train.models.weights import Weights
 from hyper_parallel.train.ranks.job import Job
+
+_LONGEST_TRIAL = 256
+
+
+@dataclass(frozen=True)
+class TrialCopy:
+    """A model with the same code, and the length of the rows that it is tried on."""
+
+    source: ModelSource
+    length: int
+    is_narrow: bool = False
+    uncrossed: Sequence[str] = ()
+    """The keys of limits that the run crosses, and these rows do not."""
 
 
 class ModelSource(ABC):
@@ -35,7 +50,7 @@ class ModelSource(ABC):
     router_coefficient = 0.0
     """The weight of the routers' loss in its own config."""
 
-    def __init__(self, config: ModelConfig, version: int = 2) -> None:
+    def __init__(self, config: ModelConfig, version: int = 3) -> None:
         """`version` is that of the run's folder."""
         self.config, self.version = config, version
 
@@ -106,6 +121,28 @@ class ModelSource(ABC):
     def towers(self, model: nn.Module) -> list[nn.Parameter]:
         """The parameters that text never reaches."""
         return []
+
+    def known_abilities(self) -> Abilities | None:
+        """None for a model that must be tried."""
+        return None
+
+    def trial_copies(self, seq_len: int) -> Iterator[TrialCopy]:
+        """The cheapest first. The trials take the first that runs."""
+        yield TrialCopy(self, min(seq_len, _LONGEST_TRIAL))
+        if seq_len > _LONGEST_TRIAL:
+            yield TrialCopy(self, seq_len)  # It may take no other length.
+
+    def causality_advice(self) -> str:
+        """The end of a sentence that says how the model could be made causal."""
+        return ""
+
+    def kept_in_fp32(self, dtype: torch.dtype | None) -> frozenset[str]:
+        """The names of the tensors that stay in fp32 when the model computes in `dtype`."""
+        return frozenset()
+
+    def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
+        """Whether the model itself hands each block its inputs in the dtypes that the block needs."""
+        return False
 
     def check_context(self, model: nn.Module, ranks: int) -> None:
         """Raise `ValueError` if `ranks` cannot hold a stretch each of its sequences."""

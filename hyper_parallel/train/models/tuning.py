@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from math import sqrt
@@ -27,7 +28,7 @@ def build_model(
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     towers = source.towers(model)
     if config.lora:
-        _add_adapters(model, config.lora, towers)
+        model, towers = _adapted(source, model, config.lora)
         for table in source.grown_tables(model):
             table.requires_grad_()
     for tower in towers:
@@ -44,9 +45,9 @@ def build_model(
         name: p for name, p in named if name in trainable and not p.requires_grad and p.is_floating_point()
     }
     stored = source.stored_dtypes() if frozen and is_as_stored else {}
-    for name, parameter in frozen.items():
+    for name in frozen.keys() - source.kept_in_fp32(compute_dtype):
         if name in stored or not stored:
-            parameter.data = parameter.data.to(stored.get(name, compute_dtype))
+            frozen[name].data = frozen[name].data.to(stored.get(name, compute_dtype))
     return model
 
 
@@ -75,27 +76,75 @@ def new_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
             yield name, nn.init.kaiming_uniform_(weight, sqrt(5)) if ".lora_A." in name else weight
 
 
-def _add_adapters(model: Any, config: LoraConfig, towers: Sequence[nn.Parameter]) -> None:
-    try:
-        import peft
-    except ImportError:
-        raise ConfigError("model.lora needs peft: pip install peft") from None
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+def _adapted(
+    source: ModelSource, model: nn.Module, config: LoraConfig
+) -> tuple[nn.Module, list[nn.Parameter]]:
+    """The model with adapters, and its towers. peft tells which layers it rejects only by raising."""
+    rejected: set[str] = set()
+    while True:
+        towers = source.towers(model)
+        chosen = _targets(model, config, towers, rejected)
+        try:
+            _add_adapters(model, config, chosen)
+            return model, towers
+        except ValueError as error:
+            named = {kind for name in chosen if f"'{(kind := name.rpartition('.')[2])}'" in str(error)}
+            if config.targets or not named:
+                cause = str(error).strip().partition("\n")[0]
+                raise ConfigError(f"model.lora.targets: peft cannot adapt these layers: {cause}") from error
+            model, rejected = build_on_meta(source.construct), rejected | named
+
+
+def _targets(
+    model: nn.Module, config: LoraConfig, towers: Sequence[nn.Parameter], rejected: set[str]
+) -> dict[str, Any]:
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     untrained = set(map(id, towers))
     # transformers' Conv1D is a linear layer that stores its weight transposed.
     layers = [
         (n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear) or type(m).__name__ == "Conv1D"
     ]
     layers = [(name, layer) for name, layer in layers if id(layer.weight) not in untrained]
+
+    def obstacle(layer: Any) -> str | None:
+        if uses[id(layer.weight)] > 1:
+            return "shares its weight, so an adapter could not be merged"
+        return (
+            None if _returns_its_product(layer) else "returns more than its product, so peft cannot adapt it"
+        )
+
     chosen = {
         name: layer
         for pattern in config.targets
         for name, layer in _matching(layers, pattern, "model.lora.targets", "linear layer")
-    } or {name: layer for name, layer in layers if any(part.isdigit() for part in name.split("."))}
-    if tied := next((name for name, layer in chosen.items() if uses.count(id(layer.weight)) > 1), None):
-        raise ConfigError(f"model.lora.targets: {tied} shares its weight, so an adapter could not be merged.")
+    } or {
+        name: layer
+        for name, layer in layers
+        if any(map(str.isdigit, parts := name.split("."))) and not (parts[-1] in rejected or obstacle(layer))
+    }
+    for name, layer in chosen.items():
+        if reason := obstacle(layer):
+            raise ConfigError(f"model.lora.targets: {name} {reason}.")
     if not chosen:
         raise ConfigError("model.lora finds no linear layer in the model's blocks. Set model.lora.targets.")
+    return chosen
+
+
+def _returns_its_product(layer: nn.Module) -> bool:
+    """Some routers are subclasses of `Linear` that return their choices too."""
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return True
+    try:
+        return layer(layer.weight.new_empty(2, 3, layer.in_features)).shape == (2, 3, layer.out_features)
+    except Exception:
+        return False
+
+
+def _add_adapters(model: Any, config: LoraConfig, chosen: dict[str, Any]) -> None:
+    try:
+        import peft
+    except ImportError:
+        raise ConfigError("model.lora needs peft: pip install peft") from None
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,

@@ -18,6 +18,7 @@ from hyper_parallel.train.errors import Diverged, TrainError
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.signals import StopRequest
+from hyper_parallel.train.run.fallbacks import corpus_begun_with, fall_back
 from hyper_parallel.train.run.init_from import check_earlier_stage
 from hyper_parallel.train.run.start import fit_vocabulary, start_or_resume
 from hyper_parallel.train.run.summary import summary
@@ -42,16 +43,14 @@ def train(config: Config, platform: Platform) -> int | None:
         open_corpus, config.data, source.tokenizer, vocab_size, config.seed, display.say, rules
     )
     # Before joining the job, whose timeout a large corpus would outlast.
-    corpus = read_data()
+    corpus = corpus_begun_with(folder, read_data, display.say)
     fit_vocabulary(source, corpus, config, display.say)
     mesh = platform.init_mesh(parallel.replicate, parallel.shard, parallel.tensor, timeout=parallel.timeout)
     _check_same_config(config, Job(platform, mesh))
     job = Job(platform, mesh, parallel.expert, parallel.context)
     with Lifeline(timedelta(seconds=parallel.timeout)), platform.checking(), ExitStack() as lock:
         trainer = Trainer(config, source, corpus, job)
-        if corpus.isolates and not trainer.abilities.isolates:
-            display.say(f"{source.name} cannot keep the documents of a sequence apart, so each is padded.")
-            trainer.train_on(read_data(can_isolate=False))
+        fall_back(trainer, folder, read_data, display.say)
         job.on_main(lambda: lock.enter_context(folder.claimed()))
         display.say(summary(trainer))
         saver = start_or_resume(trainer, folder, display.say)
@@ -88,7 +87,8 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
             is_last = bool(stop.agreed()) or step == steps
             if is_last or _due(step, config.checkpoint.every):
                 monitor.flush()
-                saver.save(trainer.state(), trainer.progress, config.checkpoint.background and not is_last)
+                in_background = config.checkpoint.background and not is_last
+                saver.save(trainer.state(), trainer.progress, in_background, trainer.probe())
                 if is_last:
                     break
                 monitor.redraw()

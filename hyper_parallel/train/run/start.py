@@ -7,6 +7,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import torch
+
+from hyper_parallel.train.checkpoint.base_changes import base_changes, base_changes_of_config
 from hyper_parallel.train.checkpoint.changes import compare
 from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, list_checkpoints
 from hyper_parallel.train.checkpoint.run_folder import RunFolder, run_and_checkpoints
@@ -18,9 +21,12 @@ from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import write_atomically, writing
+from hyper_parallel.train.models.export_layout import dtype_name
+from hyper_parallel.train.models.initial import depends_on_seed
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import base_name, with_adapters
 from hyper_parallel.train.models.weights import fill
+from hyper_parallel.train.run.fallbacks import corrections
 from hyper_parallel.train.run.init_from import load_earlier_stage
 from hyper_parallel.train.run.model_files import write_model_files
 from hyper_parallel.train.run.trainer import Trainer
@@ -47,16 +53,16 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
     """Nothing in the folder changes until every check has passed and the state is loaded."""
     config, source, job = trainer.config, trainer.source, trainer.job
     job.on_every_rank(partial(_check_shared, folder))
-    facts = _run_facts(trainer)
-    if job.agreement.two_that_differ("the check of the data", facts.data):
+    if job.agreement.two_that_differ("the check of the data", trainer.corpus.fingerprint):
         raise TrainError("The ranks read different training data. Give every host the same files.")
     checkpoints = Checkpoints(folder.checkpoints, job)
-    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
     newest = checkpoints.newest(say)
-    if newest is None:
+    manifest = Manifest.read(newest) if newest else None
+    facts = _run_facts(trainer, job.on_main(partial(_base_changes, trainer, manifest)))
+    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
+    if newest is None or manifest is None:
         _start(trainer, folder, say)
     else:
-        manifest = Manifest.read(newest)
         trainer.progress = manifest.progress
         notes = job.on_main(partial(_check_changes, manifest, facts, trainer, folder))
         checkpoints.load(newest, trainer.state())
@@ -68,6 +74,11 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
             )
             return saver
         say(f"Resuming from step {manifest.progress.step}." + "".join(f" {note}." for note in notes))
+        if new := [each for each in facts.corrections if each not in manifest.run.corrections]:
+            say(
+                f"Unlike the steps so far, the run now {' and '.join(new)}. That corrects its results, so its "
+                "losses may differ from those before. Its place in the data stays."
+            )
     say(f"The run takes {trainer.steps:,} steps, and makes {trainer.passes:.3g} pass(es) over the data.")
 
     def prepare_folder() -> None:
@@ -93,7 +104,22 @@ def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> N
     job.on_every_rank(lambda: fill(trainer.model, weights, source.name))
 
 
-def _run_facts(trainer: Trainer) -> RunFacts:
+def _base_changes(trainer: Trainer, resumed: Manifest | None) -> list[str]:
+    """Note all that an adapter would lack. A change stays even if its setting is taken back."""
+    config, source = trainer.config, trainer.source
+    if not config.model.lora:
+        return []
+    changes = base_changes_of_config(config.model_dump(mode="json"), reads_earlier_stage=resumed is None)
+    if resumed:
+        changes += base_changes(resumed.run)
+    elif config.model.factory and depends_on_seed(source.construct):
+        changes.append("model.factory draws them at random")
+    if not all(table.requires_grad for table in source.grown_tables(trainer.model)):
+        changes.append("the embedding has grown, and model.freeze keeps it out of the adapter")
+    return list(dict.fromkeys(changes))
+
+
+def _run_facts(trainer: Trainer, changes_to_base: list[str]) -> RunFacts:
     config, source = trainer.config, trainer.source
     return RunFacts(
         config=config.model_dump(mode="json"),
@@ -101,6 +127,10 @@ def _run_facts(trainer: Trainer) -> RunFacts:
         exported_names={name: source.exported_name(base_name(name)) for name in trainer.model_state()},
         export_dtype="bfloat16" if config.precision.param == "bf16" else source.stored_dtype,
         vocab_size=source.vocab_size,
+        kept_in_fp32=sorted(source.kept_in_fp32(torch.bfloat16)),
+        compute_dtype=dtype_name(trainer.policy.param_dtype),
+        base_changes=changes_to_base,
+        corrections=corrections(trainer),
     )
 
 

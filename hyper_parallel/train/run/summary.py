@@ -15,8 +15,7 @@ def summary(trainer: Trainer) -> str:
     dtype = dtype_name(trainer.policy.param_dtype)
     held_out = {source.name: len(source.sequences) for source in corpus.validation}
     size = f"{parameters:,} parameters" + f" ({trained:,} trained)" * (trained < parameters)
-    loss = "whole" if trainer.abilities.head is None else "chunked"
-    attention = trainer.attention.describe(corpus.isolates or corpus.pads)
+    loss = "whole" if trainer.head is None else "chunked"
 
     def of_data(source: Source) -> str:
         others = held_out.get(source.name, 0 if config.data.mix else sum(held_out.values()))
@@ -26,7 +25,7 @@ def summary(trainer: Trainer) -> str:
     lines = [
         *corpus.notes,
         f"Model   {trainer.source.name}, {size}, {dtype}, {config.optimizer.name}, {loss} loss",
-        f"Kernel  {attention if trainer.source.head_counts else 'those of the model itself'}",
+        f"Kernel  {trainer.attention if trainer.source.head_counts else 'those of the model itself'}",
         *map(of_data, corpus.training),
         f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
         f"shard {parallel.shard}, tensor {parallel.tensor}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,27 +16,37 @@ from hyper_parallel import clip_grad_norm_
 from hyper_parallel.parallel.exchange import all_to_all
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.platform.attention.documents import Documents
-from hyper_parallel.train.checkpoint.manifest import Progress
+from hyper_parallel.train.checkpoint.manifest import Probe, Progress
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
 from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
-from hyper_parallel.train.models.abilities import Abilities, find_head, try_abilities
-from hyper_parallel.train.models.attention import AttentionUse, split_context, switch_attention
+from hyper_parallel.train.models.abilities import Needs, find_head
+from hyper_parallel.train.models.attention import describe_attention
 from hyper_parallel.train.models.flops import attention_flops, flops_per_token
-from hyper_parallel.train.models.loss import chunked_loss, for_any_rows, in_place_of, score_chunk, whole_loss
+from hyper_parallel.train.models.loss import (
+    chunked_loss,
+    for_any_rows,
+    in_place_of,
+    log_probabilities,
+    score_chunk,
+    whole_loss,
+)
 from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.models.trials import try_model
 from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.models.weights import allocate
 from hyper_parallel.train.optimizer.build import build_optimizer
 from hyper_parallel.train.optimizer.qk_logits import QKLogits
-from hyper_parallel.train.parallelize.apply import blocks_for, parallelize
+from hyper_parallel.train.parallelize.apply import blocks_for, check_axes, parallelize
 from hyper_parallel.train.parallelize.balancing import build_balancing
 from hyper_parallel.train.parallelize.compiler import Compiler, uncompiled
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.seeds import seed_generators
 from hyper_parallel.train.watch.metrics import StepMetrics
+
+_PROBE_TOKENS = 128
 
 
 class Trainer:
@@ -45,6 +56,9 @@ class Trainer:
         self.config, self.source, self.job = config, source, job
         self._device, threshold, seq_len = job.platform.device, config.optimizer.qk_clip, config.data.seq_len
         self.policy = config.precision.policy(job.platform.capabilities)
+        if source.casts_its_activations(self.policy.param_dtype):
+            # Rotary tables, or a residual stream, that the model keeps in fp32 then stay so.
+            self.policy = replace(self.policy, cast_forward_inputs=False)
         seed_generators(config.seed)
         self.model: Any = build_model(source, self.policy.param_dtype, not config.checkpoint.init_from)
         self._flops_per_token = flops_per_token(self.model, source, seq_len)
@@ -52,6 +66,10 @@ class Trainer:
         context_group = job.context_mesh.get_group() if job.context_mesh else None
         self._balancing = build_balancing(config.moe, source, self.model, context_group)
         head = find_head(self.model, source.vocab_size, blocks_for(source, self.model, config.parallel))
+        check_axes(source, self.model, config.parallel)
+        needs = Needs(seq_len, corpus.isolates, corpus.isolates or corpus.pads, context_group is not None)
+        # Before the model takes any of the device's memory.
+        self.abilities = try_model(source, needs, job, self.policy.param_dtype)
         self.compiler = Compiler() if config.parallel.compile else None
         self._score = (
             for_any_rows(self.compiler.compile(score_chunk, "loss")) if self.compiler else score_chunk
@@ -60,13 +78,12 @@ class Trainer:
         allocate(self.model, torch.device("cpu") if config.parallel.offload else self._device, self._device)
         if head is not None and isinstance(head.weight, DTensor) and head.weight.device_mesh.ndim > 2:
             head = None  # Tensor parallelism has split it.
-        self.abilities, self.attention = Abilities(), AttentionUse(obstacle="the run began with that")
-        if source.version > 1:
-            self.abilities = try_abilities(source, self.model, head, job, seq_len, corpus.isolates)
-        if context_group:
-            self.attention = split_context(source, self.model, SequenceSplit(context_group), job)
-        elif source.version > 1:
-            self.attention = switch_attention(source, self.model, job, seq_len, self.abilities.isolates)
+        self.head = head if self.abilities.returns_heads_output else None
+        if self.abilities.takes_documents:
+            source.use_document_attention(self.model, SequenceSplit(context_group) if context_group else None)
+        self.attention = describe_attention(
+            self.abilities, needs.documents, self._device, self.policy.param_dtype
+        )
         clips = self._qk_logits.clips() if self._qk_logits else None
         self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -78,9 +95,10 @@ class Trainer:
         train = self.config.train
         self.corpus = corpus
         self._sequences = max(1, round(train.epochs * len(corpus))) if train.epochs else None
-        self._loader = Loader(
-            corpus, self.job, train.global_batch_size, train.micro_batch_size or 1, self._sequences
-        )
+        self.unpacks = corpus.isolates and bool(self.abilities.packing_obstacle)
+        self.trims = bool(self.abilities.padding_obstacle)
+        sizes = train.global_batch_size, train.micro_batch_size or 1
+        self._loader = Loader(corpus, self.job, *sizes, self._sequences, self.unpacks, self.trims)
 
     @property
     def steps(self) -> int:
@@ -167,6 +185,23 @@ class Trainer:
             return logits[place]
         return all_to_all(logits[place].expand(ranks, -1), self.job.context_mesh.get_group())[holder]
 
+    @torch.no_grad()
+    @uncompiled()
+    def probe(self) -> Probe:
+        """Score the start of the data's first sequence, in one forward pass. Every rank must take part."""
+        data, ranks = self.corpus.training[0].sequences, self.job.context_size
+        span = max(data.rows([0])[0].spans, key=lambda span: span.length)
+        is_fixed = self.abilities.needs_whole_sequences
+        length = self.corpus.seq_len if is_fixed else min(span.length, _PROBE_TOKENS)
+        tokens = torch.from_numpy(data.cache.read(span.start, min(span.end, span.start + length + 1))[0])
+        padded = nn.functional.pad(tokens, (0, length + -length % ranks + 1 - len(tokens))).to(self._device)
+        logits = self.source.logits(self.model.eval(), padded[None, :-1], parts=ranks)[0]
+        self.model.reshard()
+        scores = log_probabilities(logits, padded[1:].chunk(ranks)[self.job.context_rank])
+        if self.job.context_mesh is not None:
+            scores = all_to_all(scores.expand(ranks, -1), self.job.context_mesh.get_group()).flatten()
+        return Probe(padded[: length + 1].tolist(), scores[:length].tolist())
+
     def model_state(self) -> dict[str, Tensor]:
         """The parameters and lasting buffers. A tied weight is there once, under its first name."""
         lasting = self.model.state_dict().keys()
@@ -199,7 +234,7 @@ class Trainer:
                 loss = self._loss_sum(batch) / valid_tokens
             total.add_(loss.detach())
             if balancing:
-                router_loss = balancing.routers.loss() / len(whole.rows)
+                router_loss = balancing.routers.loss() / whole.sequences
                 of_routers.add_(router_loss.detach())
                 loss = loss + balancing.weight * router_loss if balancing.weight else loss
             # HSDP averages over its ranks, and these shares are to be summed.
@@ -209,9 +244,9 @@ class Trainer:
         )
 
     def _loss_sum(self, batch: Batch) -> Tensor:
-        head, positions = self.abilities.head, batch.positions if self.corpus.isolates else None
+        head, positions = self.head, batch.positions if self.corpus.isolates and not self.unpacks else None
         documents, plain = None, False
-        if not self.attention.takes_documents:
+        if not self.abilities.takes_documents:
             plain = positions is None and self.abilities.skips_search_for_documents
         elif self.corpus.isolates or self.corpus.pads:
             documents = Documents(batch.bounds, self._device)

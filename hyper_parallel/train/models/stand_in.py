@@ -1,0 +1,139 @@
+"""A stand-in for a model: its own code and all its layers, unsharded, on random weights that cost little."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.train.models.weights import build_on_meta
+
+_SHIFT = 24
+"""Weights of one shape lie in one buffer, each this many elements after the one before."""
+
+
+def build_stand_in(construct: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """It takes the memory of one layer of each kind. Its weights are frozen, and every layer matters.
+
+    A model's own weights may start at zero, and hide a leak.
+    """
+    model = build_on_meta(construct)
+    slots = [
+        (module, name, weight, (weight.shape, _spread(module, name, weight)))
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    left, generator = Counter(kind for *_, kind in slots), torch.Generator().manual_seed(0)
+    buffers: dict[Any, Tensor] = {}
+    for module, name, weight, kind in slots:
+        if kind not in buffers:
+            buffers[kind] = _drawn(weight.numel() + _SHIFT * left[kind], *kind[1], generator, device, dtype)
+        left[kind] -= 1
+        values = buffers[kind][_SHIFT * left[kind] :][: weight.numel()].view(weight.shape)
+        if not weight.is_floating_point():
+            values = torch.ones_like(weight, device=device)
+        setattr(module, name, nn.Parameter(values, requires_grad=False))
+    return model.to(device)
+
+
+def _spread(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float]:
+    """The mean and the deviation of a weight's values."""
+    if weight.dim() < 2 or "bias" in name:
+        return float("bias" not in name), 0.1
+    return 0.0, 1.0 if isinstance(module, nn.Embedding) else max(1, weight.size(-1)) ** -0.5
+
+
+def _drawn(
+    size: int, mean: float, deviation: float, generator: torch.Generator, device: torch.device, dtype: Any
+) -> Tensor:
+    """The same on every device. The values repeat after a prime number of them, since drawing is slow."""
+    period = torch.empty(min(size, 1_000_003), device="cpu").normal_(mean, deviation, generator=generator)
+    return period.to(device, dtype).repeat(-(-size // len(period)))
+
+
+@contextmanager
+def nudging_embeddings(model: nn.Module) -> Iterator[None]:
+    """Change each looked-up value by about as much as fp32 rounds it."""
+
+    def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return output * (1 + 2e-7 * (output * 1e3).sin())
+
+    with ExitStack() as hooks:
+        for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
+            hooks.enter_context(table.register_forward_hook(nudge))
+        yield
+
+
+def lower_gains(model: nn.Module) -> None:
+    """Norms' gains and other vectors of about 1 make a few deep models chaotic."""
+    for weight in model.parameters():
+        if weight.dim() < 2 and weight.is_floating_point():
+            weight.data = weight.data / 4
+
+
+class SplitInTurn:
+    """Plays the two ranks of a `SequenceSplit` one after the other, so that a trial needs no other process."""
+
+    size = 2
+
+    def __init__(self) -> None:
+        self._rank = 0
+        self._first: list[tuple[Tensor, ...]] = []
+
+    def as_split(self) -> SequenceSplit:
+        return cast(SequenceSplit, self)
+
+    def joined(self, forward: Callable[[], Tensor]) -> Tensor:
+        """The logits of both stretches."""
+        self._first.clear()
+        return torch.cat([forward() for self._rank in range(self.size)], 1)
+
+    def stretch(self, tensor: Tensor, dim: int = 1) -> Tensor:
+        return tensor.chunk(self.size, dim)[self._rank]
+
+    def around(self, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        if self._rank == 0:
+            # The model has been found causal, so anything may stand in for the second stretch.
+            self._first.append(inputs)
+        first = self._first.pop(0) if self._rank else inputs
+        whole = (torch.cat(pair, 2) for pair in zip(first, inputs, strict=True))
+        return self.stretch(attend(*whole), 2)
+
+
+@contextmanager
+def tracing_embeddings(model: nn.Module, tokens: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yield a function that lists the tokens from whose embeddings any gradient flows to some logits."""
+    lookups: list[tuple[Tensor, Tensor]] = []
+
+    def trace(module: nn.Module, args: Any, output: Any) -> Tensor | None:
+        ids = args[0] if args else None
+        is_lookup = isinstance(ids, Tensor) and isinstance(output, Tensor) and output.shape[:-1] == ids.shape
+        # A table of positions or of segments is looked up with other ids.
+        if ids is None or not is_lookup or not torch.isin(tokens.cpu(), ids.cpu()).all():
+            return None
+        lookups.append((ids, torch.zeros_like(output, requires_grad=True)))
+        return output + lookups[-1][1]
+
+    def sources_of(logits: Tensor) -> Tensor:
+        found = [tokens.new_empty(0, device="cpu")]
+        if lookups and logits.requires_grad:
+            weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
+            grads = torch.autograd.grad(
+                logits, [leaf for _, leaf in lookups], weights, materialize_grads=True
+            )
+            for (ids, _), grad in zip(lookups, grads, strict=True):
+                found.append(ids.cpu()[(grad.cpu().abs() > 0).any(-1)])
+        return torch.cat(found)
+
+    hooks = [m.register_forward_hook(trace) for m in model.modules() if isinstance(m, nn.Embedding)]
+    try:
+        with torch.enable_grad():
+            yield sources_of
+    finally:
+        for hook in hooks:
+            hook.remove()
