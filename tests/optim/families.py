@@ -61,7 +61,7 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_la
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "_grouped_mm": (0, 1)}
 
 
-def tiny_model(family, **overrides):
+def tiny_config(family, **overrides):
     import transformers
 
     def shrunk(config):
@@ -82,11 +82,22 @@ def tiny_model(family, **overrides):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         sizes = shrunk(transformers.AutoConfig.for_model(family)) | _SPECIAL.get(family, {}) | overrides
-        config = transformers.AutoConfig.for_model(family, **sizes)
+        return transformers.AutoConfig.for_model(family, **sizes)
+
+
+def tiny_model(family, **overrides):
+    return model_of(tiny_config(family, **overrides))
+
+
+def model_of(config):
+    import transformers
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         with torch.device("meta"):
             size = sum(p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters())
         if size > 40_000_000:
-            raise MemoryError(f"{family} still has {size} parameters")
+            raise MemoryError(f"{config.model_type} still has {size} parameters")
         torch.manual_seed(0)
         return transformers.AutoModelForCausalLM.from_config(config).float().eval()
 

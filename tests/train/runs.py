@@ -81,7 +81,7 @@ _meshes = {}
 
 
 @contextlib.contextmanager
-def _reusing_meshes():
+def reusing_meshes():
     """Each gloo group has a thread that never rests, so new ones for each run would slow the pool down."""
 
     def made_once(backend, device_type, axes, timeout):
@@ -96,7 +96,7 @@ def _reusing_meshes():
 def _train(file, overrides, within):
     # Drawing takes longer than most of these runs.
     undrawn = mock.patch.object(monitor, "as_svg", lambda curves: "<svg/>")
-    with contextlib.redirect_stdout(io.StringIO()) as output, undrawn, within(), _reusing_meshes():
+    with contextlib.redirect_stdout(io.StringIO()) as output, undrawn, within(), reusing_meshes():
         try:
             train(load_config(file, overrides, dist.get_world_size()), leg_platform())
         except TrainError as error:

@@ -40,7 +40,7 @@ class WrittenExport:
 
 
 def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
-    """Raise unless the export loads whole and gives the trained model's log-probabilities, within rounding."""
+    """Raise unless the export loads whole, and gives the trained model's results within rounding."""
     probe, facts = export.manifest.probe, export.manifest.run
     dtype = getattr(torch, facts.compute_dtype or "float32")
     if probe is None:

@@ -87,7 +87,7 @@ def _check_adapter(run_dir: Path, facts: RunFacts) -> None:
         raise TrainError(
             f"An adapter would not give the model that {run_dir} trained, since the weights under it are not "
             f"the base model's: {'; '.join(changes)}. Leave out --adapter to export the merged model, with "
-            "--dtype fp32 to keep all of it. For an adapter, train LoRA with a model.hf that has those changes."
+            "--dtype fp32 to keep all of it. For an adapter, start from a model.hf with those changes."
         )
 
 

@@ -37,7 +37,7 @@ class Abilities:
     needs_whole_sequences: bool = False
     """The model fails on a row that is shorter than a sequence."""
     attention_calls: tuple[tuple[int, bool], ...] = ()
-    """For each kind of call of the attention within documents, the heads' size and whether it has a window."""
+    """For each kind of call of the attention within documents, the heads' size and if it has a window."""
 
 
 def find_head(model: nn.Module, vocab_size: int, blocks: list[nn.Module]) -> nn.Linear | None:

@@ -30,7 +30,7 @@ _NO_LIMITS = re.compile(r".*(layer|head|expert|dim|size|rank|vocab|group|state|c
 
 
 def small_configs(config: Any, seq_len: int, length: int) -> Iterator[tuple[Any, bool]]:
-    """Yield configs whose limits `length` tokens cross, each with whether it is narrow. The smallest is first.
+    """Yield configs whose limits `length` tokens cross, smallest first, each with whether it is narrow.
 
     Sizes depend on each other in ways that only the model knows, so a narrow config may not build or run.
     """

@@ -77,7 +77,7 @@ def lower_gains(model: nn.Module) -> None:
 
 
 class SplitInTurn:
-    """Plays the two ranks of a `SequenceSplit` one after the other, so that a trial needs no other process."""
+    """Plays the two ranks of a `SequenceSplit` in turn, so that a trial needs no other process."""
 
     size = 2
 

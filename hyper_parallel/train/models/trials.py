@@ -1,7 +1,7 @@
 """The trials at start-up, which prove on a stand-in for the model what the run relies on.
 
 The right logits of a row are those of the model as it came, on that row alone and unpadded. Each way to call
-it is tried, the fastest first, until one gives those. No trial communicates, so none can leave a rank waiting.
+it is tried, the fastest first, until one gives those. No trial communicates, so none leaves a rank waiting.
 """
 
 from __future__ import annotations
@@ -23,7 +23,13 @@ from hyper_parallel.train.models.abilities import Abilities, Needs, find_head
 from hyper_parallel.train.models.attention import AttentionWatch
 from hyper_parallel.train.models.loss import in_place_of
 from hyper_parallel.train.models.source import ModelSource, TrialCopy
-from hyper_parallel.train.models.stand_in import SplitInTurn, build_stand_in, lower_gains, nudging_embeddings, tracing_embeddings
+from hyper_parallel.train.models.stand_in import (
+    SplitInTurn,
+    build_stand_in,
+    lower_gains,
+    nudging_embeddings,
+    tracing_embeddings,
+)
 from hyper_parallel.train.ranks.job import Job
 
 _FP32_ROUNDING = 1e-4
@@ -160,8 +166,8 @@ class _Trials:
                 return found
             faults[layout] = fault
         raise ConfigError(
-            f"parallel.context: the sequences of {self._name} cannot be split, since then {faults['padded']}. "
-            "Set it to 1."
+            f"parallel.context: the sequences of {self._name} cannot be split, since then "
+            f"{faults['padded']}. Set it to 1."
         )
 
     def _padding_obstacle(self, fault: str | None) -> str | None:
@@ -173,8 +179,8 @@ class _Trials:
     def _not_causal(self) -> ConfigError:
         key = "model.hf" if self._source.config.hf else "model.factory"
         return ConfigError(
-            f"{key}: {self._name} is not causal: its logits depend on later tokens, so it would learn to copy "
-            "them. Choose a causal language model" + self._source.causality_advice() + "."
+            f"{key}: {self._name} is not causal: its logits depend on later tokens, so it would learn to "
+            "copy them. Choose a causal language model" + self._source.causality_advice() + "."
         )
 
     def _fault(self, call: _Call) -> str | None:
@@ -272,7 +278,7 @@ class _Trials:
         return bool(errors.mean() <= _HALF_ROUNDING if self._is_half else errors.max() <= _FP32_ROUNDING)
 
     def _is_chaotic(self) -> bool:
-        """Whether rounding alone would fail a comparison. Like any comparison, it may meet a change of expert."""
+        """Whether rounding alone would fail a comparison."""
         texts = self._texts_of(0)
         with nudging_embeddings(self._model):
             return not self._is_close(self._alone(texts.tokens["full"]), texts.logits["full"], margin=3)
@@ -307,7 +313,7 @@ class _Trials:
         return self._logits(torch.nn.functional.pad(row, (0, self._length - len(row)))[None])[0, : len(row)]
 
     def _mixed_rows(self, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows that start alike and go on otherwise, where they are alike, and the tokens that they start with.
+        """Return rows that start alike and then differ, where they are alike, and their common start.
 
         The cuts are odd, so that they lie within any chunk.
         """

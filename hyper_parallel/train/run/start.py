@@ -76,8 +76,8 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
         say(f"Resuming from step {manifest.progress.step}." + "".join(f" {note}." for note in notes))
         if new := [each for each in facts.corrections if each not in manifest.run.corrections]:
             say(
-                f"Unlike the steps so far, the run now {' and '.join(new)}. That corrects its results, so its "
-                "losses may differ from those before. Its place in the data stays."
+                f"Unlike the steps so far, the run now {' and '.join(new)}. That corrects its results, "
+                "so its losses may differ from those before. Its place in the data stays."
             )
     say(f"The run takes {trainer.steps:,} steps, and makes {trainer.passes:.3g} pass(es) over the data.")
 

@@ -85,7 +85,7 @@ class Trainer:
             self.abilities, needs.documents, self._device, self.policy.param_dtype
         )
         clips = self._qk_logits.clips() if self._qk_logits else None
-        self.optimizer = build_optimizer(self.model, config.optimizer, clips, source.version)
+        self.optimizer = build_optimizer(self.model, config.optimizer, clips, min(source.version, 2))
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = dict(self.model.named_parameters())
         self.progress = Progress()
