@@ -30,6 +30,7 @@ from hyper_parallel.hsdp.policies import (
     MixedPrecisionPolicy,
     OffloadPolicy,
     as_our_policy,
+    policy_for,
 )
 from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.platform import Platform
@@ -135,7 +136,8 @@ def _describe(
         if earlier is not None and original is earlier.sharded:
             sharding = earlier.sharding
         else:
-            sharding = _sharding(name, original, id(original) in replicated, options)
+            own = replace(options, mp_policy=policy_for(slots, options.mp_policy))
+            sharding = _sharding(name, original, id(original) in replicated, own)
         param = ShardedParam(
             name=name, unit=unit, slots=slots, sharding=sharding, device=device, settings=_settings(options)
         )

@@ -32,7 +32,7 @@ from hyper_parallel.hsdp.comm.extensions import CustomComm, has_extension
 from hyper_parallel.hsdp.comm.plan import ParamSpec
 from hyper_parallel.hsdp.comm.reduce import AllReduceHook, Gradients, Reducer, ReduceSettings
 from hyper_parallel.hsdp.param import ShardedParam
-from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
+from hyper_parallel.hsdp.policies import MixedPrecisionPolicy, policy_for
 from hyper_parallel.hsdp.registry import Registry, Scope, ranks_of
 from hyper_parallel.platform import Event, Platform
 
@@ -426,7 +426,7 @@ class ParamGroup:
 
     def _spec_of(self, param: ShardedParam) -> ParamSpec:
         param.check_device()
-        sharding, policy = param.sharding, self.settings.mp_policy
+        sharding, policy = param.sharding, policy_for(param.slots, self.settings.mp_policy)
         spec = ParamSpec.under(policy, sharding.pack, param.local.dtype, param.device.offloaded)
         mesh, is_extended = self.meshes.index(sharding.data_mesh), has_extension(param.local)
         return replace(spec, mesh=mesh, is_extended=is_extended, replica_pack=sharding.replica_pack)

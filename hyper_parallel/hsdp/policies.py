@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+from torch import nn
+
+_UNCAST = "_hsdp_uncast"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,20 @@ class MixedPrecisionPolicy:
                 raise ValueError(
                     f"{name} must be None or a floating dtype like torch.bfloat16, not {dtype!r}."
                 )
+
+
+def leave_uncast(module: nn.Module, name: str) -> None:
+    """Have a parameter of `module` gathered and used in its own dtype, whatever its unit's `param_dtype`."""
+    vars(module).setdefault(_UNCAST, set()).add(name)
+
+
+def is_uncast(module: nn.Module, name: str) -> bool:
+    return name in vars(module).get(_UNCAST, ())
+
+
+def policy_for(slots: Iterable[tuple[nn.Module, str]], policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
+    """The policy of the parameter that modules hold under these names, in a unit with `policy`."""
+    return replace(policy, param_dtype=None) if any(is_uncast(*slot) for slot in slots) else policy
 
 
 @dataclass(frozen=True)

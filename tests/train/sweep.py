@@ -42,6 +42,8 @@ _LIMITS = {
     8: "attention_chunk_size chunk_size mamba_chunk_size floor_scale index_topk keep_window_size",
     16: "original_max_position_embeddings",
 }
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [8.0] * 6, "rope_theta": 1e4}
+_CHANGES = {"phi3": {"rope_parameters": LONG_ROPE}, "granitemoehybrid": {"residual_multiplier": 0.22}}
 _RANDOM = re.compile(r".*(drop|jitter|noise).*")
 _SETTINGS = (
     f"data.seq_len={SEQ_LEN} data.validation_fraction=0 data.shuffle=false train.global_batch_size=2 "
@@ -51,9 +53,14 @@ _SETTINGS = (
 
 
 def with_low_limits(config):
-    """Windows, chunks and rotary limits lie within a sequence, and nothing is drawn at random."""
+    """Windows, chunks and rotary limits lie within a sequence, and nothing is drawn at random.
+
+    An encoder is made a decoder, where its config offers that.
+    """
     text = config.get_text_config()
     tables = [vars(text), *(vars(each) for each in vars(text).values() if hasattr(each, "get_text_config"))]
+    if getattr(text, "is_decoder", None) is False:
+        text.is_decoder = True
     rope = vars(text).get("rope_parameters") or {}
     for table in (*tables, rope, *(each for each in rope.values() if isinstance(each, dict))):
         table |= {key: low for low, keys in _LIMITS.items() for key in keys.split() if table.get(key)}
@@ -160,9 +167,11 @@ def _run_alone(work, families):
     with _quietly():
         for family in families:
             try:
-                plain = with_strong_weights(model_of(with_low_limits(tiny_config(family))))
+                config = with_low_limits(tiny_config(family, **_CHANGES.get(family, {})))
+                plain = with_strong_weights(model_of(config))
                 plain(input_ids=torch.arange(3, 3 + SEQ_LEN)[None], use_cache=False).logits.sum().backward()
                 plain.save_pretrained(work.path / family)
+                config.save_pretrained(work.path / family)  # Some models keep only its part for text.
             except Exception:
                 continue
             outcomes[family], figures[family] = {}, {}
@@ -181,7 +190,7 @@ def _run_split(work, figures):
 
 
 def sweep(work, families=FAMILIES, timeout=500):
-    """By family and kind of run: `right`, `masked`, `padded`, `trimmed`, `refused`, `wrong` or `traceback`."""
+    """Each outcome starts with right, masked, padded, trimmed, refused, wrong or traceback."""
     write_data(work.path)
     with ThreadPoolExecutor() as threads:
         run = functools.partial(run_ranks, 1, _run_alone, work, timeout=timeout, fresh=True)

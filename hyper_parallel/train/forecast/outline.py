@@ -14,6 +14,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 from hyper_parallel._torch_compat import StridedShard
+from hyper_parallel.hsdp.policies import is_uncast
 from hyper_parallel.layout import Layout
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.layout.replicas import replica_placement
@@ -48,6 +49,8 @@ class Weight:
     """None unless Muon steps it."""
     is_expert: bool = False
     """It is a stack of experts. If those are divided, `cut` is its placement on the expert axis."""
+    is_uncast: bool = False
+    """It is gathered and used in its own dtype."""
     replica_cut: Shard | StridedShard | None = None
     """Its placement on the replicas' axis, if it is sharded over that too."""
 
@@ -236,6 +239,10 @@ def _describe(model: nn.Module, layers: Sequence[SplitLayer], config: Config) ->
         raise ConfigError("The model has no trainable parameter.")
     for param in model.parameters():
         weights.setdefault(param, Weight(tuple(param.shape), param.dtype, cuts.get(param), None, None))
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False):
+            if is_uncast(module, name):
+                weights[param] = replace(weights[param], is_uncast=True)
     for stack in find_experts(model).values():
         weights |= {param: replace(weights[param], is_expert=True) for param in stack.parameters()}
     return weights

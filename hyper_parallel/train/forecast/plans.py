@@ -94,7 +94,8 @@ def _plans_on(mesh: dict[str, int], config: Config, outline: Outline, platform: 
         pack = build_rs_plan(
             weight.block(mesh["tensor"]), shards, dim, strided=weight.cut == Shard(0) and not dim
         )
-        found = ParamSpec.under(policy, pack, weight.dtype, parallel.offload)
+        own = replace(policy, param_dtype=None) if weight.is_uncast else policy
+        found = ParamSpec.under(own, pack, weight.dtype, parallel.offload)
         if weight.replica_cut is None:
             return found
         shard = replace(weight, replica_cut=None).layout(mesh).local_shape(coordinate)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -126,12 +127,14 @@ class HfModel(ModelSource):
 
     @property
     def head_counts(self) -> tuple[int, ...]:
-        return tuple(filter(None, map(self._size, ("num_attention_heads", "num_key_value_heads"))))
+        keys = "num_attention_heads", "num_key_value_heads"
+        return tuple(filter(None, (math.gcd(*self._sizes(key)) for key in keys)))
 
     @property
     def attention_width(self) -> int:
-        width = self._size("num_attention_heads") * self._size("head_dim") or self._size("hidden_size")
-        return self._size("num_hidden_layers") * width if self.head_counts else 0
+        sizes = zip(*map(self._sizes, ("num_attention_heads", "head_dim", "hidden_size")), strict=True)
+        widths = [heads * size or hidden for heads, size, hidden in sizes]
+        return self._size("num_hidden_layers") * sum(widths) // len(widths) if self.head_counts else 0
 
     @property
     def attention_windows(self) -> tuple[int, ...]:
@@ -259,8 +262,14 @@ class HfModel(ModelSource):
             config.get("text_config", config)["vocab_size"] = self.vocab_size
 
     def _size(self, name: str) -> int:
-        size = getattr(self._text, name, 0)
-        return max(size, 0) if isinstance(size, int) else 0
+        return max(self._sizes(name))
+
+    def _sizes(self, name: str) -> list[int]:
+        """Each layer's, where layers have configs of their own. 0 stands for none."""
+        do_differ = getattr(self._text, "is_heterogeneous", False)
+        layers = self._text.per_layer_config if do_differ else [self._text]
+        sizes = (getattr(layer, name, 0) for layer in layers)
+        return [max(size, 0) if isinstance(size, int) else 0 for size in sizes]
 
     def _check_causal(self) -> None:
         """transformers also builds a "causal" BERT. The trials would refuse it too, but after more work."""
@@ -270,4 +279,5 @@ class HfModel(ModelSource):
         if encoder or not (known or "AutoModelForCausalLM" in facts.get("auto_map", {})):
             raise ConfigError(
                 f"model.hf: {self.name} is a {facts['model_type']} model, not a causal language model."
+                + " Set model.args.is_decoder=true to train it as one." * (encoder and known)
             )

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from fractions import Fraction
 from math import ceil
 from typing import Any
@@ -99,5 +100,8 @@ def _whole_numbers(config: Any, text: Any) -> Iterator[tuple[dict[str, Any], str
         is_table = isinstance(value, dict) and key != "label2id"
         if type(value) is int and isinstance(key, str):
             yield holder, key, value
-        elif is_table or (hasattr(value, "get_text_config") and (value is text or not has_towers)):
+        elif hasattr(value, "get_text_config"):
+            if value is text or not has_towers:
+                yield from _whole_numbers(value, text)
+        elif is_table or is_dataclass(value):  # A record holds the sizes of layers that differ.
             yield from _whole_numbers(value, text)

@@ -60,8 +60,8 @@ def _drawn(
 def nudging_embeddings(model: nn.Module) -> Iterator[None]:
     """Change each looked-up value by about as much as fp32 rounds it."""
 
-    def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        return output * (1 + 2e-7 * (output * 1e3).sin())
+    def nudge(module: nn.Module, args: Any, output: Any) -> Tensor | None:
+        return output * (1 + 2e-7 * (output * 1e3).sin()) if isinstance(output, Tensor) else None
 
     with ExitStack() as hooks:
         for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):

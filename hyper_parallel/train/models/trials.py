@@ -88,7 +88,7 @@ def _first_that_runs(source: ModelSource, needs: Needs, device: torch.device, dt
                 failure = error.with_traceback(None) if source.config.hf else error
     if isinstance(failure, TrainError) or not source.config.hf:
         raise failure
-    raise TrainError(f"model.hf: {source.name} does not run on token ids alone ({_cause(failure)}).")
+    raise ConfigError(f"model.hf: {source.name} does not run on token ids alone ({_cause(failure)}).")
 
 
 @dataclass(frozen=True)

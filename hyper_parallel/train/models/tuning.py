@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel.hsdp.policies import leave_uncast
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.config import LoraConfig
 from hyper_parallel.train.models.source import ModelSource
@@ -23,7 +24,10 @@ _WRAPPED = ".base_layer."
 def build_model(
     source: ModelSource, compute_dtype: torch.dtype | None, is_as_stored: bool = True
 ) -> nn.Module:
-    """On the meta device. Frozen weights that are not `is_as_stored` in a file get the `compute_dtype`."""
+    """On the meta device. Frozen weights that are not `is_as_stored` in a file get the `compute_dtype`.
+
+    What transformers keeps in fp32 is stored and used so.
+    """
     model, config = build_on_meta(source.construct), source.config
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     towers = source.towers(model)
@@ -45,7 +49,12 @@ def build_model(
         name: p for name, p in named if name in trainable and not p.requires_grad and p.is_floating_point()
     }
     stored = source.stored_dtypes() if frozen and is_as_stored else {}
-    for name in frozen.keys() - source.kept_in_fp32(compute_dtype):
+    kept = source.kept_in_fp32(compute_dtype)
+    for name in dict(model.named_parameters(remove_duplicate=False)):
+        if base_name(name) in kept:
+            owner, _, attribute = name.rpartition(".")
+            leave_uncast(model.get_submodule(owner), attribute)
+    for name in frozen.keys() - kept:
         if name in stored or not stored:
             frozen[name].data = frozen[name].data.to(stored.get(name, compute_dtype))
     return model
