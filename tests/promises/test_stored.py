@@ -22,7 +22,8 @@ def old(unpack):
 def test_a_run_resumes_and_exports(work, unpack):
     old = unpack("run")
     assert load_config(old / "run/resolved_config.yaml").model == load_config(old / "config.yaml").model
-    export(old / "run", old / "export", None, print)
+    export(old / "run", old / "export", None, (said := []).append, check=True)
+    assert "loads and runs. It could not be compared" in said[-1]
     assert len(load_file(old / "export/model.safetensors")) == 11
     work.file = old / "config.yaml"
     assert "Resuming from step 2" in work.train("train.steps=5", f"data.path={old}/ids.jsonl", name="old/run")

@@ -65,3 +65,20 @@ class Unusual(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.blocks[1](self.blocks[0](self.embed(tokens))))
+
+
+class Leaky(nn.Module):
+    """Sums each document's embeddings. A little comes from the documents before, or from later tokens."""
+
+    def __init__(self, from_before=0.0, from_later=0.0, failing_rank=None):
+        super().__init__()
+        self.from_before, self.from_later, self.failing_rank = from_before, from_later, failing_rank
+        self.embed, self.head = nn.Embedding(256, 8), nn.Linear(8, 256)
+
+    def forward(self, tokens, position_ids=None):
+        x, places = self.embed(tokens), torch.arange(tokens.size(1))
+        if position_ids is not None and self.failing_rank == int(os.environ.get("RANK", 0)):
+            raise ZeroDivisionError("this host has other packages")
+        starts = torch.zeros_like(tokens) if position_ids is None else places - position_ids
+        weights = torch.where(places >= starts[..., None], 1.0, self.from_before)
+        return self.head((torch.where(places <= places[:, None], weights, self.from_later) @ x).tanh())

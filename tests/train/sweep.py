@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import tempfile
+import textwrap
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,8 @@ from tests.train.runs import Workspace, reusing_meshes
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 KINDS = ("plain", "packed", "context", "lora")
+RIGHT = ("right", "masked", "padded", "trimmed")
+"""The outcomes of a run that gives plain transformers' results."""
 SEQ_LEN, ROWS = 40, (23, 14, 5, 9)
 _LIMITS = {
     6: "sliding_window sliding_window_size attention_window_size window_size local_attention",
@@ -122,12 +125,21 @@ def _merged_loss(plain, trainer, rows):
     return mean_loss(lambda tokens: plain(input_ids=tokens, use_cache=False), rows).item()
 
 
+@torch.no_grad()
+def _looks_ahead(plain):
+    tokens = torch.arange(3, 3 + SEQ_LEN).repeat(2, 1)
+    tokens[1, SEQ_LEN // 2 :] += 100
+    first, second = (plain(input_ids=row[None], use_cache=False).logits[0, : SEQ_LEN // 2] for row in tokens)
+    return not torch.allclose(first, second, atol=1e-4)
+
+
 def _outcome(work, family, kind, plain, known):
     """`known` has plain transformers' loss and gradient norm for each file of data."""
     config = work.config(*_settings(work, family, kind), ranks=dist.get_world_size())
     try:
         trainer = _started(config)
     except ConfigError as error:
+        assert "is not causal" not in str(error) or plain is None or _looks_ahead(plain), error
         return f"refused: {error}"
     rows, data = trainer.corpus.rows_at(0, 2), Path(config.data.path).name
     if data not in known:
@@ -198,6 +210,33 @@ def sweep(work, families=FAMILIES, timeout=500):
     outcomes, figures = (first | second for first, second in zip(*halves, strict=True))
     split, _ = run_ranks(2, _run_split, work, figures, timeout=timeout, fresh=True)
     return {family: outcomes[family] | {"context": split[family]} for family in sorted(outcomes)}
+
+
+def report(outcomes):
+    """The counts and the refused names, as the manual has them."""
+
+    def families(kind, *words):
+        return [name for name, found in outcomes.items() if found[kind].partition(":")[0] in words]
+
+    lines = ["| run | right | of those, padded | trimmed | refused |", "|---|---:|---:|---:|---:|"]
+    for kind in KINDS:
+        counts = (len(families(kind, *words)) for words in (RIGHT, ["padded"], ["trimmed"], ["refused"]))
+        lines.append(f"| {kind} | {' | '.join(map(str, counts))} |")
+    always = families("plain", "refused")
+    lists = {
+        "Always refused, since they are not causal": always,
+        "Padded in place of packing": families("packed", "padded"),
+        "Trimmed": families("packed", "trimmed"),
+        "Refused with `parallel.context`": [
+            name for name in families("context", "refused") if name not in always
+        ],
+        "Not swept, since they do not run at a tiny size": [
+            name for name in FAMILIES if name not in outcomes
+        ],
+    }
+    paragraphs = (f"- {title}: {', '.join(names)}." for title, names in lists.items())
+    wrap = functools.partial(textwrap.fill, width=125, subsequent_indent="  ", break_on_hyphens=False)
+    return "\n".join([*lines, "", *map(wrap, paragraphs)])
 
 
 if __name__ == "__main__":

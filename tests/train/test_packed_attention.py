@@ -1,35 +1,25 @@
 """Packed and padded rows train as each would alone, without a mask of length², in every family that packs."""
 
 import contextlib
-import copy
-import json
 from itertools import accumulate
 from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hyper_parallel import fully_shard
 from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.parallel.transformers_attention import DocumentAttention
 from hyper_parallel.platform.attention.documents import Documents
-from hyper_parallel.train.models.abilities import try_abilities
-from hyper_parallel.train.models.attention import switch_attention
-from hyper_parallel.train.models.build import open_model
-from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.optimizer.qk_logits import QKLogits
-from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.run.trainer import Trainer
 from tests.legs import leg_platform
 from tests.ranks import cached_mesh, run_ranks
 from tests.train.reference import corpus_of, plain_training
 from tests.train.test_fine_tuning import ADAMW, base, chats
-from tests.train.tiny_hf import CHAT_TEMPLATE, shrunken_config, tiny_model
+from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_model
 
 LENGTHS = [13, 1, 7, 19]
 
@@ -145,54 +135,3 @@ def test_mfu_counts_the_documents_own_squares(work):
     weights = sum(p.numel() for p in tiny_model("llama").parameters() if p.dim() > 1)
     expected = 6 * weights + 12 * 2 * 32 * sum(n * n for n in lengths) / sum(lengths)
     assert row["mfu"] / row["tokens_per_s"] == pytest.approx(expected)
-
-
-def _packs_as_each_row_alone(family, folder):
-    """What the run would do with this family: `packs`, `masks`, `pads`, or None if it cannot run so small."""
-    tokens, positions, documents = packed(LENGTHS)
-    try:
-        shrunken_config(family).save_pretrained(folder)
-        source = open_model(ModelConfig(hf=folder, pretrained=False, tokenizer="bytes"))
-        with torch.device("meta"):
-            assert sum(p.numel() for p in source.construct().parameters()) < 5e6
-        torch.manual_seed(0)
-        plain = source.construct().eval()
-        model = copy.deepcopy(plain)
-        expected = each_alone(plain, tokens, LENGTHS)
-        F.cross_entropy(expected[0], tokens[0].roll(1)).backward()
-        fully_shard(model, mesh=cached_mesh()["shard"])
-    except Exception:
-        return None
-    job = Job(leg_platform(), cached_mesh(1, 1, 1))
-    if not try_abilities(source, model, None, job, 64, True).isolates:
-        return "pads"
-    if not switch_attention(source, model, job, 64, True).takes_documents:
-        return "masks"
-    with torch.no_grad():
-        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
-            ours.to_local().copy_(theirs)
-    found = source.logits(model, tokens, positions, documents=documents)
-    F.cross_entropy(found[0], tokens[0].roll(1)).backward()
-    pairs = [(p.grad, q.grad) for p, q in zip(model.parameters(), plain.parameters(), strict=True)]
-    errors = torch.stack([(p.to_local() - q).norm() for p, q in pairs if q is not None])
-    norms = torch.stack([q.norm() for _, q in pairs if q is not None])
-    is_equal = (found - expected).norm() < 1e-4 * expected.norm() and errors.norm() < 1e-4 * norms.norm()
-    return "packs" if is_equal else "wrong"
-
-
-def _sweep(folder):
-    return {
-        name: _packs_as_each_row_alone(name, f"{folder}/{name}") for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    }
-
-
-@pytest.mark.slow
-def test_every_family_that_gets_the_kernel_gives_the_logits_and_gradients_of_each_row_alone(tmp_path):
-    (outcomes,) = run_ranks(1, _sweep, tmp_path, timeout=550, fresh=True)
-    by_outcome = {
-        kind: [name for name in outcomes if outcomes[name] == kind] for kind in {*outcomes.values()}
-    }
-    print(json.dumps({str(kind): " ".join(names) for kind, names in by_outcome.items()}, indent=1))
-    assert "wrong" not in by_outcome, by_outcome["wrong"]
-    assert {"llama", "llama4_text", "gemma3_text", "qwen3_moe", "gpt2", "phi3"} <= set(by_outcome["packs"])
-    assert len(by_outcome["packs"]) >= 70

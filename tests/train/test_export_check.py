@@ -1,0 +1,108 @@
+"""An export is the trained model, says what it lacks, or is refused."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from hyper_parallel.cli import main
+from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.export import export
+from hyper_parallel.train.export import folder as exporting
+from tests.train.reference import held_out_loss
+from tests.train.test_fine_tuning import base, chats
+from tests.train.test_models import pretrained
+from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
+
+LORA = "model.lora.rank=4", "optimizer.name=adamw", "train.steps=2", "sample.tokens=0"
+
+
+def said_by_export(work, name="run", dtype=None, **flags):
+    said = []
+    shutil.rmtree(work.path / "out", ignore_errors=True)
+    export(work.path / name, work.path / "out", dtype, said.append, **flags)
+    return "\n".join(said)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param("parallel.context=2", marks=pytest.mark.every_platform),
+        "parallel.tensor=2 precision.param=bf16",
+        "model.factory=tests.train.own_models:Toy precision.param=bf16",
+    ],
+)
+def test_the_check_passes_an_export_and_fails_one_that_lost_a_weight(work, monkeypatch, settings):
+    work.train(*settings.split(), "optimizer.lr=0.05", ranks=2)
+    assert "Checked the export: on 16 tokens" in said_by_export(work, check=True)
+
+    def with_one_reversed(tensors, file):
+        key = max(key for key in tensors if key.endswith(("down_proj.weight", "linear.weight")))
+        save_file(tensors | {key: tensors[key].flip(0)}, file, {"format": "pt"})
+
+    monkeypatch.setattr(exporting, "save_safetensors", with_one_reversed)
+    with pytest.raises(TrainError, match="is not the trained model"):
+        said_by_export(work, check=True)
+
+
+def test_a_short_lora_run_exports_both_ways_and_the_rounding_of_its_merge_is_announced(work, capsys):
+    folder, model = base(work, "llama", torch.bfloat16)
+    work.train(model, *LORA, "optimizer.lr=1e-4", ranks=2)
+    assert "what the adapters learnt by" in (said := said_by_export(work)) and "--dtype fp32" in said
+    for flags in ({"dtype": torch.float32}, {"adapter": True}):
+        said = said_by_export(work, check=True, **flags)
+        assert "Checked the export" in said and "Warning" not in said
+
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"] *= 1.1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert main(["export", str(work.path / "run"), str(work.path / "late"), "--adapter", "--check"]) == 1
+    assert "Its base model may have changed" in capsys.readouterr().err
+
+
+def test_an_adapter_on_a_base_that_an_earlier_stage_changed_is_refused(work):
+    _, model = base(work)
+    work.train(model, "train.steps=1", name="full")
+    work.train(model, *LORA, name="adapters")
+    for earlier in ("full", "adapters"):
+        work.train(model, *LORA, f"checkpoint.init_from={work.path / earlier}", name=f"after-{earlier}")
+        shutil.rmtree(work.path / earlier)
+    assert "Checked the export" in said_by_export(work, "after-adapters", adapter=True, check=True)
+    with pytest.raises(TrainError, match="checkpoint.init_from took them.*Leave out --adapter"):
+        said_by_export(work, "after-full", adapter=True)
+    assert not (work.path / "out").exists()
+    assert "Checked the export" in said_by_export(work, "after-full", check=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "words"),
+    [
+        ("deepseek_v3", "moe.bias_rate=0.1", "moe.bias_rate has moved"),
+        ("llama", "model.args.rms_norm_eps=0.1", "model.args.rms_norm_eps changes"),
+        ("llama", "model.pretrained=false", "drawn at random"),
+    ],
+)
+def test_an_adapter_on_a_base_that_the_run_changed_is_refused(work, family, change, words):
+    work.train(base(work, family)[1], *LORA, change, "train.steps=1")
+    with pytest.raises(TrainError, match=words):
+        said_by_export(work, adapter=True)
+    assert "Checked the export" in said_by_export(work, check=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["tied", "untied"])
+def test_an_adapter_whose_vocabulary_grew_loads_as_the_export_says(work, family):
+    folder, model = base(work, family)
+    tokenizer = tiny_tokenizer.__wrapped__(CHAT_TEMPLATE.replace("<|end|>", "<|over|>"))
+    tokenizer.add_tokens(["<|over|>"], special_tokens=True)
+    tokenizer.save_pretrained(work.path / "tokenizer")
+    settings = model, f"model.tokenizer={work.path / 'tokenizer'}", *chats(work), *LORA
+    work.train(*settings)
+    assert "Call model.resize_token_embeddings(321)" in said_by_export(work, adapter=True, check=True)
+    loaded = pretrained(folder)
+    loaded.resize_token_embeddings(321)
+    tuned = peft.PeftModel.from_pretrained(loaded, work.path / "out")
+    assert held_out_loss(tuned, work.config(*settings)) == pytest.approx(
+        work.column("val_loss")[-1], abs=1e-5
+    )
