@@ -16,16 +16,19 @@ from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.inputs import cast, map_tensors
 from hyper_parallel.train.checkpoint.manifest import Manifest
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.export.tensors import ExportedTensors
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hub import import_transformers, loading
 from hyper_parallel.train.models.loss import log_probabilities
+from hyper_parallel.train.models.tuning import base_name
 
 _FP32_ROUNDING = 2e-4
 """The mean difference of log-probabilities that another order of sums, or another device, may cause."""
 _TIMES_THE_ROUNDING = 3
 """In half precision, an export may differ by this many times its own difference from itself in fp32."""
 _TOKENS_WITHOUT_PROBE = 16
+_HALVES = torch.bfloat16, torch.float16
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,16 @@ class WrittenExport:
     is_adapter: bool
     has_grown: bool
     """It is an adapter with more tokens than its base model."""
-    dtypes: set[str]
-    """The names of those in which the run's tensors were written."""
+    trained: ExportedTensors
 
 
 def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
     """Raise unless the export loads whole, and gives the trained model's results within rounding."""
     probe, facts = export.manifest.probe, export.manifest.run
-    dtype = getattr(torch, facts.compute_dtype or "float32")
+    config, dtype = ModelConfig(**facts.config["model"]), getattr(torch, facts.compute_dtype or "float32")
     if probe is None:
-        count = min(_TOKENS_WITHOUT_PROBE, facts.config["data"]["seq_len"])
-        if not _scores(export, dtype, torch.arange(count + 1) % 2 + 1).isfinite().all():
+        tokens = torch.arange(min(_TOKENS_WITHOUT_PROBE, facts.config["data"]["seq_len"]) + 1) % 2 + 1
+        if not _scores(_load(export, config, dtype), config, tokens).isfinite().all():
             raise TrainError(f"{export.folder} loads, but its logits are not finite.")
         say(
             "Checked: the export loads and runs. It could not be compared with the trained model, since an "
@@ -53,43 +55,55 @@ def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
         )
         return
     tokens, trained = torch.tensor(probe.tokens), torch.tensor(probe.log_probabilities)
-    found = _scores(export, dtype, tokens)
-    difference, allowed = float((found - trained).abs().mean()), _FP32_ROUNDING
-    halves = sorted(export.dtypes & {"bfloat16", "float16"})
-    if not difference <= allowed and (halves or dtype != torch.float32):
-        other = getattr(torch, halves[0]) if dtype == torch.float32 else torch.float32
-        allowed += _TIMES_THE_ROUNDING * float((found - _scores(export, other, tokens)).abs().mean())
+    found = _scores(_load(export, config, dtype), config, tokens)
+    difference, allowed = _distance(found, trained), _FP32_ROUNDING
+    if not difference <= allowed:
+        model = _load(export, config, torch.float32)
+        in_fp32 = _scores(model, config, tokens)
+        _undo_rounding(model, export)
+        allowed += _TIMES_THE_ROUNDING * _distance(found, in_fp32)
+        allowed += _distance(in_fp32, _scores(model, config, tokens))
     result = (
         f"on {len(trained)} tokens, its log-probabilities differ from the trained model's by "
         f"{difference:.2g} on average, and rounding explains up to {allowed:.2g}"
     )
     if not difference <= allowed:
-        if halves:
-            fix = "Export with --dtype fp32."
-        elif export.is_adapter:
+        fix = "Check with the versions of the packages that the run had."
+        if export.is_adapter:
             fix = "Its base model may have changed since the run. Leave out --adapter."
-        else:
-            fix = "Check with the versions of the packages that the run had."
         raise TrainError(f"{export.folder} was written, but is not the trained model: {result}. {fix}")
     say(f"Checked the export: {result}.")
 
 
-@torch.no_grad()
-def _scores(export: WrittenExport, dtype: torch.dtype, tokens: Tensor) -> Tensor:
-    config = ModelConfig(**export.manifest.run.config["model"])
-    with loading("model", str(export.folder)):
-        model = (
-            _load_own(export, config, dtype) if config.factory else _load_pretrained(export, config, dtype)
-        )
-        if export.is_adapter:
-            import peft
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().mean())
 
-            model = peft.PeftModel.from_pretrained(model, export.folder).get_base_model()
-        if config.factory:
-            logits = open_model(config).output(model.eval(), tokens[None, :-1])
-        else:
-            logits = model.eval()(input_ids=tokens[None, :-1], use_cache=False).logits
+
+@torch.no_grad()
+def _scores(model: nn.Module, config: ModelConfig, tokens: Tensor) -> Tensor:
+    if config.factory:
+        logits = open_model(config).output(model.eval(), tokens[None, :-1])
+    else:
+        logits = model.eval()(input_ids=tokens[None, :-1], use_cache=False).logits
     return log_probabilities(logits[0], tokens[1:])
+
+
+def _undo_rounding(model: nn.Module, export: WrittenExport) -> None:
+    """Give each tensor its trained values, if it is their rounding. Any other difference stays."""
+    for name, loaded in model.state_dict().items():
+        exact = export.trained.unrounded(base_name(name), merges=not export.is_adapter)
+        if exact is not None and any(torch.equal(exact.to(half).to(loaded), loaded) for half in _HALVES):
+            loaded.copy_(exact)
+
+
+def _load(export: WrittenExport, config: ModelConfig, dtype: torch.dtype) -> nn.Module:
+    with loading("model", str(export.folder)):
+        model = (_load_own if config.factory else _load_pretrained)(export, config, dtype)
+        if not export.is_adapter:
+            return model
+        import peft
+
+        return peft.PeftModel.from_pretrained(model, export.folder).get_base_model()
 
 
 def _load_pretrained(export: WrittenExport, config: ModelConfig, dtype: torch.dtype) -> Any:

@@ -74,8 +74,7 @@ def export(
             f"{tensors.lost_share:.0%}. Export with --dtype fp32 and load that in fp32{cure}."
         )
     if check:
-        dtypes = {dtype_name(dtype or torch.float32)} if adapter else tensors.written_dtypes
-        check_export(WrittenExport(out_dir, manifest, adapter, has_grown, dtypes), say)
+        check_export(WrittenExport(out_dir, manifest, adapter, has_grown, tensors), say)
 
 
 def _check_adapter(run_dir: Path, facts: RunFacts) -> None:

@@ -50,9 +50,12 @@ class ExportedTensors:
         """The rounding error of the merged weights that were read, as a share of what the adapters add."""
         return (self._rounded_away / self._learnt) ** 0.5 if self._learnt else 0.0
 
-    @property
-    def written_dtypes(self) -> set[str]:
-        return {entry.dtype for entry in self.entries.values() if entry.sources}
+    def unrounded(self, name: str, merges: bool) -> Tensor | None:
+        """The trained values of the model's tensor of that name, if the checkpoint has them."""
+        if name not in self._names:
+            return None
+        weight, change = self.of_model(name), self._change(name) if merges else None
+        return weight if change is None else weight.float() + change
 
     def name_in_adapter(self, name: str) -> str:
         """peft calls a layer that has an adapter its `base_layer`."""
@@ -87,17 +90,25 @@ class ExportedTensors:
         return tensor
 
     def _merged(self, name: str, entry: Entry) -> Tensor:
-        weight, factors = self.of_model(name), self._factors(name)
-        if not factors:
+        weight, change = self.of_model(name), self._change(name)
+        if change is None:
             return weight
-        config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
-        down, up = map(self.of_model, factors)
-        change = up @ down * (config["lora_alpha"] / config["r"])
-        is_transposed = config["fan_in_fan_out"] and change.T.shape == weight.shape
-        merged = weight.float() + (change.T if is_transposed else change)
+        merged = weight.float() + change
         self._learnt += float(change.norm()) ** 2
         self._rounded_away += float((merged.to(getattr(torch, entry.dtype)) - merged).norm()) ** 2
         return merged
+
+    def _change(self, name: str) -> Tensor | None:
+        """What the weight's adapter adds to it, if it has one."""
+        if not (factors := self._factors(name)):
+            return None
+        config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
+        down, up = map(self.of_model, factors)
+        change = up @ down * (config["lora_alpha"] / config["r"])
+        is_transposed = (
+            config["fan_in_fan_out"] and change.T.shape == self._reader.shapes[f"model.{self._names[name]}"]
+        )
+        return change.T if is_transposed else change
 
     def _widen(self, facts: RunFacts) -> None:
         """What transformers keeps in fp32 is written so, unless a narrower dtype holds it exactly."""
