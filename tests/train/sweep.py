@@ -223,16 +223,13 @@ def report(outcomes):
         counts = (len(families(kind, *words)) for words in (RIGHT, ["padded"], ["trimmed"], ["refused"]))
         lines.append(f"| {kind} | {' | '.join(map(str, counts))} |")
     always = families("plain", "refused")
+    unsplit = [name for name in families("context", "refused") if name not in always]
     lists = {
         "Always refused, since they are not causal": always,
         "Padded in place of packing": families("packed", "padded"),
         "Trimmed": families("packed", "trimmed"),
-        "Refused with `parallel.context`": [
-            name for name in families("context", "refused") if name not in always
-        ],
-        "Not swept, since they do not run at a tiny size": [
-            name for name in FAMILIES if name not in outcomes
-        ],
+        "Refused with `parallel.context`": unsplit,
+        "Not swept, since they do not run at a tiny size": sorted({*FAMILIES} - {*outcomes}),
     }
     paragraphs = (f"- {title}: {', '.join(names)}." for title, names in lists.items())
     wrap = functools.partial(textwrap.fill, width=125, subsequent_indent="  ", break_on_hyphens=False)

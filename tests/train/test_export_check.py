@@ -49,8 +49,9 @@ def test_the_check_passes_an_export_and_fails_one_that_lost_a_weight(work, monke
 
 def test_a_short_lora_run_exports_both_ways_and_the_rounding_of_its_merge_is_announced(work, capsys):
     folder, model = base(work, "llama", torch.bfloat16)
-    work.train(model, *LORA, "optimizer.lr=1e-4", ranks=2)
-    assert "what the adapters learnt by" in (said := said_by_export(work)) and "--dtype fp32" in said
+    work.train(model, *LORA, "optimizer.lr=3e-4", ranks=2)
+    assert "what the adapters learnt by" in (said := said_by_export(work, check=True))
+    assert "--dtype fp32" in said and "Checked the export" in said
     for flags in ({"dtype": torch.float32}, {"adapter": True}):
         said = said_by_export(work, check=True, **flags)
         assert "Checked the export" in said and "Warning" not in said
@@ -103,6 +104,5 @@ def test_an_adapter_whose_vocabulary_grew_loads_as_the_export_says(work, family)
     loaded = pretrained(folder)
     loaded.resize_token_embeddings(321)
     tuned = peft.PeftModel.from_pretrained(loaded, work.path / "out")
-    assert held_out_loss(tuned, work.config(*settings)) == pytest.approx(
-        work.column("val_loss")[-1], abs=1e-5
-    )
+    found = held_out_loss(tuned, work.config(*settings, "model.args.vocab_size=321"))
+    assert found == pytest.approx(work.column("val_loss")[-1], abs=1e-5)

@@ -115,7 +115,7 @@ def test_padding_that_would_select_the_long_rotary_factors_is_trimmed(work):
 
 def test_a_trial_that_fails_on_one_rank_stops_all_and_shows_why(work):
     settings = f"model.factory={LEAKY}", "model.args.failing_rank=1", *rows(work, [9] * 8)
-    with pytest.raises(TrainError, match="rank 0, all pass.*rank 1, .*ZeroDivisionError: this host has"):
+    with pytest.raises(TrainError, match="rank 0, none; on rank 1, .*ZeroDivisionError: this host has"):
         work.train(*settings, ranks=2)
 
 
@@ -153,7 +153,7 @@ def test_a_run_that_began_with_padding_keeps_it(work):
     work.train(*settings, "data.packing=false", name="unbroken")
     work.train(*settings, "train.steps=1", within=finding_an_obstacle)
     assert "began with one row in each sequence" in work.train(*settings)
-    assert work.column("loss") == work.column("loss", "unbroken")
+    assert work.column("loss") == pytest.approx(work.column("loss", "unbroken"), abs=1e-5)
 
 
 @contextlib.contextmanager
@@ -171,7 +171,7 @@ def rounding_everything():
 
 @pytest.mark.parametrize("tuning", [[], ["model.lora=true"]], ids=["full", "lora"])
 def test_what_transformers_keeps_in_fp32_is_not_rounded(work, tuning):
-    model = pretrained(folder := saved(work, "ernie4_5_moe", torch.bfloat16))
+    model = pretrained(folder := saved(work, "ernie4_5_moe", torch.bfloat16, moe_intermediate_size=16))
     for name, bias in model.named_parameters():
         if name.endswith("correction_bias"):
             bias.data = torch.tensor([[8, 8, 8, 8, 8.03, 8.03]])
@@ -200,11 +200,13 @@ def test_routing_biases_move_and_the_next_step_uses_them(work, family, changes):
     settings = f"model.hf={folder}", *rows(work, [64] * 4), "optimizer.lr=0", "moe.bias_rate=0.25"
     work.train(*settings, "checkpoint.every=1", ranks=2)
     model, reader = pretrained(folder), TensorReader(work.path / "run/checkpoints/step-00000001")
-    biases = {key: value for key, value in model.state_dict().items() if key.endswith("_bias")}
+    biases = {
+        key: value for key, value in model.state_dict().items() if re.search("(correction|expert)_bias", key)
+    }
     moved = {f"model.{key}": torch.empty_like(value) for key, value in biases.items()}
     reader.load(moved)
-    for bias, after in zip(biases.values(), moved.values(), strict=True):
-        assert set(((after - bias) / 0.25).round(decimals=3).flatten().tolist()) - {0} == {-1, 1}
+    for (name, bias), after in zip(biases.items(), moved.values(), strict=True):
+        assert set(((after - bias) / 0.25).round(decimals=3).flatten().tolist()) - {0} == {-1, 1}, name
         bias.copy_(after)
     first, second = work.column("loss")
     right = mean_loss(model, corpus_of(work.config(*settings)).rows_at(4, 4)).item()

@@ -85,29 +85,3 @@ def save_tiny_model(folder, family, dtype=torch.float32, template=None, **saving
     tiny_model(family, dtype).save_pretrained(folder, **saving)
     tiny_tokenizer(template).save_pretrained(folder)
     return folder
-
-
-_SHRUNKEN = {
-    32: "hidden_size d_model n_embd embed_dim emb_dim hidden_size_per_layer_input word_embed_proj_dim",
-    48: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp decoder_ffn_dim",
-    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
-    "kv_lora_rank expert_ffn_hidden_size",
-    8: "head_dim v_head_dim qk_nope_head_dim qk_rope_head_dim num_experts num_local_experts n_routed_experts "
-    "moe_num_experts rotary_dim",
-    4: "num_hidden_layers n_layer num_layers decoder_layers num_attention_heads n_head num_heads "
-    "decoder_attention_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_k",
-    1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
-    6: "sliding_window attention_chunk_size",
-    320: "vocab_size vocab_size_per_layer_input",
-    0: "attention_dropout attn_pdrop attention_probs_dropout_prob",
-}
-
-
-def shrunken_config(family):
-    """The family's default config, with each size that has a usual name made tiny. Not all families build."""
-    defaults = transformers.AutoConfig.for_model(family).to_dict()
-    sizes = {name: size for size, names in _SHRUNKEN.items() for name in names.split() if name in defaults}
-    if "kv_lora_rank" in sizes:
-        sizes["num_key_value_heads"] = 4
-    return transformers.AutoConfig.for_model(family, **sizes)

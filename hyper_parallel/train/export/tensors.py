@@ -105,10 +105,8 @@ class ExportedTensors:
         config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
         down, up = map(self.of_model, factors)
         change = up @ down * (config["lora_alpha"] / config["r"])
-        is_transposed = (
-            config["fan_in_fan_out"] and change.T.shape == self._reader.shapes[f"model.{self._names[name]}"]
-        )
-        return change.T if is_transposed else change
+        shape = self._reader.shapes[f"model.{self._names[name]}"]
+        return change.T if config["fan_in_fan_out"] and change.T.shape == shape else change
 
     def _widen(self, facts: RunFacts) -> None:
         """What transformers keeps in fp32 is written so, unless a narrower dtype holds it exactly."""

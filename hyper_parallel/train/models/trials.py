@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, fields, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ _FP32_ROUNDING = 1e-4
 _HALF_ROUNDING = 0.1
 """The mean of those errors, for a model that runs in half precision only."""
 _MOST_LOWERINGS = 3
+_MEETING = "the trials of the model"
 _LEAK = "a row's logits depend on the row before it"
 
 
@@ -44,24 +45,26 @@ def try_model(source: ModelSource, needs: Needs, job: Job, dtype: torch.dtype | 
     """Refuse a model that cannot be trained as asked. Each rank works alone, and then all compare results."""
     if abilities := source.known_abilities():
         return abilities
-    with job.agreement.all_or_none("the trials of the model"):
+    outcome: Abilities | TrainError
+    with job.agreement.all_or_none(_MEETING):
         try:
-            abilities, refusal = run_trials(source, needs, job.platform.device, dtype), None
-        except TrainError as error:
-            refusal = error
+            outcome = run_trials(source, needs, job.platform.device, dtype)
+        except TrainError as refusal:
+            outcome = refusal
 
-    def refuse() -> None:
-        if refusal:
-            raise refusal
+    def unless_refused() -> Abilities:
+        if isinstance(outcome, TrainError):
+            raise outcome
+        return outcome
 
-    job.on_every_rank(refuse)
-    assert abilities is not None
-    if job.agreement.two_that_differ("the trials of the model", list(map(bool, astuple(abilities)))):
-        obstacles = abilities.attention_obstacle, abilities.packing_obstacle, abilities.padding_obstacle
-        found = job.agreement.two_that_differ("the trials of the model", obstacles)
-        told = (f"on rank {at}, {' and '.join(filter(None, its)) or 'all pass'}" for at, its in found.items())
+    abilities = job.on_every_rank(unless_refused)
+    if differing := job.agreement.two_that_differ(_MEETING, list(map(bool, astuple(abilities)))):
+        ours, theirs = differing.values()
+        key = next(f.name for f, a, b in zip(fields(abilities), ours, theirs, strict=True) if a != b)
+        found = job.agreement.two_that_differ(_MEETING, getattr(abilities, key))
+        told = "; ".join(f"on rank {rank}, {value or 'none'}" for rank, value in found.items())
         raise TrainError(
-            f"The trials of {source.name} differ between ranks: {'; '.join(told)}. "
+            f"The trials of {source.name} differ between ranks, in the {key.replace('_', ' ')}: {told}. "
             "Give every host the same packages and files."
         )
     return abilities
@@ -102,7 +105,10 @@ class _Call:
 
 
 class _Texts(NamedTuple):
-    """Rows of tokens, with the right logits of each. `second` has no token in common with the others."""
+    """Rows of tokens, with the right logits of each.
+
+    `second` has no token in common with the others. With `short` it leaves padding, and with `rest` none.
+    """
 
     tokens: dict[str, Tensor]
     logits: dict[str, Tensor]
@@ -199,7 +205,7 @@ class _Trials:
 
     def _compare(self, call: _Call, texts: _Texts) -> tuple[str | None, bool]:
         rows = {
-            "packed": [["short", "second"], ["second", "short"], ["full"]],
+            "packed": [["short", "second"], ["second", "rest"], ["full"]],
             "padded": [["short"], ["second"], ["full"]],
             "trimmed": [["full"]],
         }[call.layout]
@@ -301,6 +307,8 @@ class _Trials:
                 "short": full[:short],
                 "second": other[: max(1, self._length - short - 2)],
             }
+            if self._needs.isolation:
+                tokens["rest"] = full[: self._length - len(tokens["second"])]
             self._texts.append(_Texts(tokens, {name: self._alone(row) for name, row in tokens.items()}))
         return self._texts[attempt]
 
