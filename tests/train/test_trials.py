@@ -171,7 +171,9 @@ def rounding_everything():
 
 @pytest.mark.parametrize("tuning", [[], ["model.lora=true"]], ids=["full", "lora"])
 def test_what_transformers_keeps_in_fp32_is_not_rounded(work, tuning):
-    model = pretrained(folder := saved(work, "ernie4_5_moe", torch.bfloat16, moe_intermediate_size=16))
+    model = pretrained(
+        folder := saved(work, "ernie4_5_moe", torch.bfloat16, moe_intermediate_size=16, moe_k=2)
+    )
     for name, bias in model.named_parameters():
         if name.endswith("correction_bias"):
             bias.data = torch.tensor([[8, 8, 8, 8, 8.03, 8.03]])
@@ -190,7 +192,7 @@ def test_what_transformers_keeps_in_fp32_is_not_rounded(work, tuning):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("ernie4_5_moe", {}),
+        ("ernie4_5_moe", {"moe_k": 2}),
         ("afmoe", {}),
         ("deepseek_v4", {"num_hidden_layers": 2, "mlp_layer_types": ["hash_moe", "moe"]}),
     ],
