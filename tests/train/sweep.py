@@ -46,7 +46,11 @@ _LIMITS = {
     16: "original_max_position_embeddings",
 }
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [8.0] * 6, "rope_theta": 1e4}
-_CHANGES = {"phi3": {"rope_parameters": LONG_ROPE}, "granitemoehybrid": {"residual_multiplier": 0.22}}
+_CHANGES = {
+    "ernie4_5_moe": {"moe_k": 2},
+    "phi3": {"rope_parameters": LONG_ROPE},
+    "granitemoehybrid": {"residual_multiplier": 0.22},
+}
 _RANDOM = re.compile(r".*(drop|jitter|noise).*")
 _SETTINGS = (
     f"data.seq_len={SEQ_LEN} data.validation_fraction=0 data.shuffle=false train.global_batch_size=2 "

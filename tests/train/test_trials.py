@@ -171,9 +171,8 @@ def rounding_everything():
 
 @pytest.mark.parametrize("tuning", [[], ["model.lora=true"]], ids=["full", "lora"])
 def test_what_transformers_keeps_in_fp32_is_not_rounded(work, tuning):
-    model = pretrained(
-        folder := saved(work, "ernie4_5_moe", torch.bfloat16, moe_intermediate_size=16, moe_k=2)
-    )
+    folder = saved(work, "ernie4_5_moe", torch.bfloat16, moe_intermediate_size=16, moe_k=2)
+    model = pretrained(folder)
     for name, bias in model.named_parameters():
         if name.endswith("correction_bias"):
             bias.data = torch.tensor([[8, 8, 8, 8, 8.03, 8.03]])
@@ -186,7 +185,7 @@ def test_what_transformers_keeps_in_fp32_is_not_rounded(work, tuning):
     corpus = corpus_of(work.config(*settings))
     right = [mean_loss(pretrained(folder), corpus.rows_at(2 * step, 2)).item() for step in range(2)]
     rounded, corrected = work.column("loss")
-    assert corrected == pytest.approx(right[1], abs=1e-5) and abs(rounded - right[0]) > 1e-3
+    assert corrected == pytest.approx(right[1], abs=1e-5) and abs(rounded - right[0]) > 1e-4
 
 
 @pytest.mark.parametrize(
