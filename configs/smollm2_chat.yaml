@@ -1,6 +1,6 @@
 # Fine-tunes SmolLM2-135M-Instruct on chats. It needs the `hf` extra, and downloads the model (270 MB) once.
 #   hyper-parallel train configs/smollm2_chat.yaml --nproc 2
-#   hyper-parallel export runs/smollm2_chat exported/smollm2_chat
+#   hyper-parallel export runs/smollm2_chat exported/smollm2_chat --check
 # With adapters, add: model.lora=true optimizer.lr=5e-3 output_dir=runs/smollm2_lora
 # The data is 96 generated questions on units, whose answers all have one form. Give data.path for your own.
 output_dir: runs/smollm2_chat
