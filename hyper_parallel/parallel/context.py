@@ -43,7 +43,19 @@ class ContextParallel:
         Leave those on the host, or else each call waits to read them from the device.
         """
         check_context(model, self._split.size)
+        config = model.config.get_text_config()
+        if getattr(config, "attn_temperature_tuning", False):
+            model.register_forward_pre_hook(partial(_check_length, config.floor_scale), with_kwargs=True)
         DocumentAttention(model, self._split)
+
+
+def _check_length(limit: int, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """From `limit` on, the model scales its queries by their place in the stretch, and not by position."""
+    if (args[0] if args else kwargs["input_ids"]).size(1) >= limit:
+        raise ValueError(
+            f"{type(model).__name__} scales its queries by their place, so only sequences that are shorter "
+            f"than its floor_scale of {limit} can be split."
+        )
 
 
 def check_context(model: Any, ranks: int, is_tried: bool = False) -> None:

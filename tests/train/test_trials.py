@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.corpus import open_corpus
@@ -22,6 +23,7 @@ from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hf import HfModel
 from hyper_parallel.train.run import trainer
 from tests.optim.families import model_of, tiny_config
+from tests.ranks import cached_mesh, run_ranks
 from tests.train import sweep
 from tests.train.own_models import Leaky
 from tests.train.reference import corpus_of, mean_loss, plain_training
@@ -95,6 +97,21 @@ def test_the_trials_cross_the_limits_of_the_run_on_a_small_copy_of_a_large_model
         with pytest.raises(ConfigError, match="parallel.context: .* cannot be split.*Set it to 1"):
             tried(Needs(2**17, split=True), hf=str(tmp_path))
     assert len(sizes) == 3 and max(sizes) < 5e6
+
+
+def _split_in_the_library():
+    context = ContextParallel(cached_mesh()["shard"])
+    model = sweep.with_strong_weights(model_of(tiny_config("llama4_text", floor_scale=16)))
+    tokens = torch.arange(3, 19)[None]
+    whole = model(tokens[:, :14]).logits
+    context.apply(model)
+    torch.testing.assert_close(model(tokens[:, :14]).logits, context.stretch(whole))
+    with pytest.raises(ValueError, match="shorter than its floor_scale of 16"):
+        model(input_ids=tokens)
+
+
+def test_the_library_refuses_to_split_a_scale_that_goes_by_place():
+    run_ranks(2, _split_in_the_library)
 
 
 def test_a_small_leak_of_state_leads_to_padding(work):
