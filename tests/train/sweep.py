@@ -47,6 +47,7 @@ _LIMITS = {
 }
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [8.0] * 6, "rope_theta": 1e4}
 _CHANGES = {
+    "kimi_linear": {"linear_head_dim": 8, "linear_num_heads": 4},
     "ernie4_5_moe": {"moe_k": 2},
     "phi3": {"rope_parameters": LONG_ROPE},
     "granitemoehybrid": {"residual_multiplier": 0.22},
