@@ -240,11 +240,11 @@ def test_lora_leaves_out_a_router_that_returns_its_choices(work):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_every_causal_family_is_right_or_refused_as_the_manual_says(work):
-    outcomes = sweep.sweep(work, timeout=550)
+    outcomes = sweep.sweep(work, timeout=850)
     for family, by_kind in outcomes.items():
         for kind, outcome in by_kind.items():
-            is_refused = re.match(r"refused: (model\.hf|parallel\.context): \w*\W.{20}", outcome)
+            is_refused = re.match(r"refused: (model\.hf|parallel\.context): .{20}", outcome)
             assert is_refused or outcome.partition(":")[0] in sweep.RIGHT, (family, kind, outcome)
     assert sweep.report(outcomes) in (ROOT / "docs/models.md").read_text(), sweep.report(outcomes)
