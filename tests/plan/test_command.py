@@ -48,8 +48,14 @@ def test_8b_on_1024_ranks_takes_under_2_gb():
     assert sorted((m["shard"], m["replicate"]) for m in meshes) == [(2**n, 1024 >> n) for n in range(11)]
     times = [mesh["step_seconds_estimate"]["total"] for mesh in meshes if mesh["fits"]]
     assert times == sorted(times) and meshes[0]["fits"] and report["ranking"]["advice"] is None
-    # Unsharded, fp32 weights, gradients and momentum alone take 90 GiB.
-    assert (meshes[-1]["shard"], meshes[-1]["fits"]) == (1, False)
+    # Sharded over the replicas, even one shard fits.
+    assert all(mesh["fits"] for mesh in meshes)
+
+
+def test_on_one_level_an_unsharded_8b_does_not_fit(plan):
+    report = plan(LLAMA, "--json --world-size 8 --device h100 parallel.shard_over_replicas=false")
+    # Its fp32 weights, gradients and momentum alone take 90 GiB.
+    assert [(mesh["shard"], mesh["fits"]) for mesh in report["ranking"]["meshes"]][-1] == (1, False)
 
 
 @pytest.mark.parametrize("shard", ["null", "8"])
@@ -107,7 +113,10 @@ def test_a_slow_network_keeps_the_shards_within_a_node(plan):
         words = f"--json --world-size 64 {SHORT} {DEVICE} --network-gb-per-s 0.5 {more}"
         return plan(LLAMA, words)["ranking"]["meshes"][0]["shard"]
 
-    assert (best(""), best("--devices-per-node 4")) == (8, 4)
+    one_level = "parallel.shard_over_replicas=false"
+    assert (best(one_level), best(f"{one_level} --devices-per-node 4")) == (8, 4)
+    # On two levels, all meshes whose shards stay within a node send the same between nodes.
+    assert best("") <= 8 and best("--devices-per-node 4") <= 4
 
 
 def test_one_rank_takes_its_flops_over_its_rate(plan):

@@ -23,7 +23,8 @@ def old(unpack):
 def test_a_run_resumes_and_exports(work, unpack, replicas):
     old = unpack("run")
     assert load_config(old / "run/resolved_config.yaml").model == load_config(old / "config.yaml").model
-    export(old / "run", old / "export", None, print)
+    export(old / "run", old / "export", None, (said := []).append, check=True)
+    assert "loads and runs. It could not be compared" in said[-1]
     assert len(load_file(old / "export/model.safetensors")) == 11
     work.file = old / "config.yaml"
     settings = "train.steps=5", f"data.path={old}/ids.jsonl", f"parallel.replicate={replicas}"
@@ -45,7 +46,7 @@ def test_a_run_keeps_its_groups_and_a_new_one_gets_todays(work, old):
     work.train(data, name="old/run")
     first, second = work.column("loss", "old/run")
     assert first == pytest.approx(unbroken[0], abs=2e-5) and abs(second - unbroken[1]) > 1e-3
-    assert json.loads((old / "run/run.json").read_text()) == {"hyper_parallel_run": 2}
+    assert json.loads((old / "run/run.json").read_text()) == {"hyper_parallel_run": 3}
 
 
 def test_an_optimizers_state_brings_its_groups_along(old):
