@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.optim import AdamW, Dion2, MatrixView, Muon, NewtonSchulz, NorMuon, Pipeline
+from hyper_parallel_cpu.kernels import CompiledKernels
 from tests.legs import leg_platform
 from tests.optim.problems import S0, S1, S2, Problem, R, Spec, assert_same_bits, data, transformer
 from tests.ranks import cached_mesh, run_ranks
@@ -273,7 +275,9 @@ def test_adamw():
 
 def _compiled(dtype):
     specs = [Spec("wide", (32, 96), (R, S0, S1)), Spec("wide2", (32, 96), (R, S0, S1))]
-    expected = Problem(specs, newton_schulz=NewtonSchulz(dtype=dtype)).step(3).weights()
+    # Inductor compiles torch's products, which sum in another order than the CPU's own kernel.
+    with mock.patch.object(CompiledKernels, "_multiplied", return_value=False):
+        expected = Problem(specs, newton_schulz=NewtonSchulz(dtype=dtype)).step(3).weights()
     problem = Problem(specs, cached_mesh(2, 2, 2), newton_schulz=NewtonSchulz(dtype=dtype, compile=True))
     problem.step(3).assert_equals(expected, atol=1e-5, rtol=1e-2)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
