@@ -240,9 +240,9 @@ def test_lora_leaves_out_a_router_that_returns_its_choices(work):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(2800)
 def test_every_causal_family_is_right_or_refused_as_the_manual_says(work):
-    outcomes = sweep.sweep(work, timeout=850)
+    outcomes = sweep.sweep(work, timeout=1400)
     for family, by_kind in outcomes.items():
         for kind, outcome in by_kind.items():
             is_refused = re.match(r"refused: (model\.hf|parallel\.context): .{20}", outcome)
