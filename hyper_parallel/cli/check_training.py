@@ -133,6 +133,10 @@ def _models(platform: Platform, mesh: DeviceMesh, **options: Any) -> tuple[nn.Mo
 def _relative_error(sharded: torch.Tensor | None, expected: torch.Tensor | None) -> float:
     if not isinstance(sharded, DTensor) or expected is None:
         return float("inf")
+    if not sharded.placements[0].is_replicate():
+        # On two levels `full_tensor` would warn of its two gathers, so each rank compares its own piece.
+        own = distribute_tensor(expected, sharded.device_mesh, sharded.placements, src_data_rank=None)
+        return float((sharded.to_local() - own.to_local()).norm() / expected.norm())
     return float((sharded.full_tensor() - expected).norm() / expected.norm())
 
 

@@ -48,6 +48,7 @@ class Lifeline:
         self._beat_seconds = min(1.0, timeout.total_seconds() / 20)
         self._sending, self._has_told, self._has_left = threading.Lock(), threading.Event(), threading.Event()
         self._listener = threading.Thread(target=self._listen, name="lifeline", daemon=True)
+        self._timers: list[threading.Thread] = []
         self._missed_beats = 0
 
     def __enter__(self) -> Lifeline:
@@ -66,10 +67,10 @@ class Lifeline:
         self._previous_name = f"rank {self._previous} on {before.partition(' ')[2]}"
         self._is_first_on_host = before != host
         self._listener.start()
-        if after != host:
-            threading.Thread(target=self._beat, name="lifeline beat", daemon=True).start()
-        if before != host:
-            threading.Thread(target=self._count_missed_beats, name="lifeline watch", daemon=True).start()
+        for work, other in ((self._beat, after), (self._count_missed_beats, before)):
+            if other != host:
+                self._timers.append(threading.Thread(target=work, name="lifeline timer", daemon=True))
+                self._timers[-1].start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -82,6 +83,9 @@ class Lifeline:
         else:
             self._tell(_News.FAILURE, f"{self._own_name()} has failed or died", _SECONDS_OF_GRACE)
             self._listener.join(_SECONDS_ROUND_THE_RING)
+        # A thread that outlived this would free the gloo group, which aborts a process that is exiting.
+        for timer in self._timers:
+            timer.join(_SECONDS_OF_GRACE if kind is None else _SECONDS_ROUND_THE_RING)
 
     def _beat(self) -> None:
         while not self._has_told.wait(self._beat_seconds):
