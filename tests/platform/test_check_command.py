@@ -88,7 +88,8 @@ def test_gradients_that_are_slightly_wrong_on_one_rank_fail_it(tmp_path):
     )
     done = check("--platform", "faulty", "--nproc", "2", folder=tmp_path)
     assert (done.returncode, done.stderr) == (1, "")
-    assert "FAILED  HSDP" in done.stdout and "ok      Muon" in done.stdout and "1 of" in done.stdout
+    # One level and two.
+    assert done.stdout.count("FAILED  HSDP") == 2 and "ok      Muon" in done.stdout and "2 of" in done.stdout
     assert not json.loads((tmp_path / "hyper-parallel-check.json").read_text())["ok"]
 
 
