@@ -43,7 +43,6 @@ def _awkward():
     model.stem.requires_grad_(False)
     model.head.gain = nn.Parameter(torch.tensor(2.0))
     model.head.ids = nn.Parameter(torch.arange(5), requires_grad=False)
-    model.head.empty = nn.Parameter(torch.empty(0, 3))
     model.blocks[1].register_buffer("count", torch.tensor([3, 4]))
     return model
 
@@ -88,6 +87,8 @@ _OPTIONS = {
 
 def _on_a_mesh(variant):
     (shape, options), (model, reference) = _OPTIONS[variant], pair(_awkward)
+    for each in (model, reference):
+        each.head.empty = nn.Parameter(each.head.bias.new_empty(0, 3))
     shard_blocks(model, mesh_of(shape), **options)(batch())
     _there_and_back(model, reference)
 
