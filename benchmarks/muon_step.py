@@ -11,7 +11,6 @@ import importlib.util
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -108,6 +107,8 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
 
 def products() -> Iterator[Row]:
     """XXᵀ in fp32 on a CPU, by each kernel that can be had. NumPy's is its BLAS's `syrk`."""
+    import numpy  # `make gpu` uses this file too, and may have none.
+
     optional = get_platform().kernels.optional_products
     for size in (128, 256, 576, 1024) if optional and get_platform().device.type == "cpu" else ():
         x, out = torch.randn(max(1, 2**18 // size**2), size, 3 * size), torch.empty(0, size, size)

@@ -38,7 +38,10 @@ class SourceLine(NamedTuple):
 def calling_line() -> SourceLine:
     """The innermost line being run that is neither torch's nor the platform's."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and _is_plumbing(frame.f_code.co_filename):
+    # A function mode only passes another's call on.
+    while frame.f_back is not None and (
+        _is_plumbing(frame.f_code.co_filename) or frame.f_code.co_name == "__torch_function__"
+    ):
         frame = frame.f_back
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
