@@ -43,7 +43,6 @@ def _awkward():
     model.stem.requires_grad_(False)
     model.head.gain = nn.Parameter(torch.tensor(2.0))
     model.head.ids = nn.Parameter(torch.arange(5), requires_grad=False)
-    model.blocks[1].register_buffer("count", torch.tensor([3, 4]))
     return model
 
 
@@ -88,6 +87,7 @@ _OPTIONS = {
 def _on_a_mesh(variant):
     (shape, options), (model, reference) = _OPTIONS[variant], pair(_awkward)
     for each in (model, reference):
+        each.blocks[1].register_buffer("count", torch.tensor([3, 4], device=leg_platform().device))
         each.head.empty = nn.Parameter(each.head.bias.new_empty(0, 3))
     shard_blocks(model, mesh_of(shape), **options)(batch())
     _there_and_back(model, reference)
