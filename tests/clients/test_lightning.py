@@ -1,5 +1,8 @@
 """Lightning's Trainer, with its strategy for FSDP2, against a loop in one process."""
 
+import os
+from unittest import mock
+
 import lightning
 import pytest
 import torch
@@ -40,7 +43,9 @@ def _fit(epochs, is_distributed, checkpoint=None):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, max_epochs=epochs, accumulate_grad_batches=2, **quiet
     )
-    trainer.fit(Task(), range(4), ckpt_path=checkpoint)
+    # Lightning ends by deleting WORLD_SIZE, which the next tests on these ranks need.
+    with mock.patch.dict(os.environ):
+        trainer.fit(Task(), range(4), ckpt_path=checkpoint)
     return trainer
 
 
