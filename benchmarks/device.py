@@ -35,7 +35,7 @@ def muon(mesh: DeviceMesh) -> Iterator[Row]:
     with torch.compiler.set_stance("default" if get_platform().capabilities.compile else "force_eager"):
         for name, shapes in workloads.items() if has_accelerator() else [("tiny", layers(32, 64, 16, 2))]:
             yield from muon_step.speed(name, mesh, shapes=shapes)
-    yield from muon_step.accuracy(mesh)
+        yield from muon_step.accuracy(mesh)
 
 
 def symmetric(mesh: DeviceMesh) -> Iterator[Row]:

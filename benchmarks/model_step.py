@@ -126,8 +126,12 @@ def _start(file: Path, settings: str) -> Trainer:
     job = Job(platform, platform.init_mesh(1, ranks, 1), context=config.parallel.context)
     source = open_model(config.model)
     corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, 0, str)
-    # The start-up trials leave random weights, which take as long as any others.
-    return Trainer(config, source, corpus, job)
+    trainer = Trainer(config, source, corpus, job)
+    # These take as long as any other weights, and are drawn sooner than the model's own.
+    with torch.no_grad():
+        for weight in trainer.model.parameters():
+            weight.to_local().normal_(float(weight.dim() < 2), 0.02)
+    return trainer
 
 
 def _kept_by_blocks(trainer: Trainer) -> int:
