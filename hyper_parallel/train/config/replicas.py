@@ -28,6 +28,6 @@ def shards_over_replicas(config: Config, platform: Platform) -> bool:
     if optimizer.name != "muon":
         return True
     # A matrix's pieces go to their owner and back, in place of its update going to every replica.
-    update = Orthogonalizer.on(platform, optimizer.newton_schulz.build()).dtype.itemsize
+    update = Orthogonalizer.on(platform, optimizer.newton_schulz.build()).wire_dtype.itemsize
     on_one_level = gradient + update * (optimizer.dion2.fraction if optimizer.dion2 else 1)
     return optimizer.pipeline.transport == "all_to_all" and weight + 2 * update / replicas <= on_one_level
