@@ -1,1 +1,1 @@
-"""The optimizer of a config, its learning rate, and the logits that QK-clip needs."""
+"""This package builds a config's optimizer and learning-rate schedule, and measures logits for QK-clip."""

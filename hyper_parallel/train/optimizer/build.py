@@ -77,7 +77,7 @@ class OptimizerConfig(Section):
     momentum: BelowOne = 0.95
     """Muon's momentum."""
     nesterov: bool = True
-    """Use Nesterov's form of it."""
+    """Use Nesterov momentum in Muon."""
     ns_steps: Size = 5
     """Newton–Schulz steps."""
     ns_coefficients: Annotated[Any, BeforeValidator(inline)] = "jordan"
@@ -102,7 +102,7 @@ class OptimizerConfig(Section):
     normuon: bool = False
     """Divide each row of Muon's update by its running RMS (NorMuon). With `dion2`, that is Dion3."""
     normuon_beta: BelowOne = NorMuon.beta
-    """The decay of that running mean."""
+    """The decay rate of NorMuon's running mean."""
     qk_clip: Positive | None = None
     """QK-clip's threshold, usually 100: a head whose largest attention logit passes it is scaled back."""
     newton_schulz: NewtonSchulzConfig = NewtonSchulzConfig()
@@ -146,7 +146,7 @@ class OptimizerConfig(Section):
 def parameter_groups(
     model: nn.Module, config: OptimizerConfig, version: int = VERSION
 ) -> list[dict[str, Any]]:
-    """Which parameters Muon and AdamW step. It works on the meta device, with no process group."""
+    """Sort the parameters into groups for Muon and AdamW. The model may be unsharded and on meta."""
     views = {name: MatrixView(split=v.split, transposed=v.transposed) for name, v in config.views.items()}
     try:
         groups = muon_param_groups(
@@ -167,7 +167,7 @@ def parameter_groups(
 
 
 def optimizer_arguments(config: OptimizerConfig) -> dict[str, Any]:
-    """The keyword arguments of `get_optimizer(config.name)`."""
+    """Return the keyword arguments for the class that `get_optimizer(config.name)` gives."""
     shared = config.model_dump(include={"lr", "weight_decay", "clip_value", "clip_norm"})
     if config.name == "adamw":
         return shared | {"betas": config.betas, "eps": config.eps}

@@ -1,4 +1,4 @@
-"""Measuring each attention head's largest logit during the forward pass, for QK-clip."""
+"""Measure each attention head's largest logit during the forward pass, for QK-clip."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _QUERIES_AT_ONCE = 256
 
 
 class LogitProbe(TorchFunctionMode):
-    """Sees the queries and keys that one attention module gives to its kernel."""
+    """This mode records each head's largest logit, from the queries and keys of one attention module."""
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
@@ -55,19 +55,22 @@ class LogitProbe(TorchFunctionMode):
 
 
 class QKLogits:
-    """A probe on each attention module of a model."""
+    """This puts a `LogitProbe` on each attention module of a model, and collects what QK-clip needs."""
 
     def __init__(self, model: nn.Module, threshold: float, tensor_rank: int) -> None:
         self._threshold, self._tensor_rank = threshold, tensor_rank
         modules = dict(model.named_modules())
-        # Beside layers with separate projections, a fused one is of another kind, such as linear attention.
+        # If some layers have separate projections, those with a fused one are not softmax attention.
         self._describe = _separate if any(map(_separate, modules.values())) else _fused
         self._probes, self._heads = {}, {}
         for name, module in modules.items():
             if fields := self._describe(module):
                 norms = [child for child, _ in module.named_children() if "norm" in child]
                 if any(child[0] in "qk" and "_a_" not in child for child in norms):
-                    raise ConfigError(f"{name} normalises its queries and keys, so QK-clip has no effect.")
+                    raise ConfigError(
+                        f"{name} normalises its queries and keys, so QK-clip has no effect. "
+                        "Remove optimizer.qk_clip."
+                    )
                 self._probes[name], self._heads[name] = LogitProbe(module), fields["heads"]
         if not self._probes:
             raise ConfigError(
@@ -76,14 +79,14 @@ class QKLogits:
             )
 
     def clips(self) -> dict[str, QKClip]:
-        """`Muon`'s `qk_clip`, on the weights as they are now."""
+        """Return the `qk_clip` argument of `Muon`. Call it after sharding, which replaces the weights."""
         return {
             name: QKClip(threshold=self._threshold, **self._describe(probe.attention))
             for name, probe in self._probes.items()
         }
 
     def take(self) -> dict[str, tuple[Tensor, list[int]]]:
-        """`Muon.step`'s `qk_logits`: the largest since the last call, and the heads that this rank has."""
+        """Return `qk_logits` for `Muon.step`: this rank's heads' largest logits since the last call."""
         logits = {}
         for name, probe in self._probes.items():
             if probe.largest is None:
@@ -95,7 +98,7 @@ class QKLogits:
 
 
 def _separate(attention: Any) -> dict[str, Any]:
-    """The fields of its `QKClip`, if it has separate projections."""
+    """Return the `QKClip` fields of a module with separate query and key projections, or else nothing."""
     layers = dict(attention.named_children())
     query, key = layers.get("q_b_proj", layers.get("q_proj")), layers.get("k_proj", layers.get("kv_b_proj"))
     head, value = head_sizes(attention)
@@ -108,6 +111,7 @@ def _separate(attention: Any) -> dict[str, Any]:
 
 
 def _fused(attention: Any) -> dict[str, Any]:
+    """Return the `QKClip` fields of a module with a fused QKV projection, or else nothing."""
     layers = {name.lower(): (name, layer) for name, layer in attention.named_children()}
     name, layer = next(
         (layers[name] for name in layers if name in (*FUSED_QKV, "query_key_value")), ("", None)
@@ -127,7 +131,7 @@ def _tensors(query: Any, key: Any) -> dict[str, Any]:
 
 
 def largest_in_documents(query: Tensor, key: Tensor, pattern: AttentionPattern) -> Tensor:
-    """Each head's largest logit within any document. Shapes are (tokens, heads, size)."""
+    """Find each head's largest logit within any document. The inputs are (tokens, heads, head size)."""
     found = [
         largest_logits(
             tiles.of_queries(query),
@@ -142,7 +146,7 @@ def largest_in_documents(query: Tensor, key: Tensor, pattern: AttentionPattern) 
 
 @torch.no_grad()
 def largest_logits(query: Tensor, key: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
-    """Each head's largest logit under `mask`, else a causal one. Shapes are (batch, heads, length, size)."""
+    """Find each head's largest logit under `mask`, or a causal one, for (batch, heads, length, size)."""
     key = key.repeat_interleave(query.size(1) // key.size(1), dim=1)
     positions = torch.arange(query.size(2), device=query.device)
     found = []

@@ -1,4 +1,4 @@
-"""The learning rate of each step, as a pure function: there is no state to save."""
+"""The learning rate is a pure function of the step, so a schedule has no state to save."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from hyper_parallel.train.settings.section import Count, Fraction, Section
 
 class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    """What follows the warm-up. `wsd` holds the peak, and then decays linearly."""
+    """The shape of the schedule after the warm-up. `wsd` holds the peak, and then decays linearly."""
     warmup_steps: Count = 10
     """Steps over which the learning rate rises linearly to its peak."""
     decay_fraction: Fraction = 0.2
     """For `wsd`, the share of all steps that the decay takes."""
     final_lr_ratio: Fraction = 0.1
-    """The last step's learning rate, over the peak."""
+    """The last step's learning rate, as a fraction of the peak."""
 
     def factor(self, step: int, steps: int) -> float:
-        """The learning rate of `step`, counted from 1 to `steps`, over the peak."""
+        """Return the learning rate of `step` as a fraction of the peak. Steps count from 1 to `steps`."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
         peak_until = self.warmup_steps

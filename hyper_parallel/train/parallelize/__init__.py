@@ -1,1 +1,1 @@
-"""Laying a model out over the mesh, and keeping the loads of its experts even."""
+"""This package shards a model over the mesh, recomputes and compiles its blocks, and balances experts."""

@@ -1,4 +1,4 @@
-"""Laying a model out over the mesh: tensor or expert parallelism, recomputation, compilation, then HSDP."""
+"""Apply tensor or expert parallelism, activation checkpointing, compilation and then HSDP to a model."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from hyper_parallel.train.ranks.job import Job
 
 
 def blocks_for(source: ModelSource, model: nn.Module, config: ParallelConfig) -> list[nn.Module]:
-    """The modules that are sharded, recomputed and compiled one by one. The rest is the root's unit."""
+    """Find the blocks that are sharded, recomputed and compiled one by one. The root unit holds the rest."""
     blocks = find_blocks(model, source.config.blocks)
     if missing := set(source.config.blocks) - {type(block).__name__ for block in blocks}:
         classes = ", ".join(sorted({type(module).__name__ for module in model.modules()}))
@@ -39,7 +39,7 @@ def blocks_for(source: ModelSource, model: nn.Module, config: ParallelConfig) ->
 
 
 def check_axes(source: ModelSource, model: nn.Module, config: ParallelConfig) -> None:
-    """Whether the model's experts and sequences can be split as asked. It needs no process group."""
+    """Raise `ConfigError` unless the model allows this `parallel.expert` and `parallel.context`."""
     try:
         if config.expert > 1:
             check_experts(model, config.expert)
@@ -53,7 +53,7 @@ def check_axes(source: ModelSource, model: nn.Module, config: ParallelConfig) ->
 
 
 def expert_shard_dim(experts: int, config: ParallelConfig) -> int:
-    """By whole experts, if they divide among all the ranks that shard."""
+    """Choose the dim along which HSDP shards a stack of experts: 0 if all ranks get whole experts, else 1."""
     return 0 if experts % (config.shard or 1) == 0 else 1
 
 
@@ -103,5 +103,6 @@ def _wrapped(
         return partial(selective_checkpoint, forward)
     if compiler:
         forward = compiler.compile(forward, "blocks")
-    # The checkpoint lies outside, since the compiler gives up on one whose function has a side effect.
+    # `checkpoint` wraps the compiled function, since the compiler cannot trace a checkpoint of a
+    # function that has side effects.
     return partial(checkpoint, forward, use_reentrant=False) if config.activation_checkpointing else forward

@@ -1,4 +1,4 @@
-"""Compiling a run's blocks and loss, and telling the user when that does not work as intended."""
+"""Compile a run's blocks and loss, and warn if nothing is compiled or if compiling never ends."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from hyper_parallel._torch_compat import compiled_graphs, joint_graph_pass, many
 from hyper_parallel.train.parallelize.recompute import mark_for_recomputation
 
 _SETTLING_STEPS = 2
-"""A size that changes from the first step to the second is compiled once more, as a variable."""
+"""Compiling is expected in this many steps: a size that changes in the second is recompiled as dynamic."""
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Run compiled functions as written. Validation and sampling are too brief to repay compiling."""
+    """Run compiled functions in eager mode. Validation and sampling are too brief to repay compiling."""
     with torch.compiler.set_stance("force_eager"):
         yield
 
@@ -48,12 +48,12 @@ class Compiler:
         return call
 
     def finish_step(self) -> str | None:
-        """What to tell the user after this step, if anything."""
+        """Count a finished step, and return a message about the graphs compiled in it, if one is due."""
         new, self._announced = self._graphs.total() - self._announced, self._graphs.total()
         self._steps += 1
         if self._steps == 1 and not self._graphs["blocks"]:
             return (
-                "Warning: parallel.compile compiled nothing in the blocks, so they run as written. "
+                "Warning: parallel.compile compiled nothing in the blocks, so they run in eager mode. "
                 "TORCH_LOGS=graph_breaks shows why."
             )
         if self._steps == 1:
@@ -61,7 +61,7 @@ class Compiler:
             return f"Compiled {' and '.join(counts)}."
         if new and self._steps > _SETTLING_STEPS:
             self._late_steps += 1
-            # The 1st, 2nd, 4th and so on, so that a run that never settles does not fill the screen.
+            # Only the 1st, 2nd, 4th and so on of these steps warn, so that the warnings do not fill the log.
             if self._late_steps.bit_count() == 1:
                 return (
                     f"Warning: parallel.compile has compiled again in {self._late_steps} step(s) after the "

@@ -25,21 +25,21 @@ class ParallelConfig(Section):
     shard: Size | None = None
     """Ranks that share one copy of the weights and optimizer state. By default the ranks that are left."""
     shard_over_replicas: bool | None = None
-    """Store weights, gradients and optimizer state once in the job. By default, if that costs no more."""
+    """Shard the training state over the replicas too. By default on, unless it costs traffic or memory."""
     tensor: Size = 1
-    """Ranks that split each layer's matrix products, and see the same batch."""
+    """The degree of tensor parallelism: ranks that split each layer's matrices, and see the same batch."""
     expert: Size = 1
-    """Of the ranks that shard, how many divide each layer's experts, and send each other tokens."""
+    """The degree of expert parallelism: ranks that divide each layer's experts. It must divide `shard`."""
     context: Size = 1
-    """Of the ranks that shard, how many hold a stretch each of the same sequences."""
+    """The degree of context parallelism: ranks that split each sequence. It must divide `shard`."""
     reshard_after_forward: bool = True
-    """Free a block's gathered weights after its forward pass. If false, more memory and fewer gathers."""
+    """Free a block's gathered weights after its forward pass. `false` saves gathers, and costs memory."""
     bucket_bytes: Count | None = None
     """The size of a gradient bucket. By default that of `fully_shard`; 0 reduces each gradient alone."""
     activation_checkpointing: Annotated[bool | Literal["selective"], WrapValidator(_flag_or_selective)] = (
         False
     )
-    """`true` recomputes each block in the backward pass. `selective` keeps products and attention."""
+    """`true` recomputes each block in backward. `selective` recomputes all but matmuls and attention."""
     compile: bool = False
     """Run each block, and the chunked loss, through `torch.compile`."""
     offload: bool = False
@@ -51,7 +51,9 @@ class ParallelConfig(Section):
     def _check(self) -> ParallelConfig:
         if self.tensor > 1 and self.expert * self.context > 1:
             raise Conflict(
-                "tensor", "parallel.tensor is not offered with parallel.expert or parallel.context."
+                "tensor",
+                "parallel.tensor is not offered with parallel.expert or parallel.context. "
+                "Set it to 1, or both of those.",
             )
         return self
 

@@ -1,4 +1,4 @@
-"""Selective recomputation: keep the results that are dear to compute, and recompute the rest."""
+"""Selective activation checkpointing keeps the results of expensive operators, and recomputes the rest."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ _WITHOUT_DROPOUT = {"dropout_p": 0.0, "keep_prob": 1.0}
 
 
 def is_kept(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the call is a product with weights, attention, a router's choice, or an operator of ours.
+    """Whether this call's result is saved: a matmul, attention, a top-k, or a `hyper_parallel` operator.
 
-    Batched products are not kept, since in a hand-written attention they give the scores. Nor is attention
+    Batched matmuls are not kept, since in a hand-written attention they give the scores. Nor is attention
     with dropout: if it were skipped, later dropouts would draw other numbers than in the forward pass.
     """
-    if not _is_dear(operator):
+    if not _is_expensive(operator):
         return False
     given = dict(zip((argument.name for argument in schema(operator).arguments), args, strict=False)) | kwargs
     return all(given.get(name, neutral) == neutral for name, neutral in _WITHOUT_DROPOUT.items())
 
 
 @cache
-def _is_dear(operator: Operator) -> bool:
+def _is_expensive(operator: Operator) -> bool:
     namespace, _, name = schema(operator).name.partition("::")
     is_listed = namespace == "hyper_parallel" or name in _PRODUCTS_AND_CHOICES or "attention" in name
     return is_listed and not schema(operator).is_mutable
@@ -56,7 +56,7 @@ def selective_checkpoint(forward: Callable[..., Any], /, *args: Any, **kwargs: A
 
 
 def mark_for_recomputation(joint: fx.GraphModule, _: Any) -> fx.GraphModule:
-    """Tell the compiler's partitioner the same rule, on its graph of forward and backward.
+    """Mark each node of a compiled block's joint graph as saved or recomputed, by the rule of `is_kept`.
 
     A checkpoint within the compiled function would do that too, but only in a block without graph breaks.
     """
@@ -87,7 +87,7 @@ def _call_key(operator: Operator, args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class _Keeping(TorchDispatchMode):
-    """Notes the kept results of a forward pass, and copies one before the model changes it in place.
+    """This mode saves the kept results of a forward pass, and copies any that the model changes in place.
 
     torch's own selective checkpoint refuses such a model, or misses the change behind a linear layer's view.
     """
@@ -117,7 +117,7 @@ class _Keeping(TorchDispatchMode):
 
 
 def _storages(call: tuple[Sequence[Any], dict[str, Any]], operator: Operator) -> list[int]:
-    """The addresses of the storages that the call writes to."""
+    """List the addresses of the storages that the call writes to."""
     arguments = schema(operator).arguments
     given = dict(zip((argument.name for argument in arguments), call[0], strict=False)) | call[1]
     written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
@@ -125,6 +125,8 @@ def _storages(call: tuple[Sequence[Any], dict[str, Any]], operator: Operator) ->
 
 
 class _Replaying(TorchDispatchMode):
+    """During recomputation, this mode returns the results that `_Keeping` saved, and runs all else."""
+
     def __init__(self, results: _Results) -> None:
         super().__init__()
         self._results = results

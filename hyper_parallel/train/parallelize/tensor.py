@@ -1,4 +1,4 @@
-"""A model's declared tensor-parallel plan, as torch's styles."""
+"""Translate the tensor-parallel plan that a model declares into torch's `ParallelStyle` objects."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "rowwise": RowwiseParallel,
     "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
     "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
-    # A norm within each head. Each rank sees other heads, so its weight's gradient is a sum over ranks.
+    # This is for a norm within each head. Each rank sees other heads, so the weight's gradient is summed.
     "replicated_with_grad_allreduce": lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
 }
 _EARLIER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
-# These take and give whole tensors, so the layer works just as well unsplit.
+# These styles take and return whole tensors, so a layer that cannot be split may stay whole.
 _OPTIONAL = ("colwise_gather_output", "rowwise_split_input")
 
 
 def plan_tensor_parallel(source: ModelSource, model: nn.Module, size: int) -> dict[str, ParallelStyle]:
-    """A style for each module that `size` ranks split, by name. Embeddings and tied weights stay whole."""
+    """Return the style of each module that `size` ranks split. Embeddings and tied weights stay whole."""
     if size == 1:
         return {}
     declared = source.tensor_parallel_plan(model)

@@ -1,1 +1,1 @@
-"""What all ranks do as one: fail, draw random numbers, and stop."""
+"""This package keeps the ranks together when one fails or is told to stop, and seeds their generators."""

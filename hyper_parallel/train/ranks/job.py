@@ -1,4 +1,4 @@
-"""This rank's place among the others, and doing something that may fail on only some of them."""
+"""A `Job` knows this rank's place in the mesh, and spreads an error from one rank to all."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _Result = TypeVar("_Result")
 
 
 class Job:
-    """All ranks of a (replicate, shard, tensor) mesh. Every rank calls each method, in the same order."""
+    """A job is the ranks of a (replicate, shard, tensor) mesh. All call its methods in the same order."""
 
     def __init__(self, platform: Platform, mesh: DeviceMesh, expert: int = 1, context: int = 1) -> None:
-        """`expert` and `context` neighbours along the shard axis divide the experts, and the sequences."""
+        """`expert` and `context` are degrees of parallelism. Their groups are neighbours on `shard`."""
         self.platform, self.mesh = platform, mesh
         self.rank, self.size = dist.get_rank(), mesh.size()
         replicate, shard, self.tensor_rank = mesh.get_coordinate() or (0, 0, 0)
@@ -60,7 +60,7 @@ class Job:
         return self.agreement.meet("the trainer", [result] if self.is_main else [], lambda a, b: a or b)[0]
 
     def sum_over_data(self, value: torch.Tensor) -> torch.Tensor:
-        """The sum of an fp32 tensor over the ranks that see different tokens."""
+        """Sum an fp32 tensor over the ranks that see different tokens, and return a new tensor."""
         total = value.detach().clone()
         for axis in ("shard", "replicate"):
             if (group := self.mesh.get_group(axis)).size() > 1:
@@ -68,14 +68,14 @@ class Job:
         return total
 
     def broadcast(self, flat: torch.Tensor, rank: int) -> None:
-        """From `rank` to all, along one axis of the mesh after the other, so that it needs no new group."""
+        """Send `flat` from `rank` to all ranks, one mesh axis at a time, which needs no new group."""
         source, here = ((self.mesh.mesh == at).nonzero()[0].tolist() for at in (rank, self.rank))
         for axis, group in enumerate(self.mesh.get_all_groups()):
             if group.size() > 1 and flat.numel() and here[axis + 1 :] == source[axis + 1 :]:
                 self.platform.collectives.broadcast(flat, source[axis], group).wait()
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[float]]:
-        """Start a download. Its result waits for that alone, and not for what has been queued since."""
+        """Start to copy `values` to the host. The returned function waits for this copy, not later work."""
         on_host = self.platform._empty_on_host(values).copy_(values, non_blocking=True)
         arrived = self.platform.current_stream().record_event()
 

@@ -1,4 +1,4 @@
-"""Random state as a function of seed and step, so that a resumed run draws what an unbroken one would."""
+"""Random state follows from the seed and the step, so a resumed run draws what an unbroken one would."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 
 def seed_generators(seed: int, *purpose: object) -> None:
-    """Seed torch on every device, NumPy and Python. Each `purpose` has a stream of its own."""
+    """Seed torch on every device, NumPy and Python. Each `purpose` gives other random numbers."""
     if purpose:
         seed = int.from_bytes(
             hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest(), "little"

@@ -1,4 +1,4 @@
-"""Ctrl-C, or the signal of a scheduler or a lost terminal, as a request to stop after this step."""
+"""Ctrl-C, a scheduler's signal or a lost terminal asks the run to save and stop after the current step."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _SECONDS_APART = 1.0
 
 
 class StopRequest:
-    """A context that notes the signals. A second Ctrl-C ends the process at once, without saving."""
+    """This context manager records stop signals. A second Ctrl-C ends the process at once, without saving."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._received: tuple[int, float] | None = None
         self._before: dict[int, Any] = {}
         self.signal: int | None = None
-        """The last answer of `agreed`."""
+        """The signal that `agreed` last returned."""
 
     def __enter__(self) -> StopRequest:
         if threading.current_thread() is threading.main_thread():
@@ -38,7 +38,7 @@ class StopRequest:
             signal.signal(number, handler)
 
     def agreed(self) -> int | None:
-        """The signal that any rank has received. All ranks ask after the same step, and get one answer."""
+        """Return the signal that any rank has received. All ranks call this after the same step."""
         own = self._received[0] if self._received else 0
         self.signal = self._job.agreement.meet("the end of a step", own) or None
         return self.signal
@@ -47,7 +47,7 @@ class StopRequest:
         if self._received is None:
             self._received = number, time.monotonic()
             if number == signal.SIGINT and self._job.is_main:
-                # Not print, which this handler may have interrupted.
+                # `print` is not safe here, since this handler may have interrupted it.
                 with suppress(OSError):
                     os.write(1, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
         elif self._received[0] == signal.SIGINT and time.monotonic() - self._received[1] > _SECONDS_APART:

@@ -1,1 +1,1 @@
-"""What every config section is made of. Each part of the trainer declares its own section."""
+"""This package has the base class and value types of config sections, and the YAML parser."""

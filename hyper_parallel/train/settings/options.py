@@ -1,4 +1,4 @@
-"""A config section made from one of the library's option classes, which alone declares names and limits."""
+"""Generate a config section from an options dataclass, so that names and limits are declared only once."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _TYPED_AS: dict[Any, Any] = {int: Count, int | None: Count | None, torch.dtype |
 
 
 class Options(Section):
+    """This is the base of the sections that `section_of` generates. `build` returns the dataclass."""
+
     # A generated class has no source, and pydantic's search for it would slow every start.
     model_config = ConfigDict(use_attribute_docstrings=False)
     built: ClassVar[type]
@@ -46,7 +48,7 @@ class Options(Section):
 
 
 def section_of(options: type) -> Any:
-    """A default of a private type stands for "not given", which a config writes as null."""
+    """Generate a `Section` with the fields of `options`. A private sentinel as a default becomes null."""
     hints, meanings = get_type_hints(options), _field_docstrings(options)
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(options):

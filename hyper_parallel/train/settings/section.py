@@ -1,4 +1,4 @@
-"""The base of every config class, and the types that turn typed text into values."""
+"""`Section` is the base of every config class. The types here convert a config's text into values."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
 
 
 class Section(BaseModel):
-    """A group of settings. The docstring under each field is its entry in the config reference."""
+    """A section is a group of settings. Each field's docstring is its entry in the config reference."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -39,7 +39,7 @@ class Section(BaseModel):
 
 
 class Conflict(ValueError):
-    """Raised by a section whose values do not fit each other. `key`, within it, gets the blame."""
+    """A section raises this if its values contradict each other. The error points to where `key` was set."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -61,14 +61,14 @@ def _whole(value: Any) -> Any:
 
 
 def inline(value: Any) -> Any:
-    """An override gives a list or a mapping as one word, in YAML's inline form."""
+    """Parse a list or a mapping that an override gives in YAML's inline form. Other values pass through."""
     if isinstance(value, Unquoted) and value.startswith(("[", "{")):
         return parse_yaml(value, str(value)).value
     return value
 
 
 def switched(value: Any) -> Any:
-    """A section that may be off: `true` gives it its defaults, and `false` or null turns it off."""
+    """Read the value of an optional section: `true` gives its defaults, and `false` or null turns it off."""
     value = inline(value)
     if isinstance(value, bool | str) and str(value).lower() in ("true", "false"):
         return {} if str(value).lower() == "true" else None

@@ -1,4 +1,4 @@
-"""YAML as nested dicts and lists of text, with the line of each key.
+"""Parse YAML into nested dicts and lists of text, and keep the line of each key.
 
 YAML's own guesses are left out (`no` as False, `010` as 8, `1e-4` as text): the schema gives the types.
 """
@@ -25,7 +25,7 @@ _DATA_TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null
 
 
 class Unquoted(str):
-    """Text typed without quotes. Where the schema names no type, it may stand for a number or a flag."""
+    """This text had no quotes, so it may stand for a number or a flag where the schema names no type."""
 
 
 def unquoted(text: str) -> Unquoted | None:
@@ -36,7 +36,7 @@ def unquoted(text: str) -> Unquoted | None:
 class Tree:
     value: Any
     lines: dict[KeyPath, int] = field(default_factory=dict)
-    """The line of each key and list item, by its path from here."""
+    """The line number of each key and list item, by its path from this node."""
     depth: int = 0
 
     def adopt(self, key: str | int, line: int, child: Tree) -> None:
@@ -46,9 +46,9 @@ class Tree:
 
 
 def parse_yaml(text: str, source: str) -> Tree:
-    """The one document in `text`. Errors start with `source` and the line."""
+    """Parse the single YAML document in `text`. An error's message starts with `source` and the line."""
     if len(text) > MAX_CHARACTERS:
-        raise ConfigError(f"{source}: a config has at most {MAX_CHARACTERS:,} characters. Is this one?")
+        raise ConfigError(f"{source}: a config has at most {MAX_CHARACTERS:,} characters. Check the path.")
     try:
         return _Composer(yaml.parse(text, yaml.SafeLoader), source).document()
     except yaml.MarkedYAMLError as error:
@@ -59,7 +59,7 @@ def parse_yaml(text: str, source: str) -> Tree:
 
 
 class _Composer:
-    """Works on the parser's events, so that it stops at a limit before reading the rest."""
+    """This builds a `Tree` from the parser's events, so it can stop at a limit before reading the rest."""
 
     def __init__(self, events: Iterator[Any], source: str) -> None:
         self._events, self._source = events, source

@@ -1,1 +1,1 @@
-"""Watching a run: metrics, the terminal, the curves, TensorBoard, the profiler and a sample."""
+"""This package reports on a run: metrics, terminal output, curves, loggers, traces and a text sample."""

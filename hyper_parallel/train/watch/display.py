@@ -1,4 +1,4 @@
-"""What a person sees: a progress bar on a terminal, and plain lines in a log."""
+"""Show a run's progress: as a bar on a terminal, and as plain lines in a log."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display:
-    """Rank 0 speaks for the job; on other ranks this does nothing."""
+    """A display prints messages and progress on rank 0. On other ranks it does nothing."""
 
     def __init__(self) -> None:
         self._speaks = os.environ.get("RANK", "0") == "0"

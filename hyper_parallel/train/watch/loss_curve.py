@@ -1,4 +1,4 @@
-"""A run's curves: as a picture, and the loss as a line of text."""
+"""Draw a run's curves as an SVG picture, and its loss as a sparkline."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 Curves = dict[str, np.ndarray]
-"""For each field of the metrics, rows of (step, value)."""
+"""This maps the name of a metric to an array of (step, value) rows."""
 
 _PANELS = {
     "loss": ("loss", "val_loss"),

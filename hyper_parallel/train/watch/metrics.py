@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one row for each step of the run as it stands."""
+"""Write and read `metrics.jsonl`, which has one row for each step of the run."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class StepMetrics:
     step: int
     loss: float
     grad_norm: float
-    """Before clipping."""
+    """The gradient's norm before clipping."""
     lr: float
     tokens_per_s: float
     tokens: int
-    """Since the run began."""
+    """The tokens trained on since the run began."""
     mfu: float | None
     peak_memory_bytes: int
     router_loss: float | None = None
@@ -30,7 +30,7 @@ class StepMetrics:
     val_loss_by_source: dict[str, float] | None = None
 
     def row(self) -> dict[str, Any]:
-        """A field with a default is there only on the steps that measure it."""
+        """Return the step's row of `metrics.jsonl`. Metrics that are None are left out, except `mfu`."""
         return {key: value for key, value in asdict(self).items() if value is not None or key == "mfu"}
 
     def scalars(self) -> dict[str, float]:
@@ -69,7 +69,7 @@ def rewind_metrics(path: Path, step: int) -> None:
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
-    """None for a row that a kill or a full disk cut off."""
+    """Parse one line of `metrics.jsonl`. Return None if a kill or a full disk cut it off."""
     try:
         row = json.loads(line)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Sending each step's metrics wherever the `log` section wants them."""
+"""Send each step's metrics to the destinations that the `log` section names."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _flag_or_name(value: Any) -> Any:
 
 class LogConfig(Section):
     every: Size = 10
-    """Steps between lines, when the output is not a terminal. `metrics.jsonl` gets every step."""
+    """Steps between progress lines, when the output is not a terminal. `metrics.jsonl` gets every step."""
     tensorboard: bool = False
     """Also write the metrics to `tensorboard/` in `output_dir`."""
     wandb: Annotated[bool | str, BeforeValidator(_flag_or_name)] = False
@@ -101,7 +101,7 @@ class Monitor:
             self._wandb.log(metrics.scalars())
 
     def flush(self) -> None:
-        """Before a checkpoint: its steps will not be trained again, so their rows must last."""
+        """Sync the metrics to disk before a checkpoint, since a resumed run does not repeat its steps."""
         if self._job.is_main:
             with writing(self._folder.metrics):
                 sync(self._folder.metrics)
@@ -109,14 +109,14 @@ class Monitor:
             self._tensorboard.flush()
 
     def redraw(self) -> None:
-        """On a thread, so that no step waits for it. It is left out while the last one is under way."""
+        """Redraw the curves on a background thread, unless the previous drawing is still running."""
         if self._job.is_main and (self._drawing is None or self._drawing.done()):
             if self._drawing is not None:
                 self._drawing.result()
             self._drawing = self._painter.submit(self._draw)
 
     def show_curve(self) -> None:
-        """When the run ends."""
+        """Draw the final curves and print the loss as a sparkline, at the end of the run."""
         self.close()
         if self._job.is_main and (loss := self._draw().get("loss")) is not None:
             self._display.say(

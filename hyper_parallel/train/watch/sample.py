@@ -1,4 +1,4 @@
-"""A few tokens from the trained model, to look at when a run ends."""
+"""Generate a short text with the trained model, to print when a run ends."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class SampleConfig(Section):
     prompt: str | None = None
     """The text to continue. By default the first prompt of the data, or its first few tokens."""
     temperature: NonNegative = 0.7
-    """0 always takes the likeliest token."""
+    """The sampling temperature. 0 always takes the likeliest token."""
 
 
 def generate_sample(
@@ -29,7 +29,7 @@ def generate_sample(
     corpus: Corpus,
     seed: int,
 ) -> str | None:
-    """The prompt and what follows it. None if turned off, or if the data's tokens are another tokenizer's."""
+    """Return a prompt and its continuation, or None if sampling is off or the tokenizer lacks its ids."""
     data = corpus.training[0].sequences
     span = data.rows([0])[0].spans[0]
     opening, learnt = data.cache.read(span.start, span.end)
@@ -41,10 +41,7 @@ def generate_sample(
     generator, prompt_length = torch.Generator().manual_seed(seed), len(tokens)
     # No rank stops early, since the others need it for every forward pass.
     for _ in range(config.tokens):
-        # Compiling anew for these lengths would take longer than the sample.
-        with torch.compiler.set_stance("force_eager"):
-            logits = predict(torch.tensor([tokens[-corpus.seq_len :]]))
-        logits = logits[: tokenizer.vocab_size].float().cpu()
+        logits = predict(torch.tensor([tokens[-corpus.seq_len :]]))[: tokenizer.vocab_size].float().cpu()
         gumbel = -torch.empty_like(logits).exponential_(generator=generator).log()
         tokens.append(int((logits + config.temperature * gumbel).argmax()))
     stops = tokenizer.chat_stop_tokens() if data.cache.facts.chats else tokenizer.end_of_text

@@ -1,4 +1,4 @@
-"""The metrics in Weights & Biases. Its own variables choose the account and the mode."""
+"""Log metrics to Weights & Biases. Its own environment variables choose the account and the mode."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hyper_parallel.train.files.writing import write_atomically, writing
 
 
 def open_wandb(project: str | None, folder: RunFolder, config: dict[str, Any], resumes: bool) -> Any:
-    """A resumed run goes on under its id."""
+    """Start a W&B run. If training `resumes`, it continues the W&B run whose id is stored in `folder`."""
     import wandb
 
     marker = folder.path / "wandb" / "id"
@@ -26,6 +26,6 @@ def open_wandb(project: str | None, folder: RunFolder, config: dict[str, Any], r
     except wandb.Error as error:
         cause = str(error).rstrip(".")
         raise TrainError(f"log.wandb: {cause}. Run `wandb login`, or set WANDB_MODE=offline.") from error
-    # Its own step may only rise, and a killed run trains some steps again.
+    # W&B's own step counter may only rise, but a killed run trains some steps again.
     run.define_metric("*", step_metric="step")
     return run
