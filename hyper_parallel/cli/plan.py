@@ -38,7 +38,7 @@ _DEVICE_FLAGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "tflops": (_amount, "its dense TFLOP/s, in the dtype that the model computes in"),
     "link_gb_per_s": (_amount, "gigabytes a second that it can send within its node"),
     "network_gb_per_s": (_amount, "gigabytes a second that it can send to other nodes"),
-    "devices_per_node": (positive_int, f"default: {Device.devices_per_node}"),
+    "devices_per_node": (positive_int, f"devices in one node (default: {Device.devices_per_node})"),
     "compute_efficiency": (_share, f"share of the TFLOP/s reached (default: {Device.compute_efficiency})"),
     "link_efficiency": (_share, f"share of the two rates reached (default: {Device.link_efficiency})"),
 }
@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
     device = parser.add_argument_group(
         "device",
-        "To rank the meshes, name a preset or give the first four figures. Figures override a preset.",
+        "To rank the meshes and estimate the run's time, name a preset or give the first four figures. "
+        "Figures override a preset.",
     )
     device.add_argument("--device", type=str.lower, choices=PRESETS, help="a preset")
     for name, (kind, meaning) in _DEVICE_FLAGS.items():

@@ -1,1 +1,1 @@
-"""`hyper-parallel plan`: a job's memory, traffic and step time, from the planners that training uses."""
+"""`hyper-parallel plan` forecasts a job's memory, traffic and time with the planners that training uses."""

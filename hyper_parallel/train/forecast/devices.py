@@ -1,4 +1,4 @@
-"""The hardware that a job is planned for."""
+"""Describe the hardware that a job is planned for."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hyper_parallel.platform import Platform, get_platform
 
 USABLE_MEMORY = 0.9
-"""The rest is left to the runtime, the collectives' own buffers and the allocator's gaps."""
+"""A job may use this share of a device. The runtime, collectives and fragmentation take the rest."""
 
 # These are the real backends over a simulated runtime, so they have the same capabilities and kernels.
 _STAND_INS = {"cuda": "sim-cuda", "ascend": "sim-ascend", "npu": "sim-ascend"}
@@ -20,14 +20,14 @@ _H200 = "github.com/mlcommons/inference_results_v4.1, closed/NVIDIA/systems/H200
 
 @dataclass(frozen=True)
 class Device:
-    """Rates are nominal, for one device, in one direction."""
+    """This describes one accelerator and its links. Rates are nominal, and for one direction."""
 
     memory_gib: float
     tflops: float
     link_gb_per_s: float
-    """To the other devices of its node."""
+    """The rate at which it sends to the other devices of its node."""
     network_gb_per_s: float
-    """To other nodes."""
+    """The rate at which it sends to other nodes."""
     devices_per_node: int = 8
     compute_efficiency: float = 0.5
     link_efficiency: float = 0.7
@@ -76,7 +76,7 @@ PRESETS = {
 
 
 def platform_to_plan_for(name: str) -> tuple[str, Platform]:
-    """A platform's name, and an object with its capabilities and kernels. Its hardware need not be here."""
+    """Return a platform's name, and a platform with its capabilities that needs none of its hardware."""
     name = name.strip().lower()
     platform = get_platform(_STAND_INS.get(name, name))
     return name if name in _STAND_INS else platform.name, platform

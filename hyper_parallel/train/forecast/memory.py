@@ -1,19 +1,19 @@
-"""The bytes that one rank holds."""
+"""Count the bytes that one rank holds on its device."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 from math import prod
 
 from hyper_parallel.optim.matrices import Matrices
+from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.forecast.outline import Weight
 from hyper_parallel.train.forecast.plans import Plans
 from hyper_parallel.train.models.loss import chunk_rows
 
-_STATE_BYTES = 4
+STATE_BYTES = 4
 # The loss works in fp32, and its backward holds the log-probabilities and two gradients of their size.
 _BYTES_PER_LOGIT = 12
 
@@ -24,19 +24,19 @@ class Memory:
     gradients: int
     optimizer_state: int
     working_copy: int
-    """The shards in the compute dtype, where the parameters are sharded over the replicas too."""
+    """Under `shard_over_replicas`, the copy of the rank's whole shard in the compute dtype."""
     held_gradients: int
-    """There, the shards' sums between micro-batches. The last backward turns them into `gradients`."""
+    """Under `shard_over_replicas`, the gradients of the whole shard that accumulate over micro-batches."""
     model_buffers: int
     gathered_units: int
     muon_scratch: int
-    """The bound that Muon keeps to."""
+    """The most scratch memory that Muon's step allocates."""
     communication_buffers_estimate: int
     activations_estimate: int
     offloaded: int
-    """How much of the above is in host memory."""
+    """The part of the sharded state that is in host memory, under `parallel.offload`."""
     peak_estimate: int
-    """On the device. Muon's scratch never meets the gathered units, their buffers or the activations."""
+    """The peak on the device. Muon's scratch takes turns with gathered units, buffers and activations."""
 
 
 def forecast_memory(plans: Plans) -> Memory:
@@ -52,9 +52,9 @@ def forecast_memory(plans: Plans) -> Memory:
 
 def _memory_of(plans: Plans) -> Memory:
     parallel, units = plans.config.parallel, (plans.root, *plans.blocks)
-    weights = Counter(plans.outline.weights).items()
+    weights = plans.outline.weight_counts.items()
     parameters = sum(count * plans.local_numel(w) * w.dtype.itemsize for w, count in weights)
-    state = sum(count * _state_numel(w, plans) * _STATE_BYTES for w, count in weights)
+    state = sum(count * _state_numel(w, plans) * STATE_BYTES for w, count in weights)
     gradients = sum(unit.grad_bytes for unit in units)
 
     blocks = [block.gathered_bytes for block in plans.blocks]
@@ -87,18 +87,27 @@ def _memory_of(plans: Plans) -> Memory:
     )
 
 
+def moments(weight: Weight) -> int:
+    """Count the tensors of optimizer state that have the shape of `weight`."""
+    return 0 if weight.group is None else 1 if weight.view or weight.table else 2
+
+
+def row_vectors(config: Config) -> int:
+    """Count the tensors of optimizer state with one number for each row of a matrix that Muon steps."""
+    return int(config.optimizer.normuon)
+
+
 def _state_numel(weight: Weight, plans: Plans) -> int:
-    if weight.group is None:
-        return 0
-    if weight.view is None:
-        return (1 if weight.table else 2) * plans.local_numel(weight)
-    matrices = Matrices(weight.layout(plans.mesh), weight.view)
-    rows = prod(matrices.state_shape(plans.coordinate))
-    return plans.local_numel(weight) + rows * len(plans.config.optimizer.rule._row_state)
+    numel = moments(weight) * plans.local_numel(weight)
+    if weight.view and (vectors := row_vectors(plans.config)):
+        numel += vectors * prod(
+            Matrices(weight.layout(plans.mesh), weight.view).state_shape(plans.coordinate)
+        )
+    return numel
 
 
 def _activations(plans: Plans) -> int:
-    """A block keeps about one input and one output of each of its matrices for each token."""
+    """Estimate the activations: for each token, a block keeps one input and one output of each matrix."""
 
     def kept(weights: Sequence[Weight]) -> int:
         matrices = [weight for weight in weights if len(weight.shape) > 1]
@@ -113,8 +122,8 @@ def _activations(plans: Plans) -> int:
 
     outline = plans.outline
     top_k = max((layer.top_k for layer in outline.expert_layers), default=1)
-    is_of_experts = all(weight.is_expert for weight in outline.weights)
-    blocks = Counter(outline.blocks).items()
+    is_of_experts = all(weight.is_expert for weight in outline.weight_counts)
+    blocks = outline.block_counts.items()
     recomputation = plans.config.parallel.activation_checkpointing
     if recomputation:
         # Each block keeps its input, and one at a time holds all its activations.
@@ -134,17 +143,17 @@ def _activations(plans: Plans) -> int:
 
 
 def _attention_bytes_per_token(plans: Plans) -> int:
-    """What attention keeps beyond the inputs and outputs of the projections around it."""
+    """Count what attention keeps for a token, beyond the inputs and outputs of its projections."""
     outline, parallel, size = plans.outline, plans.config.parallel, plans.compute_dtype.itemsize
     layers, seq_len, tensor = len(outline.blocks), plans.config.data.seq_len, plans.mesh["tensor"]
     heads = outline.attention_heads[0] // tensor if outline.attention_heads else 0
     if outline.attention_keeps == "scores":
         # The softmax is in fp32, and its copy in another dtype is kept too.
-        each = heads * seq_len * (_STATE_BYTES + size * (size < _STATE_BYTES))
+        each = heads * seq_len * (STATE_BYTES + size * (size < STATE_BYTES))
     elif outline.attention_keeps == "mask":
         each = seq_len * parallel.context * size
     else:
-        each = heads * _STATE_BYTES
+        each = heads * STATE_BYTES
     if parallel.activation_checkpointing == "selective" and outline.attention_keeps != "scores":
-        return each + layers * heads * _STATE_BYTES + outline.attention_width // tensor * size
+        return each + layers * heads * STATE_BYTES + outline.attention_width // tensor * size
     return each * (1 if parallel.activation_checkpointing else layers)

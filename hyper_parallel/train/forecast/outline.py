@@ -1,11 +1,12 @@
-"""A model as the planners see it: shapes, units, optimizer groups and the cuts of tensor parallelism."""
+"""An outline is what the planners need of a model: shapes, units, optimizer groups and placements."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
+from math import gcd
 from typing import Literal
 
 import torch
@@ -15,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.hsdp.policies import is_uncast
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, divisors
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.optim import MatrixView
@@ -26,10 +27,11 @@ from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.abilities import find_head
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.flops import flops_per_token
+from hyper_parallel.train.models.initial import list_shares
 from hyper_parallel.train.models.tuning import build_model
 from hyper_parallel.train.optimizer.build import parameter_groups
 from hyper_parallel.train.optimizer.qk_logits import QKLogits
-from hyper_parallel.train.parallelize.apply import blocks_for, check_axes
+from hyper_parallel.train.parallelize.apply import blocks_for, check_axes, expert_shard_dim
 from hyper_parallel.train.parallelize.balancing import build_balancing
 from hyper_parallel.train.parallelize.tensor import plan_tensor_parallel
 from hyper_parallel.train.settings.section import DTYPES
@@ -37,7 +39,7 @@ from hyper_parallel.train.settings.section import DTYPES
 
 @dataclass(frozen=True)
 class Weight:
-    """One parameter. Those of equal blocks are equal."""
+    """This describes one parameter. It has no name, so the same parameter of two equal blocks is equal."""
 
     shape: Shape
     dtype: torch.dtype
@@ -46,23 +48,25 @@ class Weight:
     group: int | None
     """Its optimizer group. None if it is frozen."""
     view: MatrixView | None
-    """None unless Muon steps it."""
+    """How Muon sees it as matrices. None if Muon does not step it."""
     table: MatrixView | None = None
-    """None unless Sinkhorn steps it."""
+    """How Sinkhorn sees it as a table. None if Sinkhorn does not step it."""
     is_expert: bool = False
-    """It is a stack of experts. If those are divided, `cut` is its placement on the expert axis."""
+    """Whether it is a stack of experts. Under expert parallelism, `cut` is its placement on that axis."""
     is_uncast: bool = False
-    """It is gathered and used in its own dtype."""
+    """Whether it is gathered and used in its own dtype, whatever the compute dtype."""
     replica_cut: Shard | StridedShard | None = None
     """Its placement on the replicas' axis, if it is sharded over that too."""
 
     def shard_dim(self, mesh: Mapping[str, int]) -> int:
-        return int(
-            self.is_expert and self.cut is not None and self.shape[0] % (mesh["shard"] * mesh["tensor"]) > 0
-        )
+        is_divided = self.is_expert and self.cut is not None
+        return expert_shard_dim(self.shape[0], mesh["shard"] * mesh["tensor"]) if is_divided else 0
 
     def placed_on(self, mesh: Mapping[str, int]) -> dict[str, Placement]:
-        """By the name of each axis of its own mesh, as `fully_shard` places it."""
+        """Return the placement that `fully_shard` would give it on each axis of its own mesh.
+
+        `fully_shard` needs real process groups, so its rule is repeated here. Tests hold the two together.
+        """
         placements: dict[str, Placement] = {"replicate": self.replica_cut or Replicate()}
         placements["shard"] = Shard(self.shard_dim(mesh)) if self.shape else Replicate()
         if self.cut == placements["shard"] == Shard(0):
@@ -70,14 +74,14 @@ class Weight:
         return placements if self.cut is None else placements | {"tensor": self.cut}
 
     def layout(self, mesh: Mapping[str, int]) -> Layout:
-        """On all three axes."""
+        """Return its layout on the whole (replicate, shard, tensor) mesh."""
         placements = self.placed_on(mesh)
         return Layout.from_placements(
             self.shape, list(mesh.values()), [placements.get(axis, Replicate()) for axis in mesh]
         )
 
     def over_replicas(self, mesh: Mapping[str, int], most_padding: float) -> Weight:
-        """This weight as `shard_over_replicas` leaves it."""
+        """Return this weight with the placement that `shard_over_replicas` gives it on the replicas."""
         if self.group is None or not self.shape:
             return self
         placements = self.placed_on(mesh)
@@ -86,13 +90,13 @@ class Weight:
         return replace(self, replica_cut=found)
 
     def block(self, tensor: int) -> Shape:
-        """What tensor parallelism leaves a rank, and HSDP then shards."""
+        """Return the shape that a rank holds after tensor parallelism, which HSDP then shards."""
         return Layout.from_placements(self.shape, [tensor], [self.cut or Replicate()]).largest_local_shape
 
 
 @dataclass(frozen=True)
 class SplitLayer:
-    """A module that tensor parallelism splits."""
+    """This is a module that tensor parallelism splits, with its style."""
 
     module: nn.Module
     style: ParallelStyle
@@ -111,27 +115,41 @@ class Outline:
     name: str
     notes: tuple[str, ...]
     weights: tuple[Weight, ...]
-    """Each once, however many modules share it, in the optimizer's order. Frozen ones come last."""
+    """All parameters, in the optimizer's order and then the frozen ones. A tied one is listed once."""
     root: tuple[Weight, ...]
     blocks: tuple[tuple[Weight, ...], ...]
     split_layers: tuple[SplitLayer, ...]
     clipped_heads: tuple[tuple[Weight, int], ...]
     """The query weight and the number of heads of each layer under QK-clip."""
     buffer_bytes: int
+    saved_buffer_bytes: tuple[int, ...]
+    """The size of each buffer that a checkpoint holds."""
+    drawn_shares: tuple[int, ...]
+    """The bytes of each share of new weights, which one rank draws whole. Empty if the weights are read."""
     vocab_size: int
     chunks_loss: bool
-    """As far as the config tells. A run tries it on the model."""
+    """Whether the loss is computed in chunks, as far as the config tells. A run tries that on the model."""
     flops_per_token: int
     block_flops_per_token: int
     expert_layers: tuple[ExpertLayer, ...]
     balanced_loads: int
-    """Layers times experts, if the run watches their balance."""
+    """The number of experts in all layers if the run records their loads, and otherwise 0."""
     attention_heads: tuple[int, ...]
     attention_width: int
     attention_keeps: Literal["statistics", "mask", "scores"]
     """What each attention layer keeps for backward. A mask and the scores grow with length²."""
     context_sizes: tuple[int, ...]
     """The values of `parallel.context` that the model allows."""
+    expert_sizes: tuple[int, ...]
+    """The values of `parallel.expert` that the model allows."""
+
+    @cached_property
+    def weight_counts(self) -> Counter[Weight]:
+        return Counter(self.weights)
+
+    @cached_property
+    def block_counts(self) -> Counter[tuple[Weight, ...]]:
+        return Counter(self.blocks)
 
     def with_weights(self, change: Callable[[Weight], Weight]) -> Outline:
         change = cache(change)
@@ -142,8 +160,9 @@ class Outline:
             blocks=tuple(tuple(map(change, block)) for block in self.blocks),
         )
 
-    def divide_experts(self) -> tuple[Outline, Outline]:
-        """The model without its experts, and those alone, with the expert axis in the tensor axis's place."""
+    @cached_property
+    def dense_and_experts(self) -> tuple[Outline, Outline]:
+        """The model without its experts, and the experts alone, whose tensor axis is the expert axis."""
 
         def dense(weights: tuple[Weight, ...]) -> tuple[Weight, ...]:
             return tuple(weight for weight in weights if not weight.is_expert)
@@ -166,7 +185,7 @@ class Outline:
 
 
 def outline_model(config: Config) -> Outline:
-    """Builds the model on the meta device. It reads no data, and of frozen weights only their dtypes."""
+    """Build the model on the meta device and outline it. Only the dtypes of frozen weights are read."""
     source, parallel, seq_len = open_model(config.model), config.parallel, config.data.seq_len
     notes = source.check_config(seq_len)
     model = build_model(
@@ -182,7 +201,7 @@ def outline_model(config: Config) -> Outline:
     head = find_head(model, source.vocab_size, blocks)
     threshold = config.optimizer.qk_clip
     clips = QKLogits(model, threshold, 0).clips().values() if threshold else ()
-    stacks = list(find_experts(model).values())
+    stacks, saved = list(find_experts(model).values()), model.state_dict().keys()
 
     keeps: Literal["statistics", "mask", "scores"] = "statistics"
     if source.head_counts and (obstacle := source.attention_obstacle(model)):
@@ -190,11 +209,15 @@ def outline_model(config: Config) -> Outline:
         keeps = "scores" if source.stores_scores(model) else "mask"
         notes.append(f"Attention's memory grows with length², since {obstacle}.")
 
-    def splits_into(size: int) -> bool:
-        with suppress(ConfigError):
-            check_axes(source, model, parallel.model_copy(update={"context": size, "expert": 1}))
-            return size == 1 or not (seq_len % size or threshold or parallel.tensor > 1)
-        return False
+    def allows(axis: str, size: int) -> bool:
+        try:
+            check_axes(source, model, parallel.model_copy(update={"context": 1, "expert": 1, axis: size}))
+        except ConfigError:
+            return False
+        return size == 1 or parallel.tensor == 1
+
+    def allowed(axis: str, multiple: int) -> tuple[int, ...]:
+        return tuple(size for size in divisors(multiple) if allows(axis, size))
 
     return Outline(
         name=source.name,
@@ -205,6 +228,8 @@ def outline_model(config: Config) -> Outline:
         split_layers=tuple(layers),
         clipped_heads=tuple((weights[clip.query], clip.heads) for clip in clips),
         buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+        saved_buffer_bytes=tuple(buffer.nbytes for name, buffer in model.named_buffers() if name in saved),
+        drawn_shares=() if config.model.hf and config.model.pretrained else _drawn_shares(model),
         vocab_size=source.vocab_size,
         chunks_loss=head is not None and head not in modules and not source.transforms_logits,
         flops_per_token=flops_per_token(model, source, seq_len),
@@ -217,10 +242,18 @@ def outline_model(config: Config) -> Outline:
         attention_heads=source.head_counts,
         attention_width=source.attention_width,
         attention_keeps=keeps,
-        context_sizes=tuple(
-            size for size in range(1, 1 + max(source.head_counts, default=1)) if splits_into(size)
+        context_sizes=allowed(
+            "context", 1 if threshold else gcd(seq_len, max(source.head_counts, default=1))
         ),
+        expert_sizes=allowed("expert", gcd(*(stack.num_experts for stack in stacks)) or 1),
     )
+
+
+def _drawn_shares(model: nn.Module) -> tuple[int, ...]:
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    # The shares follow from the sizes alone, and a large model's constructor takes seconds.
+    shares = list_shares(lambda: nn.ParameterList(torch.zeros(()).expand(size) for size in sizes))
+    return tuple(sum(sizes[at] for at in share) * torch.float32.itemsize for share in shares)
 
 
 def _describe(model: nn.Module, layers: Sequence[SplitLayer], config: Config) -> dict[torch.Tensor, Weight]:

@@ -1,25 +1,34 @@
-"""Everything that `plan` says. Its JSON is these dataclasses, field by field."""
+"""A `Report` holds everything that `plan` says. `plan --json` prints these dataclasses field by field."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from math import prod
+from typing import Any, Literal
 
 from hyper_parallel.optim.redistribute import PlanSummary
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.forecast.batches import (
+    Stage,
+    as_overrides,
+    keeping_the_batch,
+    raising_the_batch,
+    stages_of,
+    with_mesh,
+    with_settings,
+)
 from hyper_parallel.train.forecast.devices import Device, platform_to_plan_for
 from hyper_parallel.train.forecast.memory import Memory, forecast_memory
-from hyper_parallel.train.forecast.outline import outline_model
-from hyper_parallel.train.forecast.plans import make_plans
-from hyper_parallel.train.forecast.ranking import (
-    Advice,
-    Candidate,
-    advise,
-    rank_meshes,
-    with_enough_sequences,
+from hyper_parallel.train.forecast.outline import Outline, outline_model
+from hyper_parallel.train.forecast.plans import Planner
+from hyper_parallel.train.forecast.ranking import Ranking, rank_meshes
+from hyper_parallel.train.forecast.storage import (
+    Checkpoint,
+    HostMemory,
+    forecast_checkpoint,
+    forecast_host_memory,
 )
-from hyper_parallel.train.forecast.timing import assumptions
 from hyper_parallel.train.forecast.traffic import (
     Meetings,
     Traffic,
@@ -51,13 +60,12 @@ class MuonWork:
 
 
 @dataclass(frozen=True)
-class Ranking:
-    device: Device
-    usable_bytes: int
-    meshes: tuple[Candidate, ...]
-    advice: Advice | None
-    """None if some mesh fits."""
-    assumptions: tuple[str, ...]
+class Run:
+    """This is the length of the whole run. Under `train.epochs` it depends on the data, and is None."""
+
+    steps: int | None
+    tokens: int | None
+    stages: tuple[Stage, ...]
 
 
 @dataclass(frozen=True)
@@ -80,27 +88,27 @@ class Report:
     muon: MuonWork | None
     ranking: Ranking | None
     warnings: tuple[str, ...]
+    activation_checkpointing: bool | Literal["selective"]
+    run: Run
+    checkpoint: Checkpoint
+    host_memory_bytes: HostMemory
 
 
 def make_report(given: Config, world_size: int, device: Device | None = None, rank: int = 0) -> Report:
-    """One step of `rank`, on the config's own mesh. With a `device`, the other meshes too."""
+    """Forecast a run, and a step of `rank` with its largest global batch. A `device` adds the ranking."""
     try:
-        config = with_enough_sequences(given, world_size)
+        given = with_mesh(given, world_size)
+        name, platform = platform_to_plan_for(
+            device.platform if device and device.platform else given.platform
+        )
+        outline = outline_model(given)
+        changes, warnings = _nearest_accepted(given, outline, world_size, may_change_mesh=device is not None)
+        config = with_settings(given, changes).fitted_to(world_size)
     except Conflict as conflict:
         raise ConfigError(f"{conflict.key}: {conflict}") from None
-    name, platform = platform_to_plan_for(device.platform if device and device.platform else config.platform)
-    outline = outline_model(config)
-    plans, ranking, warnings = make_plans(config, outline, platform, rank), None, []
-    if device:
-        meshes = rank_meshes(config, outline, platform, device)
-        advice = None if meshes[0].fits else advise(config, outline, platform, device, meshes[0])
-        ranking = Ranking(device, device.usable_bytes, tuple(meshes), advice, assumptions(device))
-    if (batch := config.train.global_batch_size) != given.train.global_batch_size:
-        warnings.append(
-            f"A global batch of {given.train.global_batch_size} is too small for {world_size} ranks, and "
-            f"train would refuse it. This plan is for train.global_batch_size={batch}."
-        )
-    warnings += outline.notes
+    plans = Planner(outline, platform, rank).plans(config)
+    memory, checkpoint = forecast_memory(plans), forecast_checkpoint(plans)
+    ranking = rank_meshes(given, config, outline, platform, device) if device else None
     return Report(
         format_version=FORMAT_VERSION,
         model=outline.name,
@@ -111,20 +119,47 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         mesh=plans.mesh | {axis: n for axis, n in config.parallel if axis in ("expert", "context") and n > 1},
         shard_over_replicas=plans.shards_over_replicas,
         seq_len=config.data.seq_len,
-        global_batch_size=batch,
+        global_batch_size=plans.global_batch_size,
         micro_batch_size=config.train.micro_batch_size or 1,
         micro_batches=plans.micro_batches,
-        memory_bytes=forecast_memory(plans),
+        memory_bytes=memory,
         traffic=by_axis_and_purpose(forecast_flows(plans), plans.mesh),
         host_meetings=forecast_meetings(plans),
         muon=_muon_work([part.muon for part in plans.parts if part.muon]),
         ranking=ranking,
-        warnings=tuple(warnings),
+        warnings=(*warnings, *outline.notes),
+        activation_checkpointing=config.parallel.activation_checkpointing,
+        run=_run(config),
+        checkpoint=checkpoint,
+        host_memory_bytes=forecast_host_memory(
+            plans, memory, checkpoint, (device or Device).devices_per_node
+        ),
     )
 
 
+def _nearest_accepted(
+    given: Config, outline: Outline, world_size: int, may_change_mesh: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Find the settings to change if `train` would refuse the global batch, and a warning that says so."""
+    keeping, raising = keeping_the_batch(given, outline.context_sizes), raising_the_batch(given)
+    refusal = f"train would refuse this global batch on {world_size} ranks"
+    to_keep, to_raise = (" ".join(as_overrides(settings or {})) for settings in (keeping, raising))
+    if keeping and may_change_mesh:
+        return keeping, [f"As the config stands, {refusal}. This plan keeps the batch, and is for {to_keep}."]
+    if raising:
+        other = f"To keep the batch, add {to_keep}." if keeping else "No other mesh would accept it."
+        return raising, [f"{refusal}, since it is too small. This plan is for {to_raise}. {other}"]
+    return {}, []
+
+
+def _run(config: Config) -> Run:
+    stages = stages_of(config.train)
+    sequences = sum(stage.global_batch_size * (stage.steps or 0) for stage in stages)
+    return Run(config.train.steps, sequences * config.data.seq_len or None, tuple(stages))
+
+
 def _muon_work(plans: list[PlanSummary]) -> MuonWork | None:
-    """Of the model's meshes together."""
+    """Sum Muon's work over the model's meshes: that of the experts, and that of the rest."""
     if not plans:
         return None
     by_rank = [sum(each) for each in zip(*(plan.flops_by_rank for plan in plans), strict=True)]

@@ -1,4 +1,4 @@
-"""An estimate of a step's time: good for ranking meshes, and no promise."""
+"""Estimate a step's time from FLOPs and bytes. The estimate is meant for ranking meshes."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from hyper_parallel.train.forecast.traffic import Flow, Phase
 
 _LINK_HOP_SECONDS = 1e-6
 _NETWORK_HOP_SECONDS = 5e-6
+SELECTIVE_MARGIN = 0.03
+"""Selective recomputation repeats elementwise work, which is not timed, so it must win by this much."""
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds."""
+    """These are the parts of one step, in seconds."""
 
     compute: float
     waiting: float
-    """For the collectives of forward and backward that computation does not hide."""
+    """The time of those collectives of forward and backward that computation does not hide."""
     muon: float
     total: float
 
@@ -63,7 +65,9 @@ def assumptions(device: Device) -> tuple[str, ...]:
         "between nodes. Gathers and reduce-scatters go round a ring, and other collectives through a tree.",
         "Blocks' collectives overlap with computation. The root's and those of the other axes do not.",
         "Attention spans the whole sequence, or its window. Packed documents cost less.",
-        "Not counted: the host's time, elementwise work, offloading's copies, data and checkpoints.",
+        "Not counted: the host's time, elementwise work, offloading's copies, data, validation, checkpoints "
+        "and restarts.",
+        f"For its elementwise work, selective recomputation is ranked as {SELECTIVE_MARGIN:.0%} slower.",
     )
 
 
@@ -72,7 +76,8 @@ def _seconds(flow: Flow, plans: Plans, device: Device) -> float:
     if flow.kind == "muon" and flow.axis == "replicate" and not plans.shards_over_replicas:
         # A broadcast's bytes are booked to its source, but each link carries a rank's update only once.
         parts = [part for part in plans.parts if part.muon]
-        numel = sum(p.local_numel(w) for p in parts for w in p.outline.weights if w.view) // len(parts)
+        matrices = [(p, w, count) for p in parts for w, count in p.outline.weight_counts.items() if w.view]
+        numel = sum(count * part.local_numel(weight) for part, weight, count in matrices) // len(parts)
         if dion2 := plans.config.optimizer.dion2:
             numel = int(numel * dion2.fraction)
         flow = replace(flow, bytes_sent=numel * plans.muon_dtype.itemsize * (ranks - 1) // ranks)

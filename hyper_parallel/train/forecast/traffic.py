@@ -1,4 +1,4 @@
-"""The collectives of one step on one rank."""
+"""Count the collectives that one rank launches in one step, and the bytes that it sends."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from hyper_parallel.train.forecast.plans import Plans
 Purpose = Literal["weights", "gradients", "muon", "scalars", "activations"]
 Kind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "muon"]
 Phase = Literal["first forward", "forward", "backward", "last backward", "exposed", "optimizer"]
-"""The computation that a collective runs beside. Nothing hides an exposed one."""
+"""A phase is the computation that a collective overlaps with. An exposed one overlaps with none."""
 
 _FP32 = 4
 # A norm travels with a flag for NaN.
@@ -28,7 +28,7 @@ _NORM_BYTES = 2 * _FP32
 
 @dataclass(frozen=True)
 class Flow:
-    """Collectives of one kind in one phase, over a whole step."""
+    """A flow is all of a step's collectives of one kind, on one axis and in one phase."""
 
     axis: str
     purpose: Purpose
@@ -38,7 +38,7 @@ class Flow:
     bytes_sent: int
     ranks: int
     stride: int
-    """The distance between neighbours along the axis."""
+    """The difference in global rank between neighbours along the axis."""
 
 
 @dataclass(frozen=True)
@@ -52,29 +52,29 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Meetings:
-    """On the host, in one step."""
+    """These count the times in one step that the ranks' hosts exchange a message to agree on something."""
 
     hsdp: int
     optimizer: int
     trainer: int
     rounds: int
-    """Of messages, one after the other, in a meeting of all ranks."""
+    """The rounds of messages, one after the other, that a meeting of all ranks takes."""
 
 
 def forecast_meetings(plans: Plans) -> Meetings:
     mesh = plans.mesh
 
     def groups(part: Plans, weight: Weight) -> tuple[object, ...]:
-        """Each mesh has groups of its own, but for an axis that spans the job."""
+        """Name a weight's process groups. Meshes share a group only for an axis that spans the job."""
         axes = [axis for axis in weight.placed_on(part.mesh) if part.mesh[axis] > 1]
         return tuple("job" if part.mesh[a] == prod(mesh.values()) else (part is plans, a) for a in axes)
 
-    stepped = [(part, w) for part in plans.parts for w in set(part.outline.weights) if w.group is not None]
+    stepped = [(part, w) for part in plans.parts for w in part.outline.weight_counts if w.group is not None]
     meshes = {groups(part, weight) for part, weight in stepped} - {()}
     return Meetings(
-        # One to open each forward and each backward, and one to close it.
+        # The ranks meet at the start and at the end of each forward and each backward.
         hsdp=4 * plans.micro_batches * (mesh["replicate"] * mesh["shard"] > 1),
-        # News must pass from mesh to mesh, and then word that it has.
+        # With several meshes, one round spreads an error between them, and a second confirms it.
         optimizer=len(meshes) * (2 if len(meshes) > 1 else 1),
         trainer=int(max(mesh.values()) > 1),
         rounds=sum((ranks - 1).bit_length() for ranks in mesh.values()),
@@ -100,9 +100,9 @@ def _of_mesh(plans: Plans) -> Iterator[Flow]:
 
 
 def _sinkhorn(plans: Plans) -> Iterator[Flow]:
-    """The norms of the tables' rows and columns. Tables on one mesh share their all-reduces."""
+    """Count Sinkhorn's all-reduces of row and column norms. Tables on one mesh share them."""
     by_mesh: dict[tuple[str, ...], list[tuple[Axes, int, int]]] = {}
-    for weight in plans.outline.weights:
+    for weight in plans.outline.weights if plans.config.optimizer.sinkhorn else ():
         if weight.table:
             layout, transposed = weight.layout(plans.mesh), weight.table.transposed
             rows, columns = layout.local_shape(plans.coordinate)[:: -1 if transposed else 1]
@@ -115,16 +115,16 @@ def _sinkhorn(plans: Plans) -> Iterator[Flow]:
 
 
 def _tokens(plans: Plans) -> Iterator[Flow]:
-    """To their experts and back, after their counts, if routing is even."""
+    """Count the all-to-alls of expert parallelism, for even routing: counts, then tokens there and back."""
     ranks, forwards = plans.config.parallel.expert, 1 + plans.config.parallel.recomputes_everything
-    for layer in plans.outline.expert_layers:
+    for layer, count in Counter(plans.outline.expert_layers).items():
         rows = plans.micro_batch_tokens * layer.top_k * layer.width * plans.compute_dtype.itemsize
         sizes = [4 * layer.experts, rows, rows] * forwards + [rows, rows]
-        yield _all_to_alls(plans, "expert", ranks, sizes)
+        yield _all_to_alls(plans, "expert", ranks, sizes * count)
 
 
 def _heads(plans: Plans) -> Iterator[Flow]:
-    """Queries, keys and values for their heads, and the result for its stretch."""
+    """Count the all-to-alls of context parallelism: for queries, keys, values and attention's output."""
     outline, ranks = plans.outline, plans.config.parallel.context
     if ranks > 1:
         heads, key_heads = outline.attention_heads[0], lcm(outline.attention_heads[-1], ranks)
@@ -141,7 +141,7 @@ def _all_to_alls(plans: Plans, axis: str, ranks: int, sizes: list[int]) -> Flow:
 
 
 def by_axis_and_purpose(flows: list[Flow], axes: Iterable[str]) -> tuple[Traffic, ...]:
-    """Activations are an estimate: the routers or torch decide what is sent, and not a planner of ours."""
+    """Sum the flows. Those of activations are estimates, since the routers or torch decide what is sent."""
     totals = []
     for axis in dict.fromkeys([*axes, *(flow.axis for flow in flows)]):
         for purpose in dict.fromkeys(flow.purpose for flow in flows if flow.axis == axis):
@@ -154,7 +154,7 @@ def by_axis_and_purpose(flows: list[Flow], axes: Iterable[str]) -> tuple[Traffic
 def _flow(
     plans: Plans, axis: str, purpose: Purpose, kind: Kind, phase: Phase, sizes: Iterable[int], times: int = 1
 ) -> Flow:
-    """`sizes` are the bytes of this rank's part in each collective. Sent bytes are those of a ring."""
+    """Make a flow from the bytes of this rank's part in each collective. It sends as much as a ring does."""
     ranks, stride = plans.mesh[axis], _stride(plans, axis)
     sent = [2 * size * (ranks - 1) // ranks if kind == "all_reduce" else size * (ranks - 1) for size in sizes]
     return Flow(axis, purpose, kind, phase, times * len(sent), times * sum(sent), ranks, stride)
@@ -169,7 +169,7 @@ def _coalesced(
     phase: Phase,
     calls: list[tuple[int, int]],
 ) -> Flow:
-    """Each of `calls` has its bytes, and the launches that it takes."""
+    """Make a flow of coalesced collectives. Each of `calls` is a pair of bytes and launches."""
     flow = _flow(plans, axis, purpose, kind, phase, [size for size, _ in calls], times)
     return replace(flow, collectives=times * sum(launches for _, launches in calls))
 
@@ -179,7 +179,7 @@ def _stride(plans: Plans, axis: str) -> int:
 
 
 def _hsdp(plans: Plans) -> Iterator[Flow]:
-    """The root is gathered before anything can run, and its last gradient is the last of all."""
+    """Count HSDP's collectives. The root's gather and its last reduction have nothing to overlap with."""
     root, blocks, times = plans.root, plans.blocks, plans.micro_batches
 
     coalesced = partial(_coalesced, plans, "shard", times)
@@ -201,7 +201,7 @@ def _hsdp(plans: Plans) -> Iterator[Flow]:
 
 
 def _over_replicas(plans: Plans) -> Iterator[Flow]:
-    """Working copies are filled in a step's first forward, and the sums are cut in its last backward."""
+    """Count what `shard_over_replicas` adds: gathers in the first forward, scatters in the last backward."""
     coalesced = partial(_coalesced, plans, "replicate", 1)
     for units, is_hidden in (([plans.root], False), (plans.blocks, True)):
         fills = [
@@ -217,7 +217,7 @@ def _over_replicas(plans: Plans) -> Iterator[Flow]:
 
 
 def _scalars(plans: Plans) -> Iterator[Flow]:
-    """The loss, the gradient's norm, each tensor's norm, and QK-clip's logits."""
+    """Count the all-reduces of the loss, the gradient's norm, each tensor's norm and QK-clip's logits."""
 
     def spread(weight: Weight) -> tuple[tuple[str, bool], ...]:
         placements = weight.placed_on(plans.mesh).items()
@@ -225,8 +225,10 @@ def _scalars(plans: Plans) -> Iterator[Flow]:
 
     outline = plans.outline
     loss = _FP32 * (2 + outline.balanced_loads if outline.balanced_loads else 1)
-    reductions = [(["replicate", "shard"], loss)] * any(not weight.is_expert for weight in outline.weights)
-    reductions += [(list(dict(axes)), _NORM_BYTES) for axes in set(map(spread, set(outline.weights)))]
+    reductions = [(["replicate", "shard"], loss)] * any(
+        not weight.is_expert for weight in outline.weight_counts
+    )
+    reductions += [(list(dict(axes)), _NORM_BYTES) for axes in set(map(spread, outline.weight_counts))]
     if plans.config.optimizer.clip_norm:
         alike = Counter((spread(w), w.group) for w in outline.weights if w.group is not None)
         reductions += [(list(dict(axes)), count * _NORM_BYTES) for (axes, _), count in alike.items()]
@@ -249,7 +251,7 @@ def _activations(plans: Plans) -> Iterator[Flow]:
 
 
 def _exchanges(layer: SplitLayer, plans: Plans) -> list[tuple[Kind, int]]:
-    """A split layer's collectives for one micro-batch, with the elements of this rank's part."""
+    """List a split layer's collectives for one micro-batch, each with the elements of this rank's part."""
     module, style, tokens, ranks = layer.module, layer.style, plans.micro_batch_tokens, plans.mesh["tensor"]
     forward: list[tuple[Kind, int]] = []
     backward: list[tuple[Kind, int]] = []

@@ -52,9 +52,9 @@ def check_axes(source: ModelSource, model: nn.Module, config: ParallelConfig) ->
         raise ConfigError(f"parallel.context: {error}") from error
 
 
-def expert_shard_dim(experts: int, config: ParallelConfig) -> int:
-    """Choose the dim along which HSDP shards a stack of experts: 0 if all ranks get whole experts, else 1."""
-    return 0 if experts % (config.shard or 1) == 0 else 1
+def expert_shard_dim(experts: int, ranks: int) -> int:
+    """Choose the dim along which HSDP shards an expert stack: 0 if all `ranks` get whole experts, else 1."""
+    return 0 if experts % ranks == 0 else 1
 
 
 def parallelize(
@@ -78,7 +78,7 @@ def parallelize(
         options["bucket_bytes"] = config.bucket_bytes
     if (divided := job.expert_mesh) is not None:
         for experts in parallelize_experts(model, divided["expert"]):
-            dim = expert_shard_dim(experts.num_experts, config)  # type: ignore[arg-type]
+            dim = expert_shard_dim(experts.num_experts, mesh["shard"].size())  # type: ignore[arg-type]
             place: dict[str, Any] = {
                 "mesh": divided["replicate", "expert_shard"],
                 "shard_placement_fn": lambda _, dim=dim: Shard(dim),
