@@ -10,7 +10,7 @@ from hyper_parallel import CPUOffloadPolicy, fully_shard, get_platform
 from hyper_parallel.optim import Dion2, Muon, MuonHooks, NewtonSchulz, NorMuon, Pipeline, muon_param_groups
 from hyper_parallel.optim.clipping import clip_grad_norm_
 from hyper_parallel.optim.muon.rule import RuleFunction
-from hyper_parallel.optim.redistribute.pipeline import Transfer
+from hyper_parallel.optim.redistribute.runner import Transfer
 from hyper_parallel_sim import StreamRace
 from tests.optim.problems import S0, S1, Problem, R, Spec
 from tests.optim.test_same_bits import TRANSPORTS

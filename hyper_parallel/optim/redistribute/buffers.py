@@ -17,10 +17,22 @@ import torch.distributed as dist
 from hyper_parallel.layout.blocks import Block, Shape
 from hyper_parallel.optim.elementwise import select_lines
 from hyper_parallel.optim.matrices import padded
-from hyper_parallel.optim.redistribute.buckets import BatchPlan, Bucket, LinesBack, Pass, Piece
 from hyper_parallel.optim.redistribute.function import Batch, Parts, Task
-from hyper_parallel.optim.redistribute.hops import IDLE, LINES, VECTORS, Collective, Hop, Move, Span
-from hyper_parallel.optim.redistribute.schedule import Schedule
+from hyper_parallel.optim.redistribute.plan import Schedule
+from hyper_parallel.optim.redistribute.routes import (
+    IDLE,
+    LINES,
+    VECTORS,
+    BatchPlan,
+    Bucket,
+    Collective,
+    Hop,
+    LinesBack,
+    Move,
+    Pass,
+    Piece,
+    Span,
+)
 from hyper_parallel.platform import Collectives, Handle
 
 Actions = list[Callable[[], object]]

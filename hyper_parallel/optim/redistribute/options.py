@@ -1,11 +1,15 @@
-"""The settings of the pipeline."""
+"""The settings of the pipeline: those that the user gives, and those that follow from the platform."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from hyper_parallel.optim.checks import check_choice, check_count
+from hyper_parallel.optim.elementwise import pass_elements
+from hyper_parallel.platform import Kernels
 
 
 class _Default(int):
@@ -40,3 +44,16 @@ class Pipeline:
     @property
     def _budget_may_grow(self) -> bool:
         return isinstance(self.memory_budget_bytes, _Default)
+
+
+@dataclass(frozen=True)
+class Settings:
+    pipeline: Pipeline
+    dtype: torch.dtype
+    """On the wire, and of the whole matrices."""
+    kernels: Kernels
+    batched: bool = True
+
+    @property
+    def pass_elements(self) -> int:
+        return pass_elements(self.pipeline.memory_budget_bytes, self.kernels)

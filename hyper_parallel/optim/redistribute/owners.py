@@ -13,9 +13,9 @@ from math import ceil, prod
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.optim.elementwise import PASS_BYTES_PER_ELEMENT
 from hyper_parallel.optim.matrices import Matrices, padded
-from hyper_parallel.optim.redistribute.function import Task, Work
+from hyper_parallel.optim.redistribute.function import ParamSpec, Submesh, Task, Work
 from hyper_parallel.optim.redistribute.lines import way_back
-from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Submesh
+from hyper_parallel.optim.redistribute.options import Settings
 
 ALIGNMENT = 256
 """Buffers start at a multiple of this many elements."""

@@ -1,10 +1,10 @@
-"""What a step will cost, without a process group."""
+"""One rank's plan for a whole step, and a summary of its cost. Neither needs a process group."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import product
 from math import prod
 from operator import mul
@@ -14,11 +14,70 @@ from torch.distributed.tensor import Placement
 from hyper_parallel.layout import Layout
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.matrices import Matrices, MatrixView
-from hyper_parallel.optim.redistribute.function import WorkOf
-from hyper_parallel.optim.redistribute.hops import VECTORS, Collective
-from hyper_parallel.optim.redistribute.owners import owned_tasks
-from hyper_parallel.optim.redistribute.schedule import by_submesh, make_plan
-from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings
+from hyper_parallel.optim.redistribute.function import ParamSpec, Submesh, WorkOf
+from hyper_parallel.optim.redistribute.options import Settings
+from hyper_parallel.optim.redistribute.owners import Assignment, assign, owned_tasks
+from hyper_parallel.optim.redistribute.routes import (
+    VECTORS,
+    Bucket,
+    Collective,
+    Router,
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The buckets of one submesh. They depend on nothing but that submesh's own parameters."""
+
+    submesh: Submesh
+    specs: Mapping[int, ParamSpec]
+    assignment: Assignment
+    buckets: tuple[Bucket, ...]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.assignment.buffer_bytes + self.assignment.temporary_bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Submeshes run in turn, in one order on all ranks, so that no two can wait for each other."""
+
+    schedules: tuple[Schedule, ...]
+    filler: Schedule | None
+    """Matrices that need no communication, run during the first schedule's waits."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that this rank allocates at once."""
+        sizes = [schedule.scratch_bytes for schedule in self.schedules]
+        if self.filler:
+            sizes[0] += self.filler.scratch_bytes
+        return max(sizes, default=0)
+
+
+def make_plan(specs: Mapping[int, ParamSpec], settings: Settings) -> Plan:
+    """The plan for the parameters that have gradients, given by their indices."""
+    schedules = [_schedule(members, submesh, settings) for submesh, members in _by_submesh(specs).items()]
+    shared = [schedule for schedule in schedules if schedule.buckets and schedule.submesh.axes]
+    local = [schedule for schedule in schedules if schedule.buckets and not schedule.submesh.axes]
+    room = shared[0].assignment.budget_bytes if shared and settings.pipeline.overlap else 0
+    if shared and local and shared[0].scratch_bytes + local[0].scratch_bytes <= room:
+        return Plan(tuple(shared), local[0])
+    return Plan((*shared, *local), None)
+
+
+def _by_submesh(specs: Mapping[int, ParamSpec]) -> dict[Submesh, dict[int, ParamSpec]]:
+    submeshes: dict[Submesh, dict[int, ParamSpec]] = {}
+    for param, spec in specs.items():
+        submeshes.setdefault(spec.submesh, {})[param] = spec
+    return {submesh: submeshes[submesh] for submesh in sorted(submeshes, key=astuple)}
+
+
+def _schedule(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> Schedule:
+    assignment = assign(specs, submesh, settings)
+    router = Router(specs, submesh, settings, assignment)
+    return Schedule(submesh, specs, assignment, tuple(map(router.route, assignment.buckets)))
 
 
 @dataclass(frozen=True)
@@ -114,7 +173,7 @@ def _flops_by_rank(
     specs: Mapping[int, ParamSpec], meshes: Sequence[Shape], sizes: Shape, settings: Settings
 ) -> tuple[int, ...]:
     flops, strides = [0] * prod(sizes), contiguous_strides(sizes)
-    for submesh, members in by_submesh(specs).items():
+    for submesh, members in _by_submesh(specs).items():
         axes = [meshes[submesh.mesh][axis] for axis in submesh.axes]
         submesh_strides = [strides[axis] for axis in axes]
         # Each place along the other axes has such a submesh. Equal amounts of work are split alike.

@@ -1,38 +1,78 @@
-"""One rank's part in a bucket: where its pieces lie, how they travel, and the batches that it owns.
+"""One rank's part in each bucket: where its pieces lie, how they travel, and which batches it computes.
 
 Pieces go to their owner one mesh axis at a time, over the mesh's own groups. After `level` hops a rank
 holds a table: a row for each rank along those axes, and in each row that rank's pieces of the tasks
-that go this way. The way back is the way there in reverse, then across the replicas.
+that go this way. Results return by the same hops in reverse, and then cross to the other replicas.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, groupby, product
 from math import prod
 from operator import add, mul
+from typing import Literal, NamedTuple
 
 from hyper_parallel.layout import Block, StridedCopy, merge_copies
 from hyper_parallel.layout.blocks import Shape, contiguous_strides
 from hyper_parallel.optim.elementwise import runs
 from hyper_parallel.optim.matrices import Matrices
-from hyper_parallel.optim.redistribute.function import Task
-from hyper_parallel.optim.redistribute.hops import (
-    IDLE,
-    Collective,
-    Exchange,
-    Hop,
-    Move,
-    Span,
-    by_all_to_all,
-    by_gather_broadcast,
-)
-from hyper_parallel.optim.redistribute.lines import WayBack
-from hyper_parallel.optim.redistribute.owners import ALIGNMENT
-from hyper_parallel.optim.redistribute.specs import ParamSpec, Settings, Submesh
+from hyper_parallel.optim.redistribute.function import ParamSpec, Submesh, Task
+from hyper_parallel.optim.redistribute.lines import WayBack, way_back
+from hyper_parallel.optim.redistribute.options import Settings
+from hyper_parallel.optim.redistribute.owners import ALIGNMENT, Assignment
+
+VECTORS, LINES = 2, 3
+"""The regions for those. Matrices move between regions 0 and 1."""
+
+
+class Span(NamedTuple):
+    region: int
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: Literal["all_to_all", "all_gather", "broadcast", "all_reduce"]
+    axis: int
+    output: Span
+    input: Span | None = None
+    output_splits: tuple[int, ...] = ()
+    input_splits: tuple[int, ...] = ()
+    source: int = 0
+
+
+@dataclass(frozen=True)
+class Move:
+    """Copies from region `source` to the other one."""
+
+    source: int = 0
+    copies: tuple[StridedCopy, ...] = ()
+
+    @classmethod
+    def merged(cls, source: int, copies: list[StridedCopy]) -> Move:
+        return cls(source, tuple(merge_copies(copies)))
+
+    def reversed(self) -> Move:
+        return Move(1 - self.source, tuple(copy.reversed() for copy in self.copies))
+
+
+@dataclass(frozen=True)
+class Hop:
+    """Copies, then collectives that run side by side, then copies."""
+
+    before: Move
+    calls: tuple[Collective, ...]
+    after: tuple[Move, ...] = ()
+
+
+IDLE = Hop(Move(), ())
+"""Where nothing passes through a rank. Left out, its next hop would start earlier than its peers' do,
+and overtake another bucket's collective on the same group."""
 
 
 @dataclass(frozen=True)
@@ -90,13 +130,32 @@ class LinesBack:
     """Where the results are read from."""
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """One axis of the way to the owners: each member hands each other the pieces that go its way."""
+
+    axis: int
+    member: int
+    """This rank's place along the axis."""
+    columns: dict[int, list[int]]
+    """`columns[receiver][sender]` elements move. Receivers that this rank need not know of are left out."""
+    sent: tuple[int, ...]
+    """By receiver."""
+    start: Span
+    """Where the outgoing pieces lie, by receiver."""
+
+    @property
+    def received(self) -> tuple[int, ...]:
+        return tuple(self.columns.get(self.member, [0] * len(self.sent)))
+
+
 class Router:
     """Lays out the buckets of one submesh, for the rank that `specs` are seen from."""
 
     def __init__(
-        self, specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings, region: int
+        self, specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings, assignment: Assignment
     ) -> None:
-        self.specs, self.submesh, self.settings, self.region = specs, submesh, settings, region
+        self.specs, self.submesh, self.settings, self.assignment = specs, submesh, settings, assignment
         first = next(iter(specs.values()))
         self.sizes = tuple(first.matrices.layout.mesh_shape[axis] for axis in submesh.axes)
         self.me = tuple(first.coordinate[axis] for axis in submesh.axes)
@@ -107,13 +166,20 @@ class Router:
             lambda *key: [sum(b.numel for b in row) for row in self._table_blocks(*key)]
         )
 
-    def route(self, bucket: Sequence[Task]) -> Bucket:
+    def route(self, tasks: Sequence[Task]) -> Bucket:
+        bucket = self._there_and_back(tasks)
+        return _with_vectors(self._with_lines(bucket) if bucket.tasks[0].work.lines else bucket)
+
+    def _there_and_back(self, bucket: Sequence[Task]) -> Bucket:
         tasks = sorted(bucket, key=lambda task: task.owner)
         by_replica = groupby(tasks, lambda task: task.owner[: self.copies])
         lengths = {replica: self._row_lengths(list(owned), 0)[0] for replica, owned in by_replica}
-        starts, share = self.share(lengths, Span(0, 0, self.region), bool(tasks[0].work.vector))
+        room = Span(0, 0, self.assignment.region_elements)
+        starts, share = self._share(lengths, room, bool(tasks[0].work.vector))
         table = Span(0, starts.get(self.me[: self.copies], 0), 0)
-        transport = by_all_to_all if self.settings.pipeline.transport == "all_to_all" else by_gather_broadcast
+        transport = (
+            _by_all_to_all if self.settings.pipeline.transport == "all_to_all" else _by_gather_broadcast
+        )
         gather: list[Hop] = []
         scatter: list[Hop] = []
         for level in range(len(self.submesh.split_axes)):
@@ -128,7 +194,7 @@ class Router:
             scatter.insert(0, back)
             table = Span(region, 0, 0)
         assemble, batches = self._batches(tasks, table)
-        passes = self.passes(self._pieces(tasks, starts))
+        passes = self._passes(self._pieces(tasks, starts))
         return Bucket(tuple(tasks), passes, tuple(gather), assemble, batches, (*scatter, *share))
 
     def _held(self, tasks: Sequence[Task], level: int) -> list[Task]:
@@ -188,7 +254,7 @@ class Router:
         axis = self.submesh.split_axes[level]
         return Exchange(axis, me, columns, tuple(sent), start._replace(length=sum(sent)))
 
-    def share(
+    def _share(
         self, lengths: dict[Shape, int], room: Span, has_vectors: bool
     ) -> tuple[dict[Shape, int], list[Hop]]:
         """Where each replica's results start in `room`, and the hops that give all replicas all."""
@@ -231,7 +297,7 @@ class Router:
                     yield Piece(task, part, offsets[task.owner[: self.copies]])
                     offsets[task.owner[: self.copies]] += part.numel
 
-    def passes(self, pieces: Iterable[Piece]) -> tuple[Pass, ...]:
+    def _passes(self, pieces: Iterable[Piece]) -> tuple[Pass, ...]:
         alike: dict[tuple[int, int, int, bool], list[Piece]] = {}
         for piece in pieces:
             task, is_sent = piece.task, piece.task.owner[: self.copies] == self.me[: self.copies]
@@ -278,3 +344,91 @@ class Router:
                 batches.append(BatchPlan(tuple(equal[run]), Span(region, offset, length)))
                 offset += length
         return Move() if in_place else Move.merged(table.region, copies), tuple(batches)
+
+    def _with_lines(self, bucket: Bucket) -> Bucket:
+        """Put the way that `lines.py` describes in the place of the usual way back."""
+        copies, specs = self.copies, self.specs
+        through_here = [task for task in bucket.tasks if task.owner[copies:] == self.me[copies:]]
+        lengths: Counter[Shape] = Counter()
+        for task in through_here:
+            lengths[task.owner[:copies]] += task.lines_numel
+        starts, share = self._share(lengths, Span(LINES, 0, self.assignment.line_elements), has_vectors=True)
+        offsets = {}
+        for task in through_here:
+            offsets[task] = starts[task.owner[:copies]]
+            starts[task.owner[:copies]] += task.lines_numel
+
+        ways = {task: way_back(task, specs[task.param].matrices, copies) for task in bucket.tasks}
+        dense = {
+            at: replace(specs[task.param], matrices=ways[task].matrices)
+            for at, task in enumerate(bucket.tasks)
+        }
+        back = Router(dense, replace(self.submesh, copy_axes=()), self.settings, self.assignment).route(
+            [replace(ways[task].task, param=at) for at, task in enumerate(bucket.tasks)]
+        )
+        # Whole results are read where they arrive. Lines are first spread out, into the other region.
+        pieces = [replace(p, task=bucket.tasks[p.param]) for each in back.passes for p in each.pieces]
+        pieces = [piece for piece in pieces if ways[piece.task].dim is None]
+        pieces += [
+            replace(p, region=1)
+            for each in bucket.passes
+            for p in each.pieces
+            if ways[p.task].dim is not None
+        ]
+        lines = LinesBack(offsets, ways, back, self._passes(pieces))
+        return replace(bucket, scatter=(*share, *(back.scatter or [IDLE])), lines=lines)
+
+
+def _by_all_to_all(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
+    """The hop there, the hop back, and the region in which the pieces arrive, by sender."""
+    axis, start, sent, received = exchange.axis, exchange.start, exchange.sent, exchange.received
+    end = Span(1 - start.region, 0, sum(received))
+    there = Hop(repack, (Collective("all_to_all", axis, end, start, received, sent),))
+    back = Hop(Move(), (Collective("all_to_all", axis, start, end, sent, received),), (repack.reversed(),))
+    return there, back, end.region
+
+
+def _by_gather_broadcast(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
+    """The same exchange, in which every member gets everything and picks its own part."""
+    axis, me, start, columns = exchange.axis, exchange.member, exchange.start, exchange.columns
+    here, other, members = start.region, 1 - start.region, len(exchange.sent)
+
+    stride = max(_total([columns[receiver] for receiver in columns], members))
+    skipped = _total([columns[receiver] for receiver in columns if receiver < me], members)
+    arrivals = zip(exchange.received, accumulate(exchange.received, initial=0), strict=False)
+    picks = [StridedCopy.run(n, m * stride + skipped[m], at) for m, (n, at) in enumerate(arrivals) if n]
+    gather = Collective(
+        "all_gather", axis, Span(other, 0, members * stride), Span(here, start.offset, stride)
+    )
+    there = Hop(repack, (gather,), (Move.merged(other, picks),))
+
+    calls, picks, own, offset, target = [], [], [], 0, start.offset
+    for receiver in sorted(columns):
+        length, mine = sum(columns[receiver]), columns[receiver][me]
+        if receiver == me:
+            own.append(StridedCopy.run(length, 0, offset))
+        if length:
+            calls.append(Collective("broadcast", axis, Span(other, offset, length), source=receiver))
+        picks.append(StridedCopy.run(mine, offset + sum(columns[receiver][:me]), target))
+        offset, target = offset + length, target + mine
+    back = Hop(Move.merged(here, own), tuple(calls), (Move.merged(other, picks), repack.reversed()))
+    return there, back, here
+
+
+def _total(columns: Sequence[list[int]], members: int) -> list[int]:
+    return list(map(sum, zip(*columns, strict=True))) if columns else [0] * members
+
+
+def _with_vectors(bucket: Bucket) -> Bucket:
+    """They are summed along each axis that the results travel on."""
+    if not (length := sum(task.vector_numel for task in bucket.tasks)):
+        return bucket
+    scatter = [
+        replace(
+            hop, calls=(*hop.calls, Collective("all_reduce", hop.calls[0].axis, Span(VECTORS, 0, length)))
+        )
+        if hop.calls
+        else hop
+        for hop in bucket.scatter
+    ]
+    return replace(bucket, scatter=tuple(scatter))
