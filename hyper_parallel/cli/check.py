@@ -17,10 +17,8 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import __version__
-from hyper_parallel.cli.check_attention import attention_checks
 from hyper_parallel.cli.check_bandwidth import Bandwidth, measure_bandwidth
-from hyper_parallel.cli.check_experts import expert_checks
-from hyper_parallel.cli.check_kernels import Comparison, compare_kernels
+from hyper_parallel.cli.check_kernels import Comparison, attention_checks, compare_kernels, expert_checks
 from hyper_parallel.cli.check_speed import Speed, measure_speed
 from hyper_parallel.cli.check_training import training_checks
 from hyper_parallel.cli.launch import add_nproc_argument, launch, positive_int, should_launch, world_size

@@ -1,4 +1,4 @@
-"""Each optional kernel beside the portable one: its results, its time, and the setting that follows."""
+"""Compares a backend's own kernels with the portable ones, for their results and for their time."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ import torch
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz, Orthogonalizer
-from hyper_parallel.parallel.grouped import TRIAL_SHAPE
+from hyper_parallel.parallel.grouped import TRIAL_SHAPE, fault_of
 from hyper_parallel.platform import AttentionKernel, AttentionPattern, Kernels, OptionalProducts, Platform
+from hyper_parallel.platform.attention.trial import fault as attention_fault
+from hyper_parallel.platform.contract.expect import expect
 from hyper_parallel.platform.lookup import platform_for
 
 _ROUNDS = 5
+_HEAD_SIZE = 64
 # A default is worth changing only for a gain that stands out of the noise.
 _CLEAR_GAIN = 0.95
 # Of an orthogonalised matrix against fp64, relative. Rounding in bf16 gives about 0.015.
@@ -38,16 +41,40 @@ class Comparison:
     is_wrong_and_on: bool = False
 
 
+def attention_checks(platform: Platform) -> dict[str, Callable[[], None]]:
+    """Return the check of the backend's attention kernel by its name, or nothing if runs would not use it."""
+    kernel, query = platform.kernels.attention, _query(platform)
+
+    def check() -> None:
+        for has_window in (False, True):
+            fault = attention_fault(kernel, query, has_window)
+            expect(not fault, f"{fault}{', with a window' * has_window}. Runs will use the portable kernel")
+
+    name = f"attention: the {kernel.name} kernel matches the portable one"
+    return {name: check} if _has_own_attention(platform) else {}
+
+
+def expert_checks(platform: Platform) -> dict[str, Callable[[], None]]:
+    """Return the check of the backend's grouped products by its name, or nothing if it has none."""
+    kernels, dtype = platform.kernels, platform.capabilities.matmul_dtype
+
+    def check() -> None:
+        fault = fault_of(kernels, platform.device, dtype)
+        expect(not fault, f"{fault}. Runs will use the portable one")
+
+    has_kernel = kernels.has_grouped_kernel(dtype, *TRIAL_SHAPE)
+    return {"experts: the grouped products match the portable ones": check} if has_kernel else {}
+
+
 def compare_kernels(platform: Platform, agreement: Agreement) -> Iterator[Comparison]:
     """All ranks take part, and get the same comparisons."""
-    kernels, dtype = platform.kernels, platform.capabilities.matmul_dtype
-    query = torch.empty(64, dtype=dtype, device=platform.device)
-    if type(kernels.attention) is not AttentionKernel and not kernels.attention.obstacle(query):
+    kernels, query = platform.kernels, _query(platform)
+    if _has_own_attention(platform):
         runs = [_attention(kernel, query) for kernel in (kernels.attention, AttentionKernel())]
         yield Comparison(
             f"{kernels.attention.name} attention", _NO_SETTING, *_times(runs, platform, agreement)
         )
-    if kernels.has_grouped_kernel(dtype, *TRIAL_SHAPE):
+    if kernels.has_grouped_kernel(query.dtype, *TRIAL_SHAPE):
         runs = [_grouped_product(each, query) for each in (kernels, Kernels())]
         yield Comparison("the experts' grouped product", _NO_SETTING, *_times(runs, platform, agreement))
     if _is_fast(query.device):
@@ -81,6 +108,16 @@ def compare_dtypes(platform: Platform, agreement: Agreement) -> Comparison:
     is_better = _is_better(fp16, bf16, is_on)
     setting = f"optimizer.newton_schulz.dtype={'fp16' if is_better else 'bf16'}"
     return Comparison(name, f"{'Keep' if is_better == is_on else 'Set'} {setting}.", fp16, bf16)
+
+
+def _query(platform: Platform) -> torch.Tensor:
+    """An empty tensor that gives the kernels their device, dtype and head size."""
+    return torch.empty(_HEAD_SIZE, dtype=platform.capabilities.matmul_dtype, device=platform.device)
+
+
+def _has_own_attention(platform: Platform) -> bool:
+    kernel = platform.kernels.attention
+    return type(kernel) is not AttentionKernel and not kernel.obstacle(_query(platform))
 
 
 def _is_better(seconds: float, portable_seconds: float, is_on: bool) -> bool:

@@ -131,13 +131,12 @@ def _models(platform: Platform, mesh: DeviceMesh, **options: Any) -> tuple[nn.Mo
 
 @torch.no_grad()
 def _relative_error(sharded: torch.Tensor | None, expected: torch.Tensor | None) -> float:
+    """The RMS error of this rank's shard, over the RMS of the whole tensor. It needs no collective."""
     if not isinstance(sharded, DTensor) or expected is None:
         return float("inf")
-    if not sharded.placements[0].is_replicate():
-        # On two levels `full_tensor` would warn of its two gathers, so each rank compares its own piece.
-        own = distribute_tensor(expected, sharded.device_mesh, sharded.placements, src_data_rank=None)
-        return float((sharded.to_local() - own.to_local()).norm() / expected.norm())
-    return float((sharded.full_tensor() - expected).norm() / expected.norm())
+    own = distribute_tensor(expected, sharded.device_mesh, sharded.placements, src_data_rank=None).to_local()
+    share = max(1, own.numel()) / expected.numel()
+    return float((sharded.to_local() - own).norm() / (expected.norm() * share**0.5))
 
 
 def _expect_small(errors: dict[str, float], tolerance: float) -> None:

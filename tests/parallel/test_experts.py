@@ -20,7 +20,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 from hyper_parallel import fully_shard, get_platform
 from hyper_parallel._torch_compat import local_tensor
-from hyper_parallel.cli.check_experts import expert_checks
+from hyper_parallel.cli.check_kernels import expert_checks
 from hyper_parallel.parallel import RouterBalance, parallelize_experts
 from hyper_parallel.parallel.expert import find_experts, group_experts
 from hyper_parallel.parallel.grouped import Groups

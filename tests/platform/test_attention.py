@@ -8,7 +8,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from hyper_parallel.cli.check_attention import attention_checks
+from hyper_parallel.cli.check_kernels import attention_checks
 from hyper_parallel.platform import AttentionKernel, Kernels
 from hyper_parallel.platform.attention.documents import Documents, read_bounds
 from hyper_parallel.platform.attention.operator import causal_attention
