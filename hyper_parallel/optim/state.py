@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel._torch_compat import StridedShard, dtensor_spec, local_tensor, wrap_local
-from hyper_parallel.optim.groups.roles import VERSION
+from hyper_parallel.optim.groups.roles import GROUPINGS, VERSION
 from hyper_parallel.optim.groups.watch import ModelWatch
 from hyper_parallel.optim.params import Param, Ranks, layout_of
 
@@ -78,7 +78,7 @@ def version_of(
     saved: Sequence[dict[str, Any]], groups_of: Callable[[int], list[dict[str, Any]]]
 ) -> int | None:
     """The newest version of `muon_param_groups` that treats each parameter as the saved groups do."""
-    for version in range(VERSION, 0, -1):
+    for version in reversed(GROUPINGS):
         # An earlier version may find no heads where today's does.
         with suppress(ValueError):
             if _roles(saved).items() <= _roles(groups_of(version)).items():

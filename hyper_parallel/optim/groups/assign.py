@@ -13,7 +13,7 @@ from torch import nn
 
 from hyper_parallel.optim.checks import check_choice
 from hyper_parallel.optim.groups.heads import by_head
-from hyper_parallel.optim.groups.roles import VERSION, roles_of
+from hyper_parallel.optim.groups.roles import GROUPINGS, VERSION, roles_of
 from hyper_parallel.optim.groups.uses import Use, uses_of
 from hyper_parallel.optim.groups.watch import ModelParams, ModelWatch
 from hyper_parallel.optim.matrices import MatrixView, check_table
@@ -41,8 +41,8 @@ def muon_param_groups(
     With the default scaling one learning rate serves all groups. `version` 1 or 2 gives the groups of an
     earlier release, for its distributed checkpoints of models whose groups have changed since.
     """
-    check_choice("version", version, tuple(range(1, VERSION + 1)))
-    uses, roles = uses_of(model), roles_of(model, version)
+    check_choice("version", version, tuple(GROUPINGS))
+    uses, roles = uses_of(model), roles_of(model, GROUPINGS[version])
     given = {"muon": muon, "adamw": adamw, "sinkhorn": sinkhorn}
     patterns: dict[str, Any] = {rule: [of] if isinstance(of, str) else list(of) for rule, of in given.items()}
     forced: dict[int, str] = {}

@@ -11,8 +11,6 @@ from hyper_parallel.optim.groups.unusual import UnusualUse
 from hyper_parallel.optim.groups.uses import Use, declared_heads, output_heads, uses_of
 from hyper_parallel.optim.groups.wrappers import Unwrapped
 
-VERSION = 3
-
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _LAYERS = nn.Linear, nn.Bilinear, *_CONVOLUTIONS
 # A class is what the end of its name says: a ConvNextLayerNorm is a norm, and a LayerNormLinear is none.
@@ -48,10 +46,26 @@ class LayerUse(UnusualUse):
         return super().is_transposed(module) and not isinstance(module, _LAYERS)
 
 
-def roles_of(model: nn.Module, version: int) -> dict[int, Role]:
-    """By the parameter's id."""
-    kind, declared = (Use, UnusualUse, LayerUse)[version - 1], declared_heads(model)
-    if version < 3:
+@dataclass(frozen=True)
+class Grouping:
+    """How one version of `muon_param_groups` sorts a model. Stored state needs the groups it was saved in."""
+
+    kind_of_use: type[Use]
+    ignores_wrappers: bool
+
+
+GROUPINGS = {
+    1: Grouping(Use, ignores_wrappers=False),
+    2: Grouping(UnusualUse, ignores_wrappers=False),
+    3: Grouping(LayerUse, ignores_wrappers=True),
+}
+VERSION = max(GROUPINGS)
+
+
+def roles_of(model: nn.Module, grouping: Grouping) -> dict[int, Role]:
+    """Return the role of each parameter, by the parameter's id."""
+    kind, declared = grouping.kind_of_use, declared_heads(model)
+    if not grouping.ignores_wrappers:
         return _roles(model, kind, declared)
     unwrapped = Unwrapped.of(model)
     roles = _roles(model, kind, declared) | _roles(unwrapped.model, kind, declared)
