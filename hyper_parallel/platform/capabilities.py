@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+COMMON_WIRE_DTYPES = frozenset(
+    {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.uint8}
+)
+"""The dtypes that NCCL, HCCL and gloo all move. The default is smaller, since another library may not."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:

@@ -74,7 +74,9 @@ class Kernels:
         All are batches of matrices whose sizes are multiples of 16. `out` overlaps none of the others.
         """
         if out.is_cpu and out.dtype == torch.bfloat16 and out.numel() * left.size(2) == 16**3:
-            # torch gives a lone product of the least size to another kernel, which rounds differently.
+            # On a CPU, torch gives a lone 16x16x16 product to a kernel that rounds differently from the
+            # batched one. This cannot move to the CPU backend: sim-cuda, sim-ascend and plug-ins that
+            # compute in host memory use this class too.
             added = out if addend is None else addend
             pair = torch.baddbmm(
                 added, left.expand(2, -1, -1), right.expand(2, -1, -1), beta=beta, alpha=alpha

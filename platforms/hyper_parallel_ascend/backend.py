@@ -20,6 +20,7 @@ from hyper_parallel.platform import (
     PlatformBroken,
     PlatformUnavailable,
 )
+from hyper_parallel.platform.capabilities import COMMON_WIRE_DTYPES
 from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_ascend.kernels import AscendKernels
 
@@ -45,9 +46,7 @@ class AscendPlatform(AcceleratorPlatform):
     def capabilities(self) -> Capabilities:
         return Capabilities(
             matmul_dtype=torch.bfloat16 if self.module.is_bf16_supported() else torch.float32,
-            wire_dtypes=frozenset(
-                {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.uint8}
-            ),
+            wire_dtypes=COMMON_WIRE_DTYPES,
             # Foreach kernels take no tensor as the scalar, and fused AdamW is a loop.
             foreach=True,
             pinned_memory=True,

@@ -14,13 +14,10 @@ from typing import Any, ClassVar
 import torch
 
 from hyper_parallel.platform import Capabilities, Collectives, Event, Kernels, Platform, Stream
+from hyper_parallel.platform.capabilities import COMMON_WIRE_DTYPES
 from hyper_parallel_cpu.collectives import GlooCollectives
 from hyper_parallel_cpu.kernels import chosen_kernels
 from hyper_parallel_cpu.streams import CpuEvent, CpuStream, CurrentStream
-
-_WIRE_DTYPES = frozenset(
-    {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.uint8}
-)
 
 
 class CpuPlatform(Platform):
@@ -41,7 +38,7 @@ class CpuPlatform(Platform):
         fast_bf16 = torch.cpu._is_avx512_bf16_supported()
         return Capabilities(
             matmul_dtype=torch.bfloat16 if fast_bf16 else torch.float32,
-            wire_dtypes=_WIRE_DTYPES,
+            wire_dtypes=COMMON_WIRE_DTYPES,
             foreach=True,
             foreach_tensor_scalar=True,
             fused_adamw=True,

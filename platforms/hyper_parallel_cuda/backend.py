@@ -21,6 +21,7 @@ from hyper_parallel.platform import (
     PlatformUnavailable,
     Stream,
 )
+from hyper_parallel.platform.capabilities import COMMON_WIRE_DTYPES
 from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel.platform.gloo_on_devices import register_functional_all_gather
 from hyper_parallel_cuda.kernels import CudaKernels
@@ -56,9 +57,7 @@ class CudaPlatform(AcceleratorPlatform):
             # Before Ampere, bf16 is emulated.
             matmul_dtype=torch.bfloat16 if gpu.major >= 8 else torch.float32,
             newton_schulz_dtype=torch.float16 if has_fp16 else None,
-            wire_dtypes=frozenset(
-                {torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.uint8}
-            ),
+            wire_dtypes=COMMON_WIRE_DTYPES,
             foreach=True,
             foreach_tensor_scalar=True,
             fused_adamw=True,
