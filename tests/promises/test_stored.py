@@ -46,7 +46,7 @@ def test_a_run_keeps_its_groups_and_a_new_one_gets_todays(work, old):
     work.train(data, name="old/run")
     first, second = work.column("loss", "old/run")
     assert first == pytest.approx(unbroken[0], abs=2e-5) and abs(second - unbroken[1]) > 1e-3
-    assert json.loads((old / "run/run.json").read_text()) == {"hyper_parallel_run": 3}
+    assert json.loads((old / "run/run.json").read_text()) == {"hyper_parallel_run": 4}
 
 
 def test_an_optimizers_state_brings_its_groups_along(old):

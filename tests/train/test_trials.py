@@ -13,7 +13,6 @@ from hyper_parallel.parallel import ContextParallel
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.corpus import open_corpus
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.data.tokenizer import ByteTokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.models import trials
@@ -22,6 +21,7 @@ from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hf import HfModel
 from hyper_parallel.train.run import trainer
+from hyper_parallel.train.versions import Rules
 from tests.optim.families import model_of, tiny_config
 from tests.ranks import cached_mesh, run_ranks
 from tests.train import sweep

@@ -15,12 +15,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hyper_parallel.train.checkpoint.manifest import list_checkpoints
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import sync, write_atomically, writing
-
-FORMAT_VERSION = 3
-"""Of the folder's layout, the rows of `metrics.jsonl`, and the rules that turn a config into a run."""
+from hyper_parallel.train.versions import FORMAT_VERSION, Rules
 
 # The ranks of a launcher that was just killed need a moment to follow it.
 _SECONDS_FOR_LOCK = 2.0
@@ -91,11 +88,11 @@ class RunFolder:
     def rules_begun_with(self) -> Rules:
         """A run that has a checkpoint goes on under the rules of the release that began it."""
         has_begun = self.marker.exists() and list_checkpoints(self.checkpoints)
-        if (version := self.check_version() if has_begun else FORMAT_VERSION) > 1:
-            return Rules(version)
-        # That release let a chat template print the day on which the run began.
+        rules = Rules(self.check_version()) if has_begun else Rules()
+        if rules.fixes_the_date:
+            return rules
         begun = self.model_files if self.model_files.exists() else self.marker
-        return Rules(1, datetime.fromtimestamp(begun.stat().st_mtime))
+        return Rules(rules.version, datetime.fromtimestamp(begun.stat().st_mtime))
 
     def check_version(self) -> int:
         try:

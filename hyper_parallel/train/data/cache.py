@@ -23,14 +23,14 @@ from hyper_parallel.train.data.chat import USUAL_ROLES, Chat
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.documents import PIECE_SIZE, built_in_text, read_documents
 from hyper_parallel.train.data.encoding import encode
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.data.sources import Sources
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.versions import Rules
 
 
 def _files(version: int) -> tuple[str, ...]:
-    return ("tokens", "learnt", "documents", *["kinds"] * (version > 1))
+    return ("tokens", "learnt", "documents", *["kinds"] * Rules(version).packs_whole_rows)
 
 
 @dataclass
@@ -73,7 +73,7 @@ class TokenCache:
         for first in range(0, self.facts.documents, PIECE_SIZE):
             last = min(first + PIECE_SIZE, self.facts.documents)
             ends = read_mapped(self.folder / "documents", "<i8", first, last).tolist()
-            has_kinds = self.facts.version > 1
+            has_kinds = Rules(self.facts.version).packs_whole_rows
             kinds = read_mapped(self.folder / "kinds", "<i4", first, last).tolist() if has_kinds else None
             for end, kind in zip(ends, kinds or [0] * len(ends), strict=True):
                 yield Document(start, end, kind // 2, kind % 2 == 1)
@@ -97,7 +97,7 @@ def open_cache(
         facts = _write(partial, sources, config, tokenizer, vocab_size, rules)
         (partial / "cache.json").write_text(json.dumps(asdict(facts)))
 
-    if rules.version == 1:
+    if not rules.packs_whole_rows:
         _adopt_first_version(folder)
     build_once(folder, build)
     return TokenCache(folder, CacheFacts(**json.loads((folder / "cache.json").read_bytes())))
@@ -114,7 +114,7 @@ def _key(sources: Sources, config: DataConfig, tokenizer: Tokenizer, vocab_size:
         tokenizer.fingerprint,
         vocab_size,
     ]
-    facts += [tokenizer.known_stop_tokens] * (rules.version > 1)
+    facts += [tokenizer.known_stop_tokens] * rules.reads_all_row_forms
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
 
 
@@ -134,7 +134,7 @@ def _write(
                         f"{piece.place}: the token {outside[0]} is outside the model's vocabulary of "
                         f"{vocab_size}. Use the tokenizer that made it, or a model with a larger vocabulary."
                     )
-                is_whole = rules.version > 1 and not isinstance(piece.content, str | np.ndarray)
+                is_whole = rules.packs_whole_rows and not isinstance(piece.content, str | np.ndarray)
                 facts.tokens, facts.documents = facts.tokens + len(tokens), facts.documents + piece.last
                 facts.whole_documents += is_whole
                 if isinstance(piece.content, Chat):

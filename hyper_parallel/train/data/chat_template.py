@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel.train.data.chat import THOUGHTS, Chat, Message
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.versions import Rules
 
 _MARKER = "QZXMARKERXZQ"
 # transformers gives a template no function of ours, so a macro takes the place of its clock.

@@ -11,11 +11,11 @@ from itertools import groupby
 from hyper_parallel.train.data.cache import TokenCache, open_cache
 from hyper_parallel.train.data.config import DataConfig, Origin
 from hyper_parallel.train.data.packing import Packing
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.data.sequences import Row, Sequences, index_sequences
 from hyper_parallel.train.data.sources import find_sources
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.versions import Rules
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def open_corpus(
     vocab_size: int,
     seed: int,
     say: Callable[[str], None],
-    rules: Rules = Rules(),  # noqa: B008
+    rules: Rules = Rules(),
     can_isolate: bool = True,
 ) -> Corpus:
     """For a model that cannot isolate the documents of a sequence, those that need it are padded."""
@@ -90,7 +90,7 @@ def open_corpus(
     packing = Packing(
         config.seq_len,
         joins_texts=config.packing and config.isolate_documents is not True,
-        shares_sequences=config.packing and rules.version > 1 and (can_isolate or not wants_isolation),
+        shares_sequences=config.packing and rules.packs_whole_rows and (can_isolate or not wants_isolation),
         held_out_fraction=0.0 if for_validation else config.validation_fraction,
     )
 

@@ -13,10 +13,10 @@ import numpy as np
 from hyper_parallel.train.data import rows, version_1
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.forms import Content, content_of
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.data.sources import format_of
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.text import NotText, check_text, open_text
+from hyper_parallel.train.versions import Rules
 
 PIECE_SIZE = 2**16
 # Places where tokenizers split anyway, best first: between two lines, before a word, anywhere.
@@ -53,12 +53,12 @@ def _read(file: Path, config: DataConfig, rules: Rules) -> Iterator[Piece]:
     kind = format_of(file, rules)
     if read := {"text": _read_text, "npy": _read_npy, "bin": _read_bin}.get(kind):
         return read(file, config)
-    if rules.version == 1:
+    if not rules.reads_all_row_forms:
         found, interpret = rows.read_json_lines(file, config, None), version_1.content_of_row
     else:
         tables = {"parquet": rows.read_parquet, "arrow": rows.read_arrow, "csv": rows.read_csv}
         found = tables.get(kind, rows.read_json)(file, config)
-        interpret = partial(content_of, joins_unmasked=rules.version == 2)
+        interpret = partial(content_of, joins_unmasked=not rules.keeps_masked_rows_whole)
     pieces = (Piece(interpret(row, place, config), place) for place, row in found)
     return (p for p in pieces if not isinstance(p.content, str | np.ndarray) or len(p.content))
 

@@ -11,9 +11,9 @@ from hyper_parallel.train.data.chat import Chat
 from hyper_parallel.train.data.chat_template import Encoded
 from hyper_parallel.train.data.documents import PIECE_SIZE, Piece
 from hyper_parallel.train.data.forms import Completion
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.versions import Rules
 
 _BATCH_PIECES, _BATCH_SIZE = 512, 8 * PIECE_SIZE
 
@@ -41,7 +41,7 @@ def _framed(tokens: np.ndarray, text: str, piece: Piece, tokenizer: Tokenizer, r
     """With the tokens that start and end a document, unless its text has them already."""
     start = tokenizer.document_start if piece.first else []
     end = tokenizer.document_end(text) if piece.last else []
-    if rules.version > 1:
+    if rules.frames_documents_once:
         start = [] if tokens[:1].tolist() == start else start
         if end and end == tokenizer.end_of_text and text.rstrip().endswith(tokenizer.decode(end)):
             (ends,) = np.nonzero(tokens == end[0])

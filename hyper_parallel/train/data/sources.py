@@ -10,8 +10,8 @@ from typing import Literal
 
 from hyper_parallel.train.data import published
 from hyper_parallel.train.data.config import Origin
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.versions import Rules
 
 Format = Literal["text", "json", "npy", "bin", "parquet", "arrow", "csv"]
 
@@ -39,7 +39,7 @@ class Sources:
 
 def find_sources(origin: Origin, rules: Rules) -> Sources:
     path, key = origin.path, origin.key
-    if origin.hf or (path and rules.version > 1 and published.declares_its_files(Path(path))):
+    if origin.hf or (path and rules.reads_data_sets and published.declares_its_files(Path(path))):
         sources = Sources(tuple(published.declared_files(origin)))
     elif path is None:
         return Sources(())
@@ -69,7 +69,7 @@ def format_of(file: Path, rules: Rules) -> Format:
 
 
 def _formats(rules: Rules) -> dict[str, Format]:
-    return _FIRST_FORMATS if rules.version == 1 else _FIRST_FORMATS | _TABLES
+    return _FIRST_FORMATS | _TABLES if rules.reads_data_sets else _FIRST_FORMATS
 
 
 def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
@@ -80,7 +80,9 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
     for folder, inner, names in os.walk(path, onerror=refuse, followlinks=True):
         inner[:] = [name for name in inner if not name.startswith(".")]
         found += [
-            Path(folder, name) for name in names if rules.version > 1 or os.path.isfile(f"{folder}/{name}")
+            Path(folder, name)
+            for name in names
+            if rules.reads_data_sets or os.path.isfile(f"{folder}/{name}")
         ]
 
     def keep(kept: list[Path], others_are: str) -> list[Path]:
@@ -93,7 +95,7 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
     found = [file for file in found if not file.name.startswith(".") or _extension(file) in _formats(rules)]
     found = keep([file for file in found if _extension(file) in _formats(rules)], "of unknown format")
     found = keep([file for file in found if not file.name.startswith(".")], "with hidden names")
-    if rules.version > 1 and (has_rows or origin.split or origin.subset):
+    if rules.reads_data_sets and (has_rows or origin.split or origin.subset):
         found = keep([file for file in found if not published.is_about_the_data(file)], "about the data")
         found = keep(published.files_of_split(origin, found), "of other splits")
     if not found:
@@ -112,5 +114,5 @@ def _matching(pattern: Path, rules: Rules) -> list[Path]:
     """Brackets in the name of a folder that exists are part of the name."""
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
     found = glob.glob(os.path.join(glob.escape(str(folder)), pattern.relative_to(folder)), recursive=True)
-    is_broken_link = lambda name: rules.version > 1 and not os.path.exists(name)  # noqa: E731
+    is_broken_link = lambda name: rules.reads_data_sets and not os.path.exists(name)  # noqa: E731
     return sorted(Path(name) for name in found if os.path.isfile(name) or is_broken_link(name))

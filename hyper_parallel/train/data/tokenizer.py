@@ -13,8 +13,8 @@ import numpy as np
 from hyper_parallel.train.data import version_1
 from hyper_parallel.train.data.chat import THOUGHTS, Chat
 from hyper_parallel.train.data.chat_template import ChatTemplate, Encoded
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.versions import Rules
 
 
 class Tokenizer(Protocol):
@@ -63,7 +63,9 @@ class ByteTokenizer:
         return [np.frombuffer(text.encode(errors="replace"), np.uint8) for text in texts]
 
     def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
-        if rules.version > 1 and (chat.options or any("tool_calls" in message for message in chat.messages)):
+        if rules.reads_all_row_forms and (
+            chat.options or any("tool_calls" in message for message in chat.messages)
+        ):
             raise TrainError("tools need a chat template. Set model.tokenizer to one that has it.")
         texts, learnt = [], []
         for at, message in enumerate(chat.messages):
@@ -140,7 +142,7 @@ class HfTokenizer:
         return [np.array(tokens, np.int64) for tokens in encoded]
 
     def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
-        if rules.version == 1:
+        if not rules.reads_all_row_forms:
             return version_1.encode_chat(self._template, chat, rules)
         return self._template.encode(chat, rules.today)
 

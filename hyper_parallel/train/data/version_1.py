@@ -10,7 +10,7 @@ from hyper_parallel.train.data.chat import Chat, Message
 from hyper_parallel.train.data.chat_template import ChatTemplate, Encoded
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.forms import Content, Row, content_of
-from hyper_parallel.train.data.rules import Rules
+from hyper_parallel.train.versions import Rules
 
 _MARKER = "\U000f0000"
 

@@ -22,13 +22,14 @@ from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.decoder import Decoder, ffn_dim
 from hyper_parallel.train.models.hf import HfModel
 from hyper_parallel.train.models.source import ModelSource
+from hyper_parallel.train.versions import Rules
 
 
-def open_model(config: ModelConfig, version: int = 3) -> ModelSource:
+def open_model(config: ModelConfig, rules: Rules = Rules()) -> ModelSource:
     """`build_on_meta(open_model(config).construct)` is the model, with no weights read or drawn."""
     if config.hf:
-        return HfModel(config, version)
-    return OwnModel(config, version) if config.factory else BuiltInModel(config, version)
+        return HfModel(config, rules)
+    return OwnModel(config, rules) if config.factory else BuiltInModel(config, rules)
 
 
 class BuiltInModel(ModelSource):
@@ -60,7 +61,7 @@ class BuiltInModel(ModelSource):
     def known_abilities(self) -> Abilities:
         """The project's tests prove these."""
         size = -(-self.config.dim // self.config.heads // 8) * 8
-        return Abilities(self.version > 1, takes_documents=True, attention_calls=((size, False),))
+        return Abilities(self.rules.chunks_the_loss, takes_documents=True, attention_calls=((size, False),))
 
     def check_context(self, model: nn.Module, ranks: int) -> None:
         check_heads(self.config.heads, ranks)
@@ -99,8 +100,8 @@ class BuiltInModel(ModelSource):
 
 
 class OwnModel(ModelSource):
-    def __init__(self, config: ModelConfig, version: int) -> None:
-        super().__init__(config, version)
+    def __init__(self, config: ModelConfig, rules: Rules) -> None:
+        super().__init__(config, rules)
         self._factory = _import_factory(self.name)
         try:
             inspect.signature(self._factory).bind(**config.args)

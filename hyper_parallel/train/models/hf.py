@@ -29,6 +29,7 @@ from hyper_parallel.train.models.hub import find_file, import_transformers, load
 from hyper_parallel.train.models.source import ModelSource, TrialCopy, argument_names, forward_options
 from hyper_parallel.train.models.weights import Weights, build_on_meta, grown, real_parameters
 from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.versions import Rules
 
 _ATTENTION_DROPOUT = re.compile(r"(attention|attn)_\w*drop\w*")
 _TRIAL_LENGTH = 32
@@ -37,8 +38,8 @@ _TRIAL_LENGTH = 32
 class HfModel(ModelSource):
     searches_for_documents = True
 
-    def __init__(self, config: ModelConfig, version: int) -> None:
-        super().__init__(config, version)
+    def __init__(self, config: ModelConfig, rules: Rules) -> None:
+        super().__init__(config, rules)
         self._transformers = import_transformers()
         self._access = {"trust_remote_code": config.trust_remote_code}
         with loading("config", self.name):
@@ -96,7 +97,7 @@ class HfModel(ModelSource):
 
     def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
         """It does unless it has buffers in `dtype`, since the run's are in fp32."""
-        if dtype in (None, torch.float32) or (self.version < 3 and not self.kept_in_fp32(dtype)):
+        if dtype in (None, torch.float32) or not (self.rules.lets_models_cast or self.kept_in_fp32(dtype)):
             return False
         kept = self.kept_in_fp32(dtype)
         return all(buffer.dtype != dtype or name in kept for name, buffer in self._in_half.named_buffers())
@@ -158,7 +159,7 @@ class HfModel(ModelSource):
         return [table.weight for table in tables if self.vocab_size > self._stored_vocab_size]
 
     def towers(self, model: Any) -> list[nn.Parameter]:
-        if self.version == 1 or model.config.get_text_config() is model.config:
+        if not self.rules.freezes_other_towers or model.config.get_text_config() is model.config:
             return []
         kinds = {type(getattr(model.config, name, None)) for name in model.config.sub_configs} - {
             type(self._text)
@@ -237,7 +238,7 @@ class HfModel(ModelSource):
 
     def describe(self, seq_len: int, folder: Path) -> None:
         model: Any = build_on_meta(self.construct)
-        if self.version > 1:
+        if self.rules.exports_like_the_base:
             with loading("files", self.name):
                 hf_base.copy_other_files(self.config, folder)
             dtype = getattr(torch, self.stored_dtype)
@@ -246,14 +247,14 @@ class HfModel(ModelSource):
             )
         if type(model).__module__.startswith("transformers_modules"):
             self._transformers.dynamic_module_utils.custom_object_save(type(model), folder)
-        if self.version == 1:
+        if not self.rules.exports_like_the_base:
             model.config.architectures = [type(model).__name__]
             model.config.save_pretrained(folder)
             if generation := find_file(self.name, self.config.revision, "generation_config.json"):
                 (folder / generation.name).write_bytes(generation.read_bytes())
         else:
             edit_json(folder / "config.json", self._bring_up_to_date)
-        if self.version == 1 or self.config.tokenizer is not None:
+        if not self.rules.exports_like_the_base or self.config.tokenizer is not None:
             self.tokenizer.save(folder)
 
     def _bring_up_to_date(self, config: dict[str, Any]) -> None:

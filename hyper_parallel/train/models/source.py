@@ -23,6 +23,7 @@ from hyper_parallel.train.models.hub import load_tokenizer
 from hyper_parallel.train.models.initial import initial_weights
 from hyper_parallel.train.models.weights import Weights
 from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.versions import Rules
 
 _LONGEST_TRIAL = 256
 
@@ -50,9 +51,8 @@ class ModelSource(ABC):
     router_coefficient = 0.0
     """The weight of the routers' loss in its own config."""
 
-    def __init__(self, config: ModelConfig, version: int = 3) -> None:
-        """`version` is that of the run's folder."""
-        self.config, self.version = config, version
+    def __init__(self, config: ModelConfig, rules: Rules) -> None:
+        self.config, self.rules = config, rules
 
     @property
     @abstractmethod

@@ -136,14 +136,14 @@ class _Trials:
     def abilities(self) -> Abilities:
         if self._sees_later_tokens:
             raise self._not_causal()
-        if self._source.version == 1 and not self._needs.split:
+        if not (self._source.rules.isolates_documents or self._needs.split):
             obstacle = self._padding_obstacle(self._fault(_Call("padded")))
             found = Abilities(attention_obstacle="the run began with that", padding_obstacle=obstacle)
         else:
             found = self._fastest_right_call()
         return replace(
             found,
-            returns_heads_output=self._source.version > 1 and self._returns_heads_output(),
+            returns_heads_output=self._source.rules.chunks_the_loss and self._returns_heads_output(),
             needs_whole_sequences=self._needs_whole_sequences,
         )
 

@@ -39,8 +39,8 @@ def build_balancing(
     is_asked = config.balance_loss or config.bias_rate
     weight = config.balance_loss
     if weight is None:
-        weight = source.router_coefficient * source.experts_per_token * (source.version > 1)
-    if not (is_asked or weight or (source.version > 1 and find_experts(model))):
+        weight = source.router_coefficient * source.experts_per_token * source.rules.balances_experts
+    if not (is_asked or weight or (source.rules.balances_experts and find_experts(model))):
         return None
     try:
         routers = RouterBalance(model, context_group)

@@ -35,10 +35,10 @@ def train(config: Config, platform: Platform) -> int | None:
     parallel.check_fits(platform)
     check_earlier_stage(config)
     rules = folder.rules_begun_with()
-    source = open_model(config.model, rules.version)
+    source = open_model(config.model, rules)
     for note in source.check_config(config.data.seq_len):
         display.say(note)
-    vocab_size = max(source.vocab_size, source.tokenizer.vocab_size * (rules.version > 1))
+    vocab_size = max(source.vocab_size, source.tokenizer.vocab_size * rules.grows_vocabulary)
     read_data = partial(
         open_corpus, config.data, source.tokenizer, vocab_size, config.seed, display.say, rules
     )

@@ -15,7 +15,7 @@ from hyper_parallel.train.run.trainer import Trainer
 def write_model_files(trainer: Trainer, folder: Path) -> None:
     source = trainer.source
     source.describe(trainer.config.data.seq_len, folder)
-    if source.version > 1 and (folder / "config.json").exists():
+    if source.rules.exports_like_the_base and (folder / "config.json").exists():
         _make_generate_stop(trainer, folder)
     if source.config.lora:
         settings = copy.deepcopy(trainer.model.peft_config["default"])

@@ -87,7 +87,7 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
 
     def prepare_folder() -> None:
         with writing(folder.path):
-            folder.mark(source.version)
+            folder.mark(source.rules.version)
             checkpoints.set_aside_after(newest)
             rewind_metrics(folder.metrics, trainer.progress.step)
             write_atomically(folder.config, dump_config(config))

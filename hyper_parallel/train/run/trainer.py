@@ -90,7 +90,7 @@ class Trainer:
         self.attention = describe_attention(
             self.abilities, needs.documents, self._device, self.policy.param_dtype
         )
-        self._build_optimizer(GROUPS_VERSION if source.version > 1 else 1)
+        self._build_optimizer(GROUPS_VERSION if source.rules.groups_by_use else 1)
         self._parameters = dict(self.model.named_parameters())
         self.progress = Progress()
         self.train_on(corpus)
