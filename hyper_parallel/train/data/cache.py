@@ -19,12 +19,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hyper_parallel.train.data.cache_folder import build_once, list_files, read_mapped
-from hyper_parallel.train.data.chat import USUAL_ROLES, Chat
+from hyper_parallel.train.data.chats import USUAL_ROLES, Chat
 from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.data.documents import PIECE_SIZE, built_in_text, read_documents
-from hyper_parallel.train.data.encoding import encode
 from hyper_parallel.train.data.sources import Sources
-from hyper_parallel.train.data.tokenizer import Tokenizer
+from hyper_parallel.train.data.tokenizer import Tokenizer, encode
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.versions import Rules
 

@@ -1,4 +1,4 @@
-"""The rows of a file, a few at a time, each with its place for messages."""
+"""Files to rows: JSON, CSV, Parquet and Arrow are read a few rows at a time, each with its file and line."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.data.forms import Row
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.text import check_text, open_text
 
+Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 
 LONGEST_ROW = 2**26
@@ -73,6 +73,16 @@ def read_csv(file: Path, config: DataConfig) -> Rows:
                     f"{file}, row {number}: it has {len(cells)} cells, and the header {len(names)}."
                 )
             yield f"{file}, row {number}", dict(zip(names, cells, strict=True))
+
+
+def parsed(value: Any) -> Any:
+    """Tables hold nested values as JSON text."""
+    try:
+        return (
+            json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+        )
+    except ValueError:
+        return value
 
 
 def _read_json_array(file: Path, config: DataConfig) -> Rows:
