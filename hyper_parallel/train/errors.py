@@ -11,3 +11,7 @@ class ConfigError(TrainError):
 
 class Diverged(TrainError):
     """A loss or gradient is not finite. All ranks find that in the same step."""
+
+
+class BadData(TrainError):
+    """A token file has a fault. All ranks find that before the step that would read it changes anything."""

@@ -52,7 +52,7 @@ class Rules:
     exports_like_the_base = _Since(2)
     """An export has the files and layout of its base model, and stops at the tokens that it learnt."""
     keeps_masked_rows_whole = _Since(3)
-    """A row of `input_ids` stays whole even if its mask keeps every token. Before, it was joined like text."""
+    """A row of `input_ids` stays whole even if its mask keeps all. Before, it was joined like text."""
     lets_models_cast = _Since(3)
     """Every model that can casts its own activations. Before, only those with weights in fp32 did."""
     reads_tokens_in_place = _Since(4)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from hyper_parallel.train.data.corpus import open_corpus
+from hyper_parallel.train.data.order import Progress
+from hyper_parallel.train.data.sequences import sample
 from hyper_parallel.train.models.build import open_model
 
 
@@ -12,12 +14,17 @@ def corpus_of(config):
     return open_corpus(config.data, source.tokenizer, source.vocab_size, config.seed, lambda text: None)
 
 
+def rows_at(corpus, position, count):
+    """The rows that follow the first `position` of a run with constant weights."""
+    return corpus.next_batch(Progress(sequences=position), count)[0]
+
+
 def mean_loss(model, rows):
     """Each span goes through the model alone."""
     total = 0
     for row in rows:
         for span in row.spans:
-            tokens, learnt = map(torch.from_numpy, row.cache.read(span.start, span.end))
+            tokens, learnt = map(torch.from_numpy, row.store.read(span.start, span.end))
             output = model(tokens[None, :-1])
             logits = output if isinstance(output, torch.Tensor) else output.logits
             total += F.cross_entropy(logits[0].float(), tokens[1:], reduction="none")[learnt[1:]].sum()
@@ -27,7 +34,7 @@ def mean_loss(model, rows):
 def held_out_loss(model, config):
     (held_out,) = corpus_of(config).validation
     with torch.no_grad():
-        return mean_loss(model, held_out.sequences.sample(config.validation.sequences)).item()
+        return mean_loss(model, sample(held_out.sequences, config.validation.sequences)).item()
 
 
 def plain_training(model, config):
@@ -43,7 +50,7 @@ def plain_training(model, config):
     warm_up = [torch.optim.lr_scheduler.LambdaLR(o, lambda done: min(1, (done + 1) / 2)) for o in optimizers]
     losses, norms = [], []
     for step in range(config.train.steps):
-        loss = mean_loss(model, corpus.rows_at(step * size, size))
+        loss = mean_loss(model, rows_at(corpus, step * size, size))
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())

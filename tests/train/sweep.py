@@ -32,7 +32,7 @@ from hyper_parallel.train.run.trainer import Trainer
 from tests.legs import leg_platform
 from tests.optim.families import VOCABULARY, model_of, tiny_config
 from tests.ranks import cached_mesh, run_ranks
-from tests.train.reference import mean_loss
+from tests.train.reference import mean_loss, rows_at
 from tests.train.runs import Workspace, reusing_meshes
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -146,7 +146,7 @@ def _outcome(work, family, kind, plain, known):
     except ConfigError as error:
         assert "is not causal" not in str(error) or plain is None or _looks_ahead(plain), error
         return f"refused: {error}"
-    rows, data = trainer.corpus.rows_at(0, 2), Path(config.data.path).name
+    rows, data = rows_at(trainer.corpus, 0, 2), Path(config.data.path).name
     if data not in known:
         known[data] = _expected(plain, rows)
     step, (loss, norm) = trainer.step(), known[data]

@@ -5,9 +5,10 @@ import json
 import pytest
 from tokenizers import processors
 
-from hyper_parallel.train.data.preview import preview
 from hyper_parallel.train.data.tokenizer import HfTokenizer
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.run.summary import preview
+from tests.train.reference import rows_at
 from tests.train.test_data import tokens_of
 from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -174,8 +175,8 @@ def test_alpaca_and_sharegpt_rows_are_the_chats_that_they_stand_for(learnt):
     ],
 )
 def test_masks_of_token_ids_are_obeyed(read, masks):
-    (row,) = read({"a.jsonl": json.dumps({"input_ids": [97, 98, 99, 100, 0]} | masks)}).rows_at(0, 1)
-    tokens, learnt = row.cache.read(*row.spans[0][:2])
+    (row,) = rows_at(read({"a.jsonl": json.dumps({"input_ids": [97, 98, 99, 100, 0]} | masks)}), 0, 1)
+    tokens, learnt = row.store.read(*row.spans[0][:2])
     assert bytes(tokens[learnt].tolist()) == b"cd"
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from hyper_parallel.train.data import cache, cache_folder, documents
-from hyper_parallel.train.data.corpus import shuffled
+from hyper_parallel.train.data.order import shuffled
 from hyper_parallel.train.data.sequences import IGNORED, Batch
 from hyper_parallel.train.data.tokenizer import ByteTokenizer, HfTokenizer
 from hyper_parallel.train.errors import TrainError
-from tests.train.reference import corpus_of
+from tests.train.reference import corpus_of, rows_at
 from tests.train.runs import TEXT
 from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -30,7 +30,7 @@ CHAT = [
 
 
 def tokens_of(corpus):
-    cache = corpus.caches[0]
+    cache = corpus.stores[0]
     return cache.read(0, cache.facts.tokens)[0].tolist()
 
 
@@ -90,7 +90,7 @@ def test_compressed_and_legacy_files(read):
         ("a.txt", " \n", "is empty"),
         ("a.txt.gz", gzip.compress(TEXT.encode())[:200], "Cannot read"),
         ("a.npy", np.array([1.5, 2]), "must hold integers"),
-        ("a.npy", np.array([{}], object), "not a NumPy array"),
+        ("a.npy", np.array([{}], object), "must hold integers"),
         ("a.npy", np.array([3, -1]), "the token -1 is outside"),
         ("a.bin", b"abc", "no whole number"),
         ("a.bin", np.arange(99, dtype="<u4").tobytes(), "token_dtype=uint32"),
@@ -126,7 +126,7 @@ def test_folders_and_globs(read):
 
 def test_data_is_tokenised_once_until_it_changes(read):
     said = []
-    cache = read({"a.txt": "abc"}, said=said).caches[0]
+    cache = read({"a.txt": "abc"}, said=said).stores[0]
     read({}, "a.txt", said=said, seq_len=2)
     assert len(said) == 1
     (cache.folder / "tokens").write_bytes(b"")
@@ -174,15 +174,15 @@ def test_shuffling_is_a_permutation(size):
 def test_each_pass_and_seed_has_its_own_order(read):
     corpus = read({"a.txt": TEXT[:800]})
     size = len(corpus)
-    in_order = read({}, "a.txt", shuffle=False).rows_at(0, size)
+    in_order = rows_at(read({}, "a.txt", shuffle=False), 0, size)
     passes = [
-        corpus.rows_at(0, size),
-        corpus.rows_at(size, size),
-        read({}, "a.txt", seed=1).rows_at(0, size),
+        rows_at(corpus, 0, size),
+        rows_at(corpus, size, size),
+        rows_at(read({}, "a.txt", seed=1), 0, size),
     ]
     assert all(sorted(spans, key=lambda row: row.spans) == in_order for spans in passes)
     assert len({tuple(spans) for spans in [in_order, *passes]}) == 4
-    assert corpus.rows_at(size - 3, 5) == passes[0][-3:] + passes[1][:2]
+    assert rows_at(corpus, size - 3, 5) == passes[0][-3:] + passes[1][:2]
 
 
 def test_memory_does_not_grow_with_the_corpus(read, tmp_path):
@@ -191,7 +191,7 @@ def test_memory_does_not_grow_with_the_corpus(read, tmp_path):
         (tmp_path / "a.txt").write_text(TEXT * copies, "utf-8")
         tracemalloc.start()
         corpus = read({}, "a.txt", seq_len=512)
-        Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len)
+        Batch.of(rows_at(corpus, 0, 4), 4, corpus.seq_len)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
@@ -210,10 +210,12 @@ def test_hosts_whose_locks_do_not_meet_build_one_whole_cache(work, monkeypatch):
     monkeypatch.setattr(cache_folder, "FileLock", contextlib.nullcontext)
     monkeypatch.setattr(cache, "_write", write_while_another_host_finishes)
     ours, theirs = corpus_of(work.config()), seen[1]
-    batches = [Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len).inputs.tolist() for corpus in (ours, theirs)]
+    batches = [
+        Batch.of(rows_at(corpus, 0, 4), 4, corpus.seq_len).inputs.tolist() for corpus in (ours, theirs)
+    ]
     assert batches[0] == batches[1] and ours == theirs
     assert [path.name for path in (work.path / "cache").iterdir() if path.is_dir()] == [
-        ours.caches[0].folder.name
+        ours.stores[0].folder.name
     ]
 
 
@@ -221,8 +223,8 @@ def test_hosts_whose_locks_do_not_meet_build_one_whole_cache(work, monkeypatch):
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
 def test_a_cache_that_vanishes_during_the_run_is_named(work, name, damage):
     corpus = corpus_of(work.config())
-    damage(next(corpus.caches[0].folder.rglob(name)))
+    damage(next(corpus.stores[0].folder.rglob(name)))
     with pytest.raises(TrainError, match="token cache .* has vanished.*same command.*data.cache_dir"):
-        Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len)
+        Batch.of(rows_at(corpus, 0, 4), 4, corpus.seq_len)
     corpus = corpus_of(work.config())
-    assert Batch.of(corpus.rows_at(0, 4), 4, corpus.seq_len).inputs.any()
+    assert Batch.of(rows_at(corpus, 0, 4), 4, corpus.seq_len).inputs.any()

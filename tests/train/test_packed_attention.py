@@ -17,7 +17,7 @@ from hyper_parallel.train.optimizer.qk_logits import QKLogits
 from hyper_parallel.train.run.trainer import Trainer
 from tests.legs import leg_platform
 from tests.ranks import cached_mesh, run_ranks
-from tests.train.reference import corpus_of, plain_training
+from tests.train.reference import corpus_of, plain_training, rows_at
 from tests.train.test_fine_tuning import ADAMW, base, chats
 from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_model
 
@@ -131,7 +131,7 @@ def test_mfu_counts_the_documents_own_squares(work):
     settings = *chats(work), "train.steps=1", "log.peak_flops=1"
     work.train(base(work, template=CHAT_TEMPLATE)[1], *settings)
     (row,), config = work.metrics(), work.config(f"model.hf={work.path / 'base'}", *settings)
-    lengths = [span.length for each in corpus_of(config).rows_at(0, 8) for span in each.spans]
+    lengths = [span.length for each in rows_at(corpus_of(config), 0, 8) for span in each.spans]
     weights = sum(p.numel() for p in tiny_model("llama").parameters() if p.dim() > 1)
     expected = 6 * weights + 12 * 2 * 32 * sum(n * n for n in lengths) / sum(lengths)
     assert row["mfu"] / row["tokens_per_s"] == pytest.approx(expected)

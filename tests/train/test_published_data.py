@@ -9,15 +9,15 @@ import sys
 import threading
 import tracemalloc
 from collections import Counter
-from fractions import Fraction
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from hyper_parallel.train.data import documents, rows
-from hyper_parallel.train.data.corpus import interleaved
-from hyper_parallel.train.data.packing import Packing, Span, pack
+from hyper_parallel.train.data.order import Turns
+from hyper_parallel.train.data.packing import Packing, pack
+from hyper_parallel.train.data.sequences import Span, sample
 from hyper_parallel.train.errors import TrainError
 from tests.train.runs import TEXT
 from tests.train.test_data import rows_of, targets_of, tokens_of
@@ -205,7 +205,7 @@ def test_no_data_file_is_passed_over_without_a_word(read, tmp_path):
 @pytest.mark.parametrize("name", ["tokens", "learnt", "training.spans"])
 def test_a_cache_that_is_zeroed_at_the_same_size_is_rebuilt(read, name):
     corpus = read({"a.txt": TEXT[:500]})
-    before, file = targets_of(corpus.training), next(corpus.caches[0].folder.rglob(name))
+    before, file = targets_of(corpus.training), next(corpus.stores[0].folder.rglob(name))
     content = file.read_bytes()
     file.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     assert targets_of(read({}, "a.txt").training) == before
@@ -214,7 +214,7 @@ def test_a_cache_that_is_zeroed_at_the_same_size_is_rebuilt(read, name):
 def test_validation_is_from_every_source_in_a_folder(read):
     files = {"set/a.txt": "a" * 2000, "set/b.jsonl": jsonl([{"prompt": "?", "completion": "b"}] * 200)}
     (held_out,) = read(files, "set", validation_fraction=0.1).validation
-    shown = [bytes(row.cache.read(*row.spans[0][:2])[0].tolist())[1] for row in held_out.sequences.sample(6)]
+    shown = [bytes(row.store.read(*row.spans[0][:2])[0].tolist())[1] for row in sample(held_out.sequences, 6)]
     assert set(shown) == {ord("a"), ord("b")}
 
 
@@ -274,11 +274,10 @@ def test_rows_that_are_too_long_are_cut_at_their_ends_and_counted(read):
     assert corpus.notes[0].startswith("Warning: 2 row(s)") and corpus.notes[1].startswith("1 row(s)")
 
 
-@pytest.mark.parametrize("weights", [(1,), (3, 1), (1, 5, 2), (0.7, 0.2, 0.09, 0.01)])
+@pytest.mark.parametrize("weights", [(1,), (0, 2, 0, 1, 0), (3, 1), (1, 5, 2), (0.7, 0.2, 0.09, 0.01)])
 def test_a_mix_keeps_to_its_weights_at_every_position(weights):
-    weights, taken = [Fraction(str(weight)) for weight in weights], Counter()
+    turns, taken = Turns(weights), Counter()
     for position in range(500):
-        source, turns = interleaved(position, weights)
-        assert turns == taken[source]
-        taken[source] += 1
+        assert turns.counts_before(position) == [taken[n] for n in range(len(weights))]
+        taken[turns.source_at(position)] += 1
         assert all(abs(taken[n] - (position + 1) * w / sum(weights)) < 2 for n, w in enumerate(weights))

@@ -26,7 +26,7 @@ from tests.optim.families import model_of, tiny_config
 from tests.ranks import cached_mesh, run_ranks
 from tests.train import sweep
 from tests.train.own_models import Leaky
-from tests.train.reference import corpus_of, mean_loss, plain_training
+from tests.train.reference import corpus_of, mean_loss, plain_training, rows_at
 from tests.train.runs import ROOT
 from tests.train.test_fine_tuning import ADAMW, weights_in
 from tests.train.test_models import exported, pretrained
@@ -140,8 +140,8 @@ def test_rows_whose_labels_mask_nothing_stay_whole_unless_the_run_began_by_joini
     rows(work, [40, 40, 40])
     config = DataConfig(path=str(work.path / "rows.jsonl"), cache_dir=str(work.path / "cache"), seq_len=64)
     new, old = (open_corpus(config, ByteTokenizer(), 256, 0, print, Rules(version)) for version in (3, 2))
-    assert new.isolates and [row.tokens for row in new.rows_at(0, len(new))] == [40] * len(new)
-    assert not old.isolates and old.rows_at(0, 1)[0].tokens > 40
+    assert new.isolates and [row.tokens for row in rows_at(new, 0, len(new))] == [40] * len(new)
+    assert not old.isolates and rows_at(old, 0, 1)[0].tokens > 40
 
 
 @contextlib.contextmanager
@@ -160,7 +160,7 @@ def test_a_run_that_began_with_a_leak_goes_on_without_it_from_the_same_place_and
 
     model, corpus = Leaky(from_before=0.5), corpus_of(work.config(*settings))
     model.load_state_dict(weights_in(exported(work)))
-    first, *later = (mean_loss(model, corpus.rows_at(4 * step, 4)).item() for step in range(3))
+    first, *later = (mean_loss(model, rows_at(corpus, 4 * step, 4)).item() for step in range(3))
     assert abs(work.column("loss")[0] - first) > 1e-3
     assert work.column("loss")[1:] == pytest.approx(later, abs=1e-5)
 
@@ -200,7 +200,7 @@ def test_what_transformers_keeps_in_fp32_is_not_rounded(work, tuning):
     assert "now computes in fp32 what transformers keeps so" in work.train(*settings, ranks=2)
 
     corpus = corpus_of(work.config(*settings))
-    right = [mean_loss(pretrained(folder), corpus.rows_at(2 * step, 2)).item() for step in range(2)]
+    right = [mean_loss(pretrained(folder), rows_at(corpus, 2 * step, 2)).item() for step in range(2)]
     rounded, corrected = work.column("loss")
     assert corrected == pytest.approx(right[1], abs=1e-5) and abs(rounded - right[0]) > 1e-4
 
@@ -227,7 +227,7 @@ def test_routing_biases_move_and_the_next_step_uses_them(work, family, changes):
         assert set(((after - bias) / 0.25).round(decimals=3).flatten().tolist()) - {0} == {-1, 1}, name
         bias.copy_(after)
     first, second = work.column("loss")
-    right = mean_loss(model, corpus_of(work.config(*settings)).rows_at(4, 4)).item()
+    right = mean_loss(model, rows_at(corpus_of(work.config(*settings)), 4, 4)).item()
     assert second == pytest.approx(right, abs=1e-5) and abs(second - first) > 1e-4
 
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from hyper_parallel.train.checkpoint.manifest import RunFacts
+from hyper_parallel.train.settings.by_step import phases, value_after
 
 _FREE = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.", "train.micro_batch_size")
 _FIXED: tuple[str, ...] = ("seed", "model.", "optimizer.name", "checkpoint.init_from")
 _FIXED += ("data.seq_len", "data.packing", "data.shuffle", "data.isolate_documents")
 _OF_A_STAGE = ("model.lora", "model.freeze", "model.tokenizer", "model.args", "model.rope_theta")
 _NOTED = ("optimizer.", "schedule.", "train.", "precision.", "moe.")
-_WHOLE = ("model.args", "model.lora", "optimizer.views", "optimizer.dion2")
+_WHOLE = ("model.args", "model.lora", "optimizer.views", "optimizer.dion2", "train.global_batch_size")
 _PATHS = ("model.hf", "model.tokenizer", "model.factory", "checkpoint.init_from")
 
 
@@ -27,19 +28,47 @@ class Changes:
     """These apply from the next step on. All others, such as the layout, leave the result as it is."""
 
 
-def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any]) -> Changes:
+def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any], step: int) -> Changes:
+    """Sort the differences between a checkpoint at `step` and the command that would resume it."""
     changed = _changed(saved.config, now.config, defaults)
     refused = [text for key, text in changed.items() if key.startswith(_FIXED)]
     if saved.data != now.data and not refused:
         causes = [text for key, text in changed.items() if key.startswith("data.")] or ["a file was edited"]
         refused.append(f"the training data differs ({'; '.join(causes)})")
-    return Changes(refused, {key: text for key, text in changed.items() if key.startswith(_NOTED)})
+    noted = {key: text for key, text in changed.items() if key.startswith(_NOTED)}
+    if not refused:
+        refused += _edited_files(saved, now)
+        if (first := _first_change_of_weights(saved.config, now.config)) is not None:
+            text = f"the weights of data.mix have changed from step {first + 1:,} on"
+            refused += [f"{text}, which is done. Only those of the steps to come may change"] * (first < step)
+            noted["data.mix"] = text[0].upper() + text[1:]
+    return Changes(refused, noted)
 
 
 def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
     """The changes that keep a new stage from taking over a run's weights."""
     changed = _changed(saved.config, config, defaults)
     return [text for key, text in changed.items() if key.startswith("model.") and key not in _OF_A_STAGE]
+
+
+def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:
+    """A large file that was written to may differ outside the samples. A copy has another inode."""
+    return [
+        f"{path} has been written to (if its tokens are the same, restore its time with "
+        f"`touch -m -d @{then // 10**9}.{then % 10**9:09d} FILE`)"
+        for path, (inode, then) in saved.file_stamps.items()
+        if (stamp := now.file_stamps.get(path)) and stamp[0] == inode and stamp[1] != then
+    ][:3]
+
+
+def _first_change_of_weights(saved: dict[str, Any], now: dict[str, Any]) -> int | None:
+    """Return after how many steps two configs' mixes first have different weights, if they ever do."""
+    mixes = [[source["weight"] for source in config["data"].get("mix", ())] for config in (saved, now)]
+    if len(mixes[1]) < 2:
+        return None
+    steps = sorted({done for mix in mixes for weight in mix for done in phases(weight)})
+    pairs = list(zip(*mixes, strict=True))
+    return next((at for at in steps if any(value_after(a, at) != value_after(b, at) for a, b in pairs)), None)
 
 
 def _changed(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> dict[str, str]:

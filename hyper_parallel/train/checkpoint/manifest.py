@@ -12,19 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from hyper_parallel.train.checkpoint.tensors import Damaged, TensorReader
+from hyper_parallel.train.data.order import Progress
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import checksum, write_atomically
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Progress:
-    """With the config, this decides the next step's learning rate, batch and random state."""
-
-    step: int = 0
-    sequences: int = 0
-    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +41,8 @@ class RunFacts:
     """How the weights under LoRA's adapters differ from the base model's. None if that was not noted."""
     corrections: list[str] = field(default_factory=list)
     """What the run does so that its model's results are right, and some release did not do."""
+    file_stamps: dict[str, list[int]] = field(default_factory=dict)
+    """The inode and modification time of each token file of which `data` covers only samples."""
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from torch import Tensor
 from hyper_parallel.train.checkpoint.manifest import (
     Manifest,
     Probe,
-    Progress,
     RunFacts,
     checkpoint_name,
     list_checkpoints,
 )
 from hyper_parallel.train.checkpoint.writer import NotFinite, ShardWriter, Written
+from hyper_parallel.train.data.order import Progress
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import sync, writing
 from hyper_parallel.train.ranks.job import Job

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Annotated, Any
 
 from pydantic import field_validator, model_validator
 
@@ -15,6 +16,7 @@ from hyper_parallel.train.optimizer.build import OptimizerConfig
 from hyper_parallel.train.optimizer.schedule import ScheduleConfig
 from hyper_parallel.train.parallelize.balancing import MoeConfig
 from hyper_parallel.train.parallelize.config import ParallelConfig, PrecisionConfig
+from hyper_parallel.train.settings.by_step import by_step, phases
 from hyper_parallel.train.settings.section import (
     Conflict,
     Count,
@@ -35,10 +37,10 @@ class TrainConfig(Section):
     """Optimizer steps. Raise it to continue a finished run."""
     epochs: Positive | None = None
     """Passes over the data, in place of `steps`. The last batch may be short."""
-    global_batch_size: Size = 16
-    """Sequences in a step, over all ranks."""
+    global_batch_size: Annotated[int | dict[int, int], by_step(Size, Size)] = 16
+    """Sequences in a step, over all ranks. `{0: 256, 2000: 1024}` changes that once 2,000 steps are done."""
     micro_batch_size: Size | None = None
-    """Sequences in one forward pass on one rank. By default the rank's whole share of the batch."""
+    """Sequences in one forward pass on one rank. By default the most that divide its share of every batch."""
     max_grad_norm: NonNegative | None = 1.0
     """Clip the whole gradient to this norm. 0 or null turns that off."""
 
@@ -55,15 +57,22 @@ class TrainConfig(Section):
             raise Conflict("steps", "train.steps must be a whole number without train.epochs, but is empty.")
         return self
 
+    @property
+    def batch_sizes(self) -> list[int]:
+        """The global batch of each phase of the run."""
+        return list(phases(self.global_batch_size).values())
+
     def fitted_to(self, data_ranks: int) -> TrainConfig:
-        batch, micro = self.global_batch_size, self.micro_batch_size
-        unit = data_ranks * (micro or 1)
-        if batch % unit == 0:
-            return self.model_copy(update={"micro_batch_size": micro or batch // data_ranks})
+        micro, sizes = self.micro_batch_size, self.batch_sizes
+        unit, common = data_ranks * (micro or 1), math.gcd(*sizes)
+        if common % unit == 0:
+            return self.model_copy(update={"micro_batch_size": micro or common // data_ranks})
+        batch = next(size for size in sizes if size % unit)
         below = batch // unit * unit
         fix = f"train.global_batch_size={' or '.join(str(size) for size in (below, below + unit) if size)}"
-        if micro and batch % data_ranks == 0:
-            fits = [size for size in range(1, min(2 * micro, 4096)) if batch // data_ranks % size == 0]
+        fix += " in its place" * (len(sizes) > 1)
+        if micro and common % data_ranks == 0:
+            fits = [size for size in range(1, min(2 * micro, 4096)) if common // data_ranks % size == 0]
             fix += f", or train.micro_batch_size={' or '.join(map(str, fits[-3:]))}"
         raise Conflict(
             "train.global_batch_size",

@@ -1,4 +1,4 @@
-"""Tokenising once, into flat files that are read as they are needed.
+"""The token cache: text and rows, tokenised once into flat files that are read as they are needed.
 
 A cache folder has `tokens` (the ids), `learnt` (a byte for each: whether it counts in the loss),
 `documents` (where each ends, as int64), `kinds` (for each, as int32: twice its file's number, plus 1 if it
@@ -10,9 +10,10 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ import numpy as np
 from hyper_parallel.train.data.cache_folder import build_once, list_files, read_mapped
 from hyper_parallel.train.data.chats import USUAL_ROLES, Chat
 from hyper_parallel.train.data.config import DataConfig
-from hyper_parallel.train.data.documents import PIECE_SIZE, built_in_text, read_documents
-from hyper_parallel.train.data.sources import Sources
+from hyper_parallel.train.data.documents import PIECE_SIZE, Piece, built_in_text, read_documents
+from hyper_parallel.train.data.sequences import Span, TokenFacts
+from hyper_parallel.train.data.token_files import TokenFile
 from hyper_parallel.train.data.tokenizer import Tokenizer, encode
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.versions import Rules
@@ -32,19 +34,11 @@ def _files(version: int) -> tuple[str, ...]:
     return ("tokens", "learnt", "documents", *["kinds"] * Rules(version).packs_whole_rows)
 
 
-@dataclass
-class CacheFacts:
+@dataclass(kw_only=True)
+class CacheFacts(TokenFacts):
     version: int
     dtype: str
-    tokens: int = 0
     documents: int = 0
-    fingerprint: str = ""
-    """A hash of the content: the same wherever the files lie and however they were saved."""
-    whole_documents: int = 0
-    chats: int = 0
-    largest_token: int = 0
-    notes: list[str] = field(default_factory=list)
-    """What the user should know of this data, at each start."""
 
 
 class Document(NamedTuple):
@@ -60,9 +54,12 @@ class TokenCache:
     facts: CacheFacts = field(compare=False)
 
     def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens in a range, and whether each counts in the loss."""
         tokens = read_mapped(self.folder / "tokens", self.facts.dtype, start, end)
         return tokens.astype(np.int64), self.learnt(start, end)
+
+    def documents_in(self, span: Span) -> list[Span]:
+        """The index of a cache has cut its spans by document already."""
+        return [span]
 
     def learnt(self, start: int, end: int) -> np.ndarray:
         return read_mapped(self.folder / "learnt", "?", start, end)
@@ -79,22 +76,65 @@ class TokenCache:
                 start = end
 
 
+@dataclass(frozen=True)
+class _Reading:
+    """All that decides a cache's content."""
+
+    paths: Sequence[Path]
+    token_files: dict[Path, TokenFile]
+    config: DataConfig
+    tokenizer: Tokenizer
+    vocab_size: int
+    rules: Rules
+
+    @property
+    def needs_documents(self) -> bool:
+        """Whether it matters where the documents of a token file end."""
+        return self.config.isolate_documents is True or not self.config.packing
+
+    def key(self) -> str:
+        stats = [(path, path.stat()) for path in self.paths]
+        if self.rules.reads_tokens_in_place:
+            stats += [pair for file in self.token_files.values() for pair in file.stats.items()]
+        files = [(str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+        settings = self.config.model_dump(include={"text_field", "messages_field", "encoding", "token_dtype"})
+        tokenizer, rules = self.tokenizer, self.rules
+        facts: list[object] = [rules.version, files or built_in_text(), settings, tokenizer.fingerprint]
+        facts += [self.vocab_size, *[tokenizer.known_stop_tokens] * rules.reads_all_row_forms]
+        facts += [self.needs_documents] * (rules.reads_tokens_in_place and bool(self.token_files))
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
+
+    def pieces(self, path: Path | None) -> Iterator[Piece]:
+        if path is None or path not in self.token_files:
+            yield from read_documents(path, self.config, self.rules)
+            return
+        file = self.token_files[path]
+        for start in range(0, len(file), PIECE_SIZE):
+            end = min(start + PIECE_SIZE, len(file))
+            ids, ends = file.read(start, end), {end} if end == len(file) else set()
+            if file.lists_documents or self.needs_documents:
+                ends.update(file.document_starts(start + 1, min(end + 1, len(file))).tolist())
+            for first, after in pairwise(sorted({start, end, *ends})):
+                yield Piece(ids[first - start : after - start], str(path), last=after in ends)
+
+
 def open_cache(
-    sources: Sources,
+    paths: Sequence[Path],
+    token_files: Sequence[TokenFile],
     config: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
     rules: Rules,
     say: Callable[[str], None],
 ) -> TokenCache:
+    """Return the cache of the files at `paths`, building it if need be. `token_files` are among those."""
+    reading = _Reading(paths, {file.path: file for file in token_files}, config, tokenizer, vocab_size, rules)
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    root = Path(config.cache_dir or home / "hyper_parallel" / "tokens")
-    folder = root / _key(sources, config, tokenizer, vocab_size, rules)
+    folder = Path(config.cache_dir or home / "hyper_parallel" / "tokens") / reading.key()
 
     def build(partial: Path) -> None:
         say("Tokenising the data, once.")
-        facts = _write(partial, sources, config, tokenizer, vocab_size, rules)
-        (partial / "cache.json").write_text(json.dumps(asdict(facts)))
+        (partial / "cache.json").write_text(json.dumps(asdict(_write(partial, reading))))
 
     if not rules.packs_whole_rows:
         _adopt_first_version(folder)
@@ -102,31 +142,15 @@ def open_cache(
     return TokenCache(folder, CacheFacts(**json.loads((folder / "cache.json").read_bytes())))
 
 
-def _key(sources: Sources, config: DataConfig, tokenizer: Tokenizer, vocab_size: int, rules: Rules) -> str:
-    stats = [(str(file.resolve()), file.stat()) for file in sources.files]
-    files = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    reading = config.model_dump(include={"text_field", "messages_field", "encoding", "token_dtype"})
-    facts: list[object] = [
-        rules.version,
-        files or built_in_text(),
-        reading,
-        tokenizer.fingerprint,
-        vocab_size,
-    ]
-    facts += [tokenizer.known_stop_tokens] * rules.reads_all_row_forms
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
-
-
-def _write(
-    folder: Path, sources: Sources, config: DataConfig, tokenizer: Tokenizer, vocab_size: int, rules: Rules
-) -> CacheFacts:
-    facts = CacheFacts(rules.version, "<u2" if vocab_size <= 2**16 else "<u4")
+def _write(folder: Path, reading: _Reading) -> CacheFacts:
+    rules, vocab_size = reading.rules, reading.vocab_size
+    facts = CacheFacts(version=rules.version, dtype="<u2" if vocab_size <= 2**16 else "<u4")
     dropped, example, empty, odd_role = 0, "", [], ""
     with ExitStack() as stack:
         outputs = [stack.enter_context(open(folder / name, "wb")) for name in _files(rules.version)]
-        for number, file in enumerate(sources.files or [None]):
+        for number, file in enumerate(reading.paths or [None]):
             before = facts.tokens
-            for piece, encoded in encode(read_documents(file, config, rules), tokenizer, rules):
+            for piece, encoded in encode(reading.pieces(file), reading.tokenizer, rules):
                 tokens = encoded.tokens
                 if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
                     raise TrainError(
@@ -154,10 +178,7 @@ def _write(
         )
     if odd_role:
         facts.notes.append(odd_role)
-    if empty:
-        facts.notes.append(
-            f"{len(empty)} file(s) are empty: {', '.join(empty[:3])}{', …' * (len(empty) > 3)}."
-        )
+    facts.note_empty_files(empty)
     facts.fingerprint = _fingerprint(folder, rules.version)
     return facts
 
@@ -182,7 +203,7 @@ def _fingerprint(folder: Path, version: int) -> str:
 
 
 def _adopt_first_version(folder: Path) -> None:
-    """Its caches have no checksums but their fingerprint."""
+    """Add the list of checksums that a cache of format version 1 lacks, if its fingerprint is right."""
     with suppress(OSError, ValueError, KeyError):
         stated = json.loads((folder / "cache.json").read_bytes())["fingerprint"]
         if not (folder / "files.json").exists() and stated == _fingerprint(folder, 1):

@@ -21,7 +21,7 @@ _LISTING = "files.json"
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
-    """The others wait on a file lock, which has no timeout, so a corpus may take hours.
+    """Build `folder` unless it is intact. Other processes wait without a timeout, since that may take hours.
 
     On a shared disk the lock may keep out only this host's processes. So each host builds apart, and renames.
     """
@@ -50,7 +50,7 @@ def list_files(folder: Path) -> None:
 
 
 def is_intact(folder: Path) -> bool:
-    """It reads a file only if that has been touched since its checksum was taken."""
+    """Whether all files match their checksums. Only those touched since the last check are read."""
     try:
         listing = json.loads((folder / _LISTING).read_bytes())
         touched = [name for name, (_, stamp) in listing.items() if stamp != _stamp(folder / name)]
@@ -66,7 +66,7 @@ def is_intact(folder: Path) -> bool:
 
 
 def read_mapped(path: Path, dtype: str, start: int, end: int) -> np.ndarray:
-    """Maps only the range asked for, so that pages once read do not add up in the process's memory."""
+    """Map only the range asked for, so that pages once read do not add up in the process's memory."""
     with reading_cache(path), open(path, "rb") as file:
         return np.array(np.memmap(file, dtype, "r", start * np.dtype(dtype).itemsize, (end - start,)))
 
@@ -83,7 +83,7 @@ def reading_cache(path: Path) -> Iterator[None]:
 
 
 def _put_in_place(partial: Path, folder: Path) -> None:
-    """Unless another host has been faster. Its folder has the same content, and may be in use."""
+    """Rename `partial` to `folder`, unless another host has been faster: its folder may be in use."""
     if folder.exists() and not is_intact(folder):
         shutil.rmtree(folder, ignore_errors=True)
     try:

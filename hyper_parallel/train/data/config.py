@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from hyper_parallel.train.settings.section import BelowOne, Conflict, FilePath, Items, Positive, Section, Size
+from hyper_parallel.train.settings.by_step import by_step, phases, value_after
+from hyper_parallel.train.settings.section import (
+    BelowOne,
+    Conflict,
+    FilePath,
+    Items,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where some data comes from, and the `key` that says so."""
+    """Where one source lies, and the config's `key` that names it."""
 
     key: str
     path: str | None
     hf: str | None = None
     subset: str | None = None
     split: str | None = None
-    weight: float = 1.0
+    weight: float | dict[int, float] = field(default=1.0, compare=False)
+    token_dtype: str | None = None
     validates: bool = False
 
     @property
@@ -36,7 +47,7 @@ class _Located(Section):
     subset: str | None = None
     """The subset of that data set, or of a downloaded one in `path`."""
     split: str | None = None
-    """Its split to train on. By default `train`."""
+    """The split to train on. By default `train`."""
 
     @model_validator(mode="after")
     def _one_place(self) -> _Located:
@@ -47,13 +58,19 @@ class _Located(Section):
         return self
 
 
+_Weight = Annotated[Positive, Field(allow_inf_nan=False)]
+_WeightOrZero = Annotated[NonNegative, Field(allow_inf_nan=False)]
+
+
 class MixedSource(_Located):
-    weight: Positive = 1.0
+    weight: Annotated[float | dict[int, float], by_step(_Weight, _WeightOrZero)] = 1.0
+    token_dtype: Literal["uint16", "uint32"] | None = None
 
 
 class DataConfig(_Located):
     mix: Items[MixedSource] = ()
-    """Several sources in place of one: a list of `{path, weight}`. A weight is a share of the sequences."""
+    """Several sources in place of one: a list of `{path, weight}`, each with an optional `token_dtype`.
+    A weight is a share of the sequences. `{0: 3, 9000: 1}` changes it once 9,000 steps are done."""
     seq_len: Annotated[Size, Field(le=2**24)] = 128
     """Tokens in a sequence."""
     packing: bool = True
@@ -75,7 +92,7 @@ class DataConfig(_Located):
     encoding: str = "utf-8"
     """The encoding of text, JSON and CSV files. UTF-16 and UTF-32 are recognised without it."""
     token_dtype: Literal["uint16", "uint32"] = "uint16"
-    """How `.bin` files store a token, little-endian."""
+    """How token files without a header or an index store a token, little-endian."""
     cache_dir: FilePath | None = None
     """Where tokenised data is kept. By default `hyper_parallel/tokens` in `$XDG_CACHE_HOME` or `~/.cache`."""
 
@@ -96,12 +113,17 @@ class DataConfig(_Located):
             raise Conflict("mix", "each source of data.mix needs a `path` or `hf`.")
         if len({origin.name for origin in self.origins()}) < len(self.mix):
             raise Conflict("mix", "data.mix lists a source twice. List it once, with the sum of the weights.")
+        for done in sorted({done for source in self.mix for done in phases(source.weight)}):
+            if not any(value_after(source.weight, done) for source in self.mix):
+                raise Conflict("mix", f"all weights of data.mix are 0 after {done:,} steps. Raise one.")
         if self.validation_split and not (self.validation_path or self.path or self.hf):
             raise Conflict("validation_split", "data.validation_split needs a data set to take it from.")
         return self
 
     def origins(self) -> list[Origin]:
-        mixed = [Origin("data.mix", s.path, s.hf, s.subset, s.split, s.weight) for s in self.mix]
+        mixed = [
+            Origin("data.mix", s.path, s.hf, s.subset, s.split, s.weight, s.token_dtype) for s in self.mix
+        ]
         return mixed or [
             Origin("data.hf" if self.hf else "data.path", self.path, self.hf, self.subset, self.split)
         ]

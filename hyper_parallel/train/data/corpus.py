@@ -1,27 +1,29 @@
-"""The training and validation sequences of each source, and the order in which a run meets them."""
+"""All of a run's data: the sequences of each source, for training and for validation."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import groupby
 
 from hyper_parallel.train.data.cache import TokenCache, open_cache
 from hyper_parallel.train.data.config import DataConfig, Origin
-from hyper_parallel.train.data.packing import Packing
-from hyper_parallel.train.data.sequences import Row, Sequences, index_sequences
-from hyper_parallel.train.data.sources import find_sources
+from hyper_parallel.train.data.order import Cursor, Progress, Turns, cursors_by_weight, shuffle_key, shuffled
+from hyper_parallel.train.data.packing import Losses, Packing, index_sequences
+from hyper_parallel.train.data.sequences import Row, Sequences, TokenStore
+from hyper_parallel.train.data.sources import find_sources, holds_ids
+from hyper_parallel.train.data.token_files import open_token_file
 from hyper_parallel.train.data.tokenizer import Tokenizer
+from hyper_parallel.train.data.windows import TokenStream, check_documents_are_marked
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.settings.by_step import value_after
 from hyper_parallel.train.versions import Rules
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    weight: float
+    weight: float | Mapping[int, float]
     sequences: Sequences
 
 
@@ -38,32 +40,72 @@ class Corpus:
     notes: list[str]
 
     def __len__(self) -> int:
-        """The sequences of one pass."""
+        """The number of sequences in one pass over all sources."""
         return sum(len(source.sequences) for source in self.training)
 
     @property
-    def caches(self) -> list[TokenCache]:
-        return [source.sequences.cache for source in (*self.training, *self.validation)]
+    def stores(self) -> list[TokenStore]:
+        return [source.sequences.store for source in (*self.training, *self.validation)]
+
+    @property
+    def streams(self) -> list[TokenStream]:
+        """The sources that are read where they lie."""
+        return [store for store in self.stores if isinstance(store, TokenStream)]
 
     @property
     def fingerprint(self) -> str:
-        """Of the training sequences."""
-        marks = [f"{s.sequences.cache.facts.fingerprint}:{len(s.sequences)}" for s in self.training]
-        return ",".join(marks + [f"{source.weight:g}" for source in self.training] * (len(marks) > 1))
+        """A text that differs between runs whose training sequences or first weights differ."""
+        marks = [f"{s.sequences.store.facts.fingerprint}:{len(s.sequences)}" for s in self.training]
+        return ",".join(marks + [f"{weight:g}" for weight in self.weights_after(0)] * (len(marks) > 1))
 
-    def rows_at(self, position: int, count: int) -> list[Row]:
-        """The `count` sequences that follow the first `position` of the run, pass after pass."""
-        weights, rows = [Fraction(str(source.weight)) for source in self.training], []
-        places = (interleaved(at, weights) for at in range(position, position + count))
-        for number, run in groupby(places, lambda place: place[0]):
-            sequences = self.training[number].sequences
-            rows += sequences.rows(self._nth(taken, len(sequences), number) for _, taken in run)
-        return rows
+    @property
+    def file_stamps(self) -> dict[str, list[int]]:
+        """The inode and modification time of each training file of which the fingerprint has only samples."""
+        trained = [source.sequences.store for source in self.training]
+        files = [file for each in self.streams if each.is_sampled and each in trained for file in each.files]
+        return {str(path): [s.st_ino, s.st_mtime_ns] for file in files for path, s in file.stats.items()}
 
-    def _nth(self, taken: int, size: int, source: int) -> int:
-        epoch, at = divmod(taken, size)
-        key = f"{self.shuffle_seed}/{epoch}" + f"/{source}" * bool(source)
-        return at if self.shuffle_seed is None else shuffled(at, size, key)
+    def weights_after(self, steps: int) -> list[float]:
+        return [value_after(source.weight, steps) for source in self.training]
+
+    def mean_loss(self, by_source: Mapping[str, float], step: int) -> float:
+        """Average the validation losses with the weights that `step` was trained with."""
+        weights = [value_after(source.weight, max(0, step - 1)) for source in self.validation]
+        weights = weights if any(weights) else [1.0] * len(weights)
+        pairs = zip(weights, self.validation, strict=True)
+        return sum(weight * by_source[source.name] for weight, source in pairs) / sum(weights)
+
+    def cursors(self, progress: Progress) -> tuple[Cursor, ...]:
+        """Return where the run stands in each source, under the sources' present names."""
+        if progress.cursors:
+            named = [replace(c, name=s.name) for c, s in zip(progress.cursors, self.training, strict=False)]
+            return (*named, *progress.cursors[len(named) :])
+        starts = [
+            Cursor(source.name, source.sequences.store.facts.fingerprint, self.seq_len, len(source.sequences))
+            for source in self.training
+        ]
+        return cursors_by_weight(starts, self.weights_after(0), self.shuffle_seed, progress.sequences)
+
+    def next_batch(self, progress: Progress, count: int) -> tuple[list[Row], Progress]:
+        """Return the `count` sequences of the step after `progress`, and the progress after that step."""
+        turns, cursors, rows = Turns(self.weights_after(progress.step)), list(self.cursors(progress)), []
+        positions = range(progress.sequences, progress.sequences + count)
+        for source, run in groupby(map(turns.source_at, positions)):
+            numbers = []
+            for _ in run:
+                number, cursors[source] = self._take(source, cursors[source])
+                numbers.append(number)
+            rows += self.training[source].sequences.rows(numbers)
+        tokens = progress.tokens + sum(row.tokens for row in rows)
+        return rows, Progress(progress.step + 1, positions.stop, tokens, tuple(cursors))
+
+    def _take(self, source: int, cursor: Cursor) -> tuple[int, Cursor]:
+        """Return the number of a source's next sequence, and the cursor after it."""
+        (epoch, at), key = divmod(cursor.taken, cursor.sequences), cursor.shuffle_key
+        number = at if key is None else shuffled(at, cursor.sequences, key)
+        if at + 1 == cursor.sequences:
+            key = shuffle_key(self.shuffle_seed, source, epoch + 1)
+        return number, replace(cursor, taken=cursor.taken + 1, shuffle_key=key)
 
 
 def open_corpus(
@@ -75,15 +117,14 @@ def open_corpus(
     rules: Rules = Rules(),
     can_isolate: bool = True,
 ) -> Corpus:
-    """For a model that cannot isolate the documents of a sequence, those that need it are padded."""
+    """Open every source. Unless the model `can_isolate` documents, rows that need that are padded."""
     notes: list[str] = []
     origins, for_validation = config.origins(), config.validation_origin()
-    caches = {}
-    for origin in filter(None, (*origins, for_validation)):
-        sources = find_sources(origin, rules)
-        caches[origin] = open_cache(sources, config, tokenizer, vocab_size, rules, say)
-        notes += [*sources.notes, *caches[origin].facts.notes]
-    has_whole_documents = any(cache.facts.whole_documents for cache in caches.values())
+    stores = {
+        origin: _open_store(origin, config, tokenizer, vocab_size, rules, say, notes)
+        for origin in filter(None, (*origins, for_validation))
+    }
+    has_whole_documents = any(store.facts.whole_documents for store in stores.values())
     wants_isolation = config.isolate_documents is True or (
         config.isolate_documents == "auto" and has_whole_documents
     )
@@ -93,56 +134,65 @@ def open_corpus(
         shares_sequences=config.packing and rules.packs_whole_rows and (can_isolate or not wants_isolation),
         held_out_fraction=0.0 if for_validation else config.validation_fraction,
     )
-
-    def index(origin: Origin) -> tuple[Source, Source]:
-        training, held_out, losses = index_sequences(caches[origin], packing)
-        if losses.cut:
-            notes.append(
-                f"Warning: {losses.cut:,} row(s) of {origin.name} are longer than data.seq_len="
-                f"{config.seq_len}, and are cut at their ends."
-            )
-        if losses.left_out:
-            notes.append(f"{losses.left_out:,} row(s) of {origin.name} are left with no token to learn.")
-        if not len(training):
-            fix = " Raise data.seq_len." if losses.cut else ""
-            raise TrainError(f"{origin.key}: {origin.name} is empty, or has no token to predict.{fix}")
-        source = Source(origin.name, origin.weight, training)
-        return source, replace(source, sequences=held_out)
-
-    training, held_out = zip(*map(index, origins), strict=True)
-    validation = [index(for_validation)[0]] if for_validation else [s for s in held_out if len(s.sequences)]
-    isolates = wants_isolation and packing.shares_sequences
-    pads = not packing.shares_sequences and (has_whole_documents or not packing.joins_texts)
-    shuffle_seed = seed if config.shuffle else None
-    return Corpus(list(training), validation, config.seq_len, shuffle_seed, isolates, pads, notes)
+    cut = [_cut(origin, stores[origin], packing, notes) for origin in origins]
+    validation = [held_out for _, held_out in cut if len(held_out.sequences)]
+    if for_validation:
+        validation = [_cut(for_validation, stores[for_validation], packing, notes)[0]]
+    # A window keeps its documents together in any case. The loader unpacks it for a model that needs that.
+    has_shared_windows = any(isinstance(store, TokenStream) and store.isolates for store in stores.values())
+    return Corpus(
+        [training for training, _ in cut],
+        validation,
+        config.seq_len,
+        shuffle_seed=seed if config.shuffle else None,
+        isolates=(wants_isolation and packing.shares_sequences) or has_shared_windows,
+        pads=not packing.shares_sequences and (has_whole_documents or not packing.joins_texts),
+        notes=notes,
+    )
 
 
-def interleaved(position: int, weights: Sequence[Fraction]) -> tuple[int, int]:
-    """Whose turn `position` is, and how many turns that source has had. It needs no state, so it resumes.
+def _open_store(
+    origin: Origin,
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    rules: Rules,
+    say: Callable[[str], None],
+    notes: list[str],
+) -> TokenCache | TokenStream:
+    """Token files stay where they lie, unless they come with other files or are to be padded."""
+    sources, isolates = find_sources(origin, rules), config.isolate_documents is True
+    config = config.model_copy(update={"token_dtype": origin.token_dtype or config.token_dtype})
+    paths = [path for path in sources.files if holds_ids(path)]
+    files = [open_token_file(path, config, tokenizer, vocab_size, rules) for path in paths]
+    if isolates and rules.reads_tokens_in_place:
+        check_documents_are_marked(files)
+    store: TokenCache | TokenStream
+    if rules.reads_tokens_in_place and config.packing and files and len(files) == len(sources.files):
+        store = TokenStream(files, isolates)
+    else:
+        store = open_cache(sources.files, files, config, tokenizer, vocab_size, rules, say)
+    notes += [*sources.notes, *store.facts.notes]
+    return store
 
-    The first source takes its share of the positions, evenly spaced, and the others divide the rest likewise.
-    """
-    for number, weight in enumerate(weights):
-        share = weight / sum(weights[number:])
-        taken = int(position * share + Fraction(1, 2))
-        if int((position + 1) * share + Fraction(1, 2)) > taken:
-            break
-        position -= taken
-    return number, taken
 
-
-def shuffled(index: int, size: int, key: str) -> int:
-    """Where `index` lands in the permutation of range(size) that `key` picks, without a table of it.
-
-    A Feistel network permutes the next power of four; results out of range go through it again.
-    """
-    half = max(2, ((size - 1).bit_length() + 1) // 2)
-    mask = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & mask
-        for step in range(4):
-            noise = hashlib.blake2b(f"{key}/{step}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
-        index = left << half | right
-        if index < size:
-            return index
+def _cut(
+    origin: Origin, store: TokenCache | TokenStream, packing: Packing, notes: list[str]
+) -> tuple[Source, Source]:
+    """Return a source's training sequences, and its held-out ones."""
+    parts: Sequence[Sequences]
+    if isinstance(store, TokenStream):
+        parts, losses = store.windows(packing.seq_len, packing.held_out_fraction), Losses()
+    else:
+        parts, losses = index_sequences(store, packing)
+    if losses.cut:
+        notes.append(
+            f"Warning: {losses.cut:,} row(s) of {origin.name} are longer than data.seq_len="
+            f"{packing.seq_len}, and are cut at their ends."
+        )
+    if losses.left_out:
+        notes.append(f"{losses.left_out:,} row(s) of {origin.name} are left with no token to learn.")
+    if not len(parts[0]):
+        fix = " Raise data.seq_len." if losses.cut else ""
+        raise TrainError(f"{origin.key}: {origin.name} is empty, or has no token to predict.{fix}")
+    return Source(origin.name, origin.weight, parts[0]), Source(origin.name, origin.weight, parts[1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -67,8 +67,8 @@ def read_documents(file: Path | None, config: DataConfig, rules: Rules) -> Itera
 
 def _read(file: Path, config: DataConfig, rules: Rules) -> Iterator[Piece]:
     kind = format_of(file, rules)
-    if read := {"text": _read_text, "npy": _read_npy, "bin": _read_bin}.get(kind):
-        return read(file, config)
+    if kind == "text":
+        return _read_text(file, config)
     if not rules.reads_all_row_forms:
         found, interpret = rows.read_json_lines(file, config, None), _content_of_version_1
     else:
@@ -216,39 +216,3 @@ def _read_text(file: Path, config: DataConfig) -> Iterator[Piece]:
                 held, first, is_uncut = held[cut.end() :], False, False
     if held.strip():
         yield Piece(held.rstrip() + "\n", str(file), first)
-
-
-def _read_npy(file: Path, config: DataConfig) -> Iterator[Piece]:
-    """One document, or one for each row."""
-    try:
-        tokens = np.lib.format.open_memmap(file, "r")
-    except (ValueError, EOFError) as error:
-        raise TrainError(f"{file} is not a NumPy array of token ids: {error}.") from None
-    if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2):
-        raise TrainError(f"{file} must hold integers in 1 or 2 dims, but has {tokens.dtype} {tokens.shape}.")
-    if tokens.ndim == 1:
-        yield from _raw_pieces(file, tokens.dtype, tokens.offset, len(tokens))
-        return
-    count = max(1, PIECE_SIZE // max(1, tokens.shape[1]))
-    for start in range(0, len(tokens), count):
-        # A fresh mapping for each block, so that the pages already read do not stay in memory.
-        block: Iterable[np.ndarray] = np.array(np.lib.format.open_memmap(file, "r")[start : start + count])
-        yield from (Piece(row, f"{file}, row {number}") for number, row in enumerate(block, start))
-
-
-def _read_bin(file: Path, config: DataConfig) -> Iterator[Piece]:
-    dtype = np.dtype(config.token_dtype).newbyteorder("<")
-    count, spare = divmod(file.stat().st_size, dtype.itemsize)
-    if spare:
-        raise TrainError(f"{file} is no whole number of {config.token_dtype} tokens. See data.token_dtype.")
-    head = np.fromfile(file, "<u2", min(count, 4096))
-    if config.token_dtype == "uint16" and len(head) >= 64 and head.any() and not head[1::2].any():
-        raise TrainError(f"Every second token of {file} would be 0. Set data.token_dtype=uint32.")
-    yield from _raw_pieces(file, dtype, 0, count)
-
-
-def _raw_pieces(file: Path, dtype: np.dtype, offset: int, count: int) -> Iterator[Piece]:
-    for start in range(0, count, PIECE_SIZE):
-        size = min(PIECE_SIZE, count - start)
-        tokens = np.fromfile(file, dtype, size, offset=offset + start * dtype.itemsize)
-        yield Piece(tokens, str(file), first=start == 0, last=start + size == count)

@@ -1,36 +1,36 @@
-"""This rank's micro-batches: read a step ahead, and uploaded without a wait."""
+"""This rank's micro-batches, which are read a step ahead and uploaded without a wait."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
+from typing import TypeVar
 
 import torch
 
 from hyper_parallel.platform.attention.documents import upload
 from hyper_parallel.train.data.corpus import Corpus, Source
-from hyper_parallel.train.data.sequences import Batch, Row
+from hyper_parallel.train.data.order import Progress
+from hyper_parallel.train.data.sequences import Batch, Row, sample
+from hyper_parallel.train.errors import BadData, TrainError
 from hyper_parallel.train.ranks.job import Job
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class GlobalBatch:
-    rows: Sequence[Row]
-    """Of all ranks."""
     micro_batches: list[Batch]
-    """This rank's. All ranks get equally many, padded if need be."""
+    """This rank's micro-batches. All ranks get equally many, padded if need be."""
     sequences: int
-    """How many the model sees, on all ranks. That is more than the rows if those were unpacked."""
-
-    @property
-    def valid_tokens(self) -> int:
-        return sum(row.valid_tokens for row in self.rows)
-
-    @property
-    def tokens(self) -> int:
-        return sum(row.tokens for row in self.rows)
+    """How many sequences the model sees on all ranks. Unpacked rows count once for each document."""
+    valid_tokens: int | None
+    """How many targets count on all ranks. None if each rank has found the documents of its own rows only."""
+    document_lengths: list[int]
+    """The lengths of the documents that this rank knows of."""
 
 
 class Loader:
@@ -38,31 +38,28 @@ class Loader:
         self,
         corpus: Corpus,
         job: Job,
-        global_batch_size: int,
+        batch_size: Callable[[Progress], int],
         micro_batch_size: int,
-        end: int | None,
         unpacks: bool = False,
         trims: bool = False,
     ) -> None:
-        """The run takes `end` sequences in all, if that is given.
-
-        If it `unpacks`, each span gets a sequence of its own. If it `trims`, no sequence is padded.
-        """
-        self._corpus, self._job, self._end = corpus, job, end
+        """If it `unpacks`, each document gets a sequence of its own. If it `trims`, no sequence is padded."""
+        self._corpus, self._job = corpus, job
         self._unpacks, self._trims = unpacks, trims
-        self._global_batch_size, self._micro_batch_size = global_batch_size, micro_batch_size
+        self._batch_size, self._micro_batch_size = batch_size, micro_batch_size
+        self._finds_documents = any(stream.isolates for stream in corpus.streams)
         self._reader = ThreadPoolExecutor(1, "loader")
-        self._ahead: dict[int, Future[GlobalBatch]] = {}
+        self._ahead: dict[Progress, Future[tuple[GlobalBatch, Progress]]] = {}
 
-    def training(self, position: int) -> GlobalBatch:
-        """The batch that follows the run's first `position` sequences."""
-        ready, following = self._ahead.get(position), position + self._global_batch_size
-        batch = ready.result() if ready else self._read_training(position)
-        self._ahead = {following: self._reader.submit(self._read_training, following)}
-        return batch
+    def training(self, progress: Progress) -> tuple[GlobalBatch, Progress]:
+        """Return the batch of the step after `progress`, and the progress after that step."""
+        ready = self._ahead.get(progress)
+        batch, after = self._together(ready.result if ready else partial(self._read_training, progress))
+        self._ahead = {after: self._reader.submit(self._read_training, after)}
+        return batch, after
 
     def validation(self, source: Source, most_sequences: int) -> GlobalBatch:
-        return self._read(source.sequences.sample(most_sequences))
+        return self._together(lambda: self._read(sample(source.sequences, most_sequences)))
 
     def upload(self, batch: Batch) -> Batch:
         """Move the batch's tensors to the device, in one copy."""
@@ -75,20 +72,41 @@ class Loader:
         )
         return replace(batch, **{name: part.view_as(tensor) for (name, tensor), part in parts})
 
-    def _read_training(self, position: int) -> GlobalBatch:
-        count = min(self._global_batch_size, self._end - position) if self._end else self._global_batch_size
-        return self._read(self._corpus.rows_at(position, count))
+    def _together(self, read: Callable[[], _Result]) -> _Result:
+        """Token files are checked as they are read, so one rank may find a fault that all must raise."""
+        if not self._corpus.streams:
+            return read()
+        try:
+            return self._job.on_every_rank(read)
+        except TrainError as error:
+            raise BadData(str(error)) from error
+
+    def _read_training(self, progress: Progress) -> tuple[GlobalBatch, Progress]:
+        rows, after = self._corpus.next_batch(progress, self._batch_size(progress))
+        return self._read(rows), after
 
     def _read(self, rows: Sequence[Row]) -> GlobalBatch:
+        job, size = self._job, self._micro_batch_size
+        # Finding a window's documents takes reads, which a rank spends on other ranks' rows only if it must.
+        knows_all = self._unpacks or self._trims or not self._finds_documents
+        is_known = [knows_all or at // size % job.data_size == job.data_rank for at in range(len(rows))]
+        rows = [row.by_document() if known else row for row, known in zip(rows, is_known, strict=True)]
+        spans = [span for row, known in zip(rows, is_known, strict=True) if known for span in row.spans]
+        if self._unpacks:
+            rows = [Row(row.store, (span,)) for row in rows for span in row.spans]
+        return GlobalBatch(
+            self._trimmed(rows) if self._trims else self._padded(rows),
+            len(rows),
+            sum(span.valid_tokens for span in spans) if knows_all else None,
+            [span.length for span in spans],
+        )
+
+    def _padded(self, rows: Sequence[Row]) -> list[Batch]:
         size, job, seq_len = self._micro_batch_size, self._job, self._corpus.seq_len
-        seen = [Row(row.cache, (span,)) for row in rows for span in row.spans] if self._unpacks else rows
-        if self._trims:
-            return GlobalBatch(rows, self._trimmed(seen), len(seen))
-        starts = (first + job.data_rank * size for first in range(0, len(seen), size * job.data_size))
+        starts = (first + job.data_rank * size for first in range(0, len(rows), size * job.data_size))
         length = seq_len // job.context_size
         stretch = slice(job.context_rank * length, (job.context_rank + 1) * length)
-        batches = [Batch.of(seen[at : at + size], size, seq_len, stretch) for at in starts]
-        return GlobalBatch(rows, batches, len(seen))
+        return [Batch.of(rows[at : at + size], size, seq_len, stretch) for at in starts]
 
     def _trimmed(self, rows: Sequence[Row]) -> list[Batch]:
         """Only rows of one length share a micro-batch. Ranks get those of like lengths at the same time."""
@@ -99,5 +117,5 @@ class Loader:
             groups += [listed[at : at + size] for at in range(0, len(listed), size)]
         own = groups[self._job.data_rank :: ranks]
         batches = [Batch.of(group, len(group), group[0].tokens) for group in own]
-        lacking = -(-len(groups) // ranks) - len(own)
+        lacking = len(groups[::ranks]) - len(own)
         return batches + [Batch.of([], 1, groups[-1][0].tokens) for _ in range(lacking)]

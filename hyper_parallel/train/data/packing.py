@@ -1,32 +1,26 @@
-"""Cutting the cached tokens into spans, holding some out, and packing the spans into sequences."""
+"""Cached tokens to sequences: cut into spans, some held out, the rest packed, and all listed in an index."""
 
 from __future__ import annotations
 
+import json
+import struct
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import groupby, islice
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 
 from hyper_parallel.train.data.cache import Document, TokenCache
+from hyper_parallel.train.data.cache_folder import build_once, reading_cache
+from hyper_parallel.train.data.sequences import Row, Span
 
 _SPANS_PER_READ = 1024
 _SPANS_PACKED_TOGETHER = 4096
-
-
-class Span(NamedTuple):
-    """Tokens in the cache. Its inputs are all but the last, and its targets all but the first."""
-
-    start: int
-    end: int
-    valid_tokens: int
-
-    @property
-    def length(self) -> int:
-        return self.end - self.start - 1
+_SPAN, _ROW = struct.Struct("<3q"), struct.Struct("<2q")
+_PARTS = ("training", "validation")
 
 
 @dataclass(frozen=True)
@@ -41,14 +35,64 @@ class Packing:
 
 @dataclass
 class Losses:
-    """Of the documents that are packed whole."""
+    """How many of the documents that are packed whole were cut short, or had nothing left to learn."""
 
     cut: int = 0
     left_out: int = 0
 
 
-def cut_spans(cache: TokenCache, packing: Packing, losses: Losses) -> Iterator[tuple[int, Span]]:
-    """Each with its file's number. Spans with no token that counts are left out."""
+@dataclass(frozen=True)
+class PackedSequences:
+    """A cache's sequences. `index.spans` lists spans, and `index.rows` each row's first span and count."""
+
+    store: TokenCache
+    index: Path
+    count: int
+    files: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def rows(self, numbers: Iterable[int]) -> list[Row]:
+        rows, paths = [], [self.index.with_suffix(suffix) for suffix in (".rows", ".spans")]
+        with reading_cache(self.index), open(paths[0], "rb", 0) as firsts, open(paths[1], "rb", 0) as spans:
+            for number in numbers:
+                firsts.seek(number * _ROW.size)
+                first, count = _ROW.unpack(firsts.read(_ROW.size))
+                spans.seek(first * _SPAN.size)
+                rows.append(
+                    Row(self.store, tuple(Span(*_SPAN.unpack(spans.read(_SPAN.size))) for _ in range(count)))
+                )
+        return rows
+
+
+def index_sequences(cache: TokenCache, packing: Packing) -> tuple[list[PackedSequences], Losses]:
+    """Return the sequences for training and those held out, and what was cut or dropped on the way."""
+    folder = cache.folder / ("index-" + "-".join(map(str, astuple(packing))).replace(".", "_"))
+
+    def build(partial: Path) -> None:
+        losses = Losses()
+        by_file = Counter(file for file, _ in _cut_spans(cache, packing, losses))
+        kept = kept_for_training(by_file, packing.held_out_fraction)
+
+        def spans(for_training: bool) -> Iterator[Span]:
+            seen = Counter[int]()
+            for file, span in _cut_spans(cache, packing, Losses()):
+                seen[file] += 1
+                if (seen[file] <= kept[file]) == for_training:
+                    yield span
+
+        counts = [_write(partial / name, pack(spans(name == "training"), packing)) for name in _PARTS]
+        (partial / "index.json").write_text(json.dumps([counts, len(by_file), astuple(losses)]))
+
+    build_once(folder, build)
+    counts, files, losses = json.loads((folder / "index.json").read_bytes())
+    parts = [PackedSequences(cache, folder / name, n, files) for name, n in zip(_PARTS, counts, strict=True)]
+    return parts, Losses(*losses)
+
+
+def _cut_spans(cache: TokenCache, packing: Packing, losses: Losses) -> Iterator[tuple[int, Span]]:
+    """Yield each span with its file's number. Spans with no token that counts are left out."""
     for is_whole, documents in groupby(cache.documents(), lambda document: document.is_whole):
         if is_whole:
             yield from _whole_spans(cache, documents, packing.seq_len, losses)
@@ -60,7 +104,7 @@ def cut_spans(cache: TokenCache, packing: Packing, losses: Losses) -> Iterator[t
 
 
 def kept_for_training(spans_by_file: Counter[int], fraction: float) -> dict[int, int]:
-    """How many spans of each file. The rest, at its end, is held out."""
+    """Return how many spans of each file are trained on. The rest, at the file's end, is held out."""
     total, seen, kept = spans_by_file.total(), 0, {}
     for file, count in spans_by_file.items():
         held_out = int((seen + count) * fraction) - int(seen * fraction)
@@ -72,7 +116,7 @@ def kept_for_training(spans_by_file: Counter[int], fraction: float) -> dict[int,
 
 
 def pack(spans: Iterable[Span], packing: Packing) -> Iterator[list[Span]]:
-    """Best fit, from the longest down, within each stretch of spans: memory does not grow with the data."""
+    """Pack by best fit, longest first. It takes a stretch of spans at a time, so that memory stays flat."""
     spans = iter(spans)
     while stretch := list(islice(spans, _SPANS_PACKED_TOGETHER)):
         sequences: list[list[Span]] = []
@@ -120,3 +164,13 @@ def _equal_spans(cache: TokenCache, start: int, end: int, seq_len: int) -> Itera
         for offset in range(0, len(targets), seq_len):
             if valid := int(np.count_nonzero(targets[offset : offset + seq_len])):
                 yield Span(block + offset, min(block + offset + seq_len + 1, end), valid)
+
+
+def _write(index: Path, sequences: Iterable[list[Span]]) -> int:
+    count = first = 0
+    with open(index.with_suffix(".rows"), "wb") as rows, open(index.with_suffix(".spans"), "wb") as spans:
+        for sequence in sequences:
+            rows.write(_ROW.pack(first, len(sequence)))
+            spans.writelines(_SPAN.pack(*span) for span in sequence)
+            count, first = count + 1, first + len(sequence)
+    return count

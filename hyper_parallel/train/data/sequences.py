@@ -1,35 +1,77 @@
-"""The index of a cache's sequences, and stacking sequences into batches."""
+"""What every source gives, whether it is cached or read in place: spans of tokens, rows, and batches."""
 
 from __future__ import annotations
 
-import json
-import struct
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-
-from hyper_parallel.train.data.cache import TokenCache
-from hyper_parallel.train.data.cache_folder import build_once, reading_cache
-from hyper_parallel.train.data.packing import Losses, Packing, Span, cut_spans, kept_for_training, pack
 
 IGNORED = -100
 """The target of a position that does not count in the loss."""
 
 _PADDING_PIECE = 128
-_SPAN, _ROW = struct.Struct("<3q"), struct.Struct("<2q")
-_PARTS = ("training", "validation")
+
+
+class Span(NamedTuple):
+    """A range of a source's tokens. Its inputs are all but the last, and its targets all but the first."""
+
+    start: int
+    end: int
+    valid_tokens: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start - 1
+
+
+@dataclass
+class TokenFacts:
+    """What a run knows of a source's tokens without reading them."""
+
+    tokens: int = 0
+    fingerprint: str = ""
+    """A hash of the content. It is the same wherever the files lie and however they were saved."""
+    whole_documents: int = 0
+    """How many documents have a mask, and so are packed whole."""
+    chats: int = 0
+    largest_token: int = 0
+    """No id of the source is larger than this."""
+    notes: list[str] = field(default_factory=list)
+    """What the run tells the user about this data at each start."""
+
+    def note_empty_files(self, names: Sequence[str]) -> None:
+        if names:
+            self.notes.append(
+                f"{len(names)} file(s) are empty: {', '.join(names[:3])}{', …' * (len(names) > 3)}."
+            )
+
+
+class TokenStore(Protocol):
+    """The tokens of one source, numbered from 0."""
+
+    @property
+    def facts(self) -> TokenFacts: ...
+
+    def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids in a range, and whether each counts in the loss."""
+
+    def documents_in(self, span: Span) -> list[Span]:
+        """Cut a span into the parts that must not attend to each other."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """One sequence: spans that lie side by side."""
+    """One sequence, made of spans that lie side by side."""
 
-    cache: TokenCache
+    store: TokenStore
     spans: tuple[Span, ...]
+
+    def by_document(self) -> Row:
+        """Return the row with a span for each document that is to be isolated. That may read the files."""
+        return Row(self.store, tuple(part for span in self.spans for part in self.store.documents_in(span)))
 
     @property
     def valid_tokens(self) -> int:
@@ -42,14 +84,14 @@ class Row:
 
 @dataclass(frozen=True)
 class Batch:
-    """`inputs` and `positions` are (sequences, length). The others are of this rank's stretch of that."""
+    """A micro-batch. `inputs` and `positions` are (sequences, length); the rest cover this rank's stretch."""
 
     inputs: torch.Tensor
     positions: torch.Tensor
-    """They start at 0 in each span."""
+    """The positions start at 0 in each span."""
     targets: torch.Tensor
     is_real: torch.Tensor
-    """0 for padding."""
+    """The mask is 1 for a token and 0 for padding."""
     kept: torch.Tensor
     """The places in the flattened `targets` that count."""
     bounds: tuple[int, ...] = ()
@@ -57,16 +99,17 @@ class Batch:
 
     @staticmethod
     def of(rows: Sequence[Row], count: int, seq_len: int, stretch: slice = slice(None)) -> Batch:
-        """`rows`, padded to `count` full sequences. Padding comes last, so causal attention hides it."""
+        """Pad `rows` to `count` full sequences. Padding comes last, so causal attention hides it."""
         inputs, targets = np.zeros((count, seq_len), np.int64), np.full((count, seq_len), IGNORED, np.int64)
         positions = np.tile(np.arange(seq_len), (count, 1))
         starts = []
         for number, row in enumerate(rows):
             first = 0
             for span in row.spans:
-                tokens, learnt = row.cache.read(span.start, span.end)
+                tokens, learnt = row.store.read(span.start, span.end)
+                counts = learnt[1:] & bool(span.valid_tokens)
                 inputs[number, first : first + span.length] = tokens[:-1]
-                targets[number, first : first + span.length] = np.where(learnt[1:], tokens[1:], IGNORED)
+                targets[number, first : first + span.length] = np.where(counts, tokens[1:], IGNORED)
                 positions[number, first:] = np.arange(seq_len - first)
                 starts.append(number * seq_len + first)
                 first += span.length
@@ -80,69 +123,22 @@ class Batch:
         return Batch(*tensors, (*sorted(starts), inputs.size))  # type: ignore[call-arg, arg-type]
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """`index.spans` lists spans, and `index.rows` each sequence's first span and their count."""
+class Sequences(Protocol):
+    """The training or the held-out sequences of one source, by number."""
 
-    cache: TokenCache
-    index: Path
-    count: int
-    files: int
+    @property
+    def store(self) -> TokenStore: ...
 
-    def __len__(self) -> int:
-        return self.count
+    @property
+    def files(self) -> int: ...
 
-    def rows(self, numbers: Iterable[int]) -> list[Row]:
-        rows, paths = [], [self.index.with_suffix(suffix) for suffix in (".rows", ".spans")]
-        with reading_cache(self.index), open(paths[0], "rb", 0) as firsts, open(paths[1], "rb", 0) as spans:
-            for number in numbers:
-                firsts.seek(number * _ROW.size)
-                first, count = _ROW.unpack(firsts.read(_ROW.size))
-                spans.seek(first * _SPAN.size)
-                rows.append(
-                    Row(self.cache, tuple(Span(*_SPAN.unpack(spans.read(_SPAN.size))) for _ in range(count)))
-                )
-        return rows
+    def __len__(self) -> int: ...
 
-    def sample(self, most: int) -> list[Row]:
-        """The first, or if they are from several files, some from all over."""
-        count = min(most, self.count)
-        stride = self.count / count if count and self.files > 1 else 1
-        return self.rows(int(number * stride) for number in range(count))
+    def rows(self, numbers: Iterable[int]) -> list[Row]: ...
 
 
-def index_sequences(cache: TokenCache, packing: Packing) -> tuple[Sequences, Sequences, Losses]:
-    """Those for training, and those held out."""
-    folder = cache.folder / ("index-" + "-".join(map(str, astuple(packing))).replace(".", "_"))
-
-    def build(partial: Path) -> None:
-        losses = Losses()
-        by_file = Counter(file for file, _ in cut_spans(cache, packing, losses))
-        kept = kept_for_training(by_file, packing.held_out_fraction)
-
-        def spans(for_training: bool) -> Iterator[Span]:
-            seen = Counter[int]()
-            for file, span in cut_spans(cache, packing, Losses()):
-                seen[file] += 1
-                if (seen[file] <= kept[file]) == for_training:
-                    yield span
-
-        counts = [_write(partial / name, pack(spans(name == "training"), packing)) for name in _PARTS]
-        (partial / "index.json").write_text(json.dumps([counts, len(by_file), astuple(losses)]))
-
-    build_once(folder, build)
-    counts, files, losses = json.loads((folder / "index.json").read_bytes())
-    training, held_out = (
-        Sequences(cache, folder / name, n, files) for name, n in zip(_PARTS, counts, strict=True)
-    )
-    return training, held_out, Losses(*losses)
-
-
-def _write(index: Path, sequences: Iterable[list[Span]]) -> int:
-    count = first = 0
-    with open(index.with_suffix(".rows"), "wb") as rows, open(index.with_suffix(".spans"), "wb") as spans:
-        for sequence in sequences:
-            rows.write(_ROW.pack(first, len(sequence)))
-            spans.writelines(_SPAN.pack(*span) for span in sequence)
-            count, first = count + 1, first + len(sequence)
-    return count
+def sample(sequences: Sequences, most: int) -> list[Row]:
+    """Return the first sequences, or some from all over if they come from several files."""
+    count = min(most, len(sequences))
+    stride = len(sequences) / count if count and sequences.files > 1 else 1
+    return sequences.rows(int(number * stride) for number in range(count))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import glob
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -32,9 +33,9 @@ _UNSUPPORTED = (".pt", ".pkl", ".npz", ".zip", ".zst", ".tar", ".pdf", ".docx", 
 @dataclass(frozen=True)
 class Sources:
     files: tuple[Path, ...]
-    """In the order of their names. None at all stands for the built-in text."""
+    """The files in the order of their names. No file at all stands for the built-in text."""
     notes: tuple[str, ...] = ()
-    """On the files that are passed over."""
+    """What the run says about the files that it passes over."""
 
 
 def find_sources(origin: Origin, rules: Rules) -> Sources:
@@ -43,6 +44,8 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
         sources = Sources(tuple(published.declared_files(origin)))
     elif path is None:
         return Sources(())
+    elif rules.reads_tokens_in_place and _is_prefix(path) and not (origin.subset or origin.split):
+        sources = Sources((Path(f"{path}.bin"),))
     elif os.path.isdir(path):
         sources = _of_folder(origin, path, rules)
     elif origin.subset or origin.split:
@@ -53,6 +56,8 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
         sources = Sources(tuple([Path(path)] if os.path.isfile(path) else _matching(Path(path), rules)))
     if not sources.files:
         raise ConfigError(f"{key}: no file matches {path}. A relative path starts at the current folder.")
+    if rules.reads_tokens_in_place:
+        sources = replace(sources, files=_data_of_indexes(key, sources.files))
     for file in sources.files:
         is_packed = file.suffix == ".gz" and format_of(file, rules) not in ("text", "json", "csv")
         if _extension(file) in _UNSUPPORTED or is_packed:
@@ -66,6 +71,37 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
 
 def format_of(file: Path, rules: Rules) -> Format:
     return _formats(rules).get(_extension(file), "text")
+
+
+def holds_ids(file: Path) -> bool:
+    return _FIRST_FORMATS.get(_extension(file)) in ("npy", "bin")
+
+
+def index_of(file: Path) -> Path | None:
+    """Return the `.idx` that lies beside a `.bin`, as Megatron's does, if there is one."""
+    index = file.with_suffix(".idx")
+    return index if file.suffix == ".bin" and os.path.lexists(index) else None
+
+
+def _is_prefix(path: str) -> bool:
+    """A prefix may also name a folder, in which Megatron keeps its own shuffles as `.npy` files."""
+    return not os.path.isfile(path) and os.path.lexists(f"{path}.idx")
+
+
+def _data_of_indexes(key: str, files: Sequence[Path]) -> tuple[Path, ...]:
+    """Put each `.idx` file's `.bin` in its place, and refuse half a pair."""
+    found = tuple(
+        dict.fromkeys(file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files)
+    )
+    if indexed := [file for file in found if index_of(file)]:
+        for file in found:
+            if file.suffix == ".bin" and not (os.path.lexists(file) and index_of(file)):
+                lacking = file.with_suffix(".idx") if os.path.lexists(file) else file
+                raise ConfigError(
+                    f"{key}: {lacking} is missing, and Megatron's files, such as {indexed[0].stem}, come in "
+                    "pairs. Copy it there. Raw tokens need a source of their own in data.mix."
+                )
+    return found
 
 
 def _formats(rules: Rules) -> dict[str, Format]:
@@ -93,6 +129,10 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
 
     has_rows = any(format_of(file, rules) != "text" or _extension(file) in _UNSUPPORTED for file in found)
     found = [file for file in found if not file.name.startswith(".") or _extension(file) in _formats(rules)]
+    if rules.reads_tokens_in_place and any(map(index_of, found)):
+        # The texts that the tokens were made from, and Megatron's shuffles, often lie in the same folder.
+        found = list(_data_of_indexes(origin.key, [file for file in found if not file.name.startswith(".")]))
+        found = keep([file for file in found if file.suffix == ".bin"], "beside Megatron's")
     found = keep([file for file in found if _extension(file) in _formats(rules)], "of unknown format")
     found = keep([file for file in found if not file.name.startswith(".")], "with hidden names")
     if rules.reads_data_sets and (has_rows or origin.split or origin.subset):

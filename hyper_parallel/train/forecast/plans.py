@@ -64,7 +64,7 @@ class Plans:
     def micro_batches(self) -> int:
         train, parallel = self.config.train, self.config.parallel
         data_ranks = (parallel.replicate or 1) * (parallel.shard or 1) // parallel.context
-        return train.global_batch_size // (data_ranks * (train.micro_batch_size or 1))
+        return max(train.batch_sizes) // (data_ranks * (train.micro_batch_size or 1))
 
     def local_numel(self, weight: Weight) -> int:
         return prod(weight.layout(self.mesh).local_shape(self.coordinate))

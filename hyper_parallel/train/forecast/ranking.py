@@ -116,7 +116,7 @@ def with_enough_sequences(config: Config, world_size: int) -> Config:
     least = (
         world_size // config.parallel.tensor // config.parallel.context * (config.train.micro_batch_size or 1)
     )
-    if config.train.global_batch_size < least:
+    if min(config.train.batch_sizes) < least:
         config = _with(config, "train.global_batch_size", least)
     return config.fitted_to(world_size)
 

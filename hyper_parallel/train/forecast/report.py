@@ -95,7 +95,7 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         meshes = rank_meshes(config, outline, platform, device)
         advice = None if meshes[0].fits else advise(config, outline, platform, device, meshes[0])
         ranking = Ranking(device, device.usable_bytes, tuple(meshes), advice, assumptions(device))
-    if (batch := config.train.global_batch_size) != given.train.global_batch_size:
+    if (batch := max(config.train.batch_sizes)) != max(given.train.batch_sizes):
         warnings.append(
             f"A global batch of {given.train.global_batch_size} is too small for {world_size} ranks, and "
             f"train would refuse it. This plan is for train.global_batch_size={batch}."

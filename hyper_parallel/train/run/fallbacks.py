@@ -16,7 +16,7 @@ from hyper_parallel.train.run.trainer import Trainer
 def corpus_begun_with(
     folder: RunFolder, read_data: Callable[..., Corpus], say: Callable[[str], None]
 ) -> Corpus:
-    """A run that began with padded rows keeps them, whatever today's trials would find."""
+    """Open the data. A run that began with padded rows keeps them, whatever today's trials would find."""
     corpus, begun_with = read_data(), _fingerprint_in(folder)
     if corpus.isolates and begun_with not in (None, corpus.fingerprint):
         padded = read_data(can_isolate=False)
@@ -29,7 +29,7 @@ def corpus_begun_with(
 def fall_back(
     trainer: Trainer, folder: RunFolder, read_data: Callable[..., Corpus], say: Callable[[str], None]
 ) -> None:
-    """A run that began with packed rows keeps its batches, and the loader takes them apart."""
+    """Pad or trim rows if the model needs it. A run that began packed has its batches unpacked."""
     abilities, name = trainer.abilities, trainer.source.name
     if trainer.unpacks:
         padded = read_data(can_isolate=False)
@@ -48,7 +48,7 @@ def fall_back(
 
 
 def corrections(trainer: Trainer) -> list[str]:
-    """Checkpoints store these phrases, so that a resumed run can tell which are new to it."""
+    """List what the run does to keep its results right. A resumed run says which of these are new to it."""
     kept = trainer.source.kept_in_fp32(trainer.policy.param_dtype)
     applies = {
         "keeps packed rows apart": trainer.unpacks,

@@ -1,4 +1,4 @@
-"""`checkpoint.init_from`: a new run that starts from another's weights and optimizer state."""
+"""`checkpoint.init_from`: a new run takes over another's weights, optimizer state and place in the data."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from hyper_parallel.train.checkpoint.run_folder import RunFolder, run_and_checkp
 from hyper_parallel.train.checkpoint.store import Checkpoints
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.config.schema import Config
+from hyper_parallel.train.data.config import DataConfig
+from hyper_parallel.train.data.order import Cursor, Progress, cursors_by_weight, read_on
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.models.tuning import base_name, is_adapter, new_adapters
 from hyper_parallel.train.models.weights import fill, grown
 from hyper_parallel.train.run.trainer import Trainer
+from hyper_parallel.train.settings.by_step import value_after
 
 
 def check_earlier_stage(config: Config) -> None:
-    """Needs no other rank. A run that has a checkpoint of its own no longer reads the earlier one."""
+    """Refuse an `init_from` without checkpoints, unless the run has its own. It needs no other rank."""
     path, own = config.checkpoint.init_from, RunFolder(Path(config.output_dir or ""))
     if path is None or list_checkpoints(own.checkpoints):
         return
@@ -30,7 +33,7 @@ def check_earlier_stage(config: Config) -> None:
 
 
 def load_earlier_stage(trainer: Trainer, say: Callable[[str], None]) -> None:
-    """What that run did not train, or stepped by another rule, starts with fresh optimizer state."""
+    """Load the earlier run. What that did not train, or trained by another rule, gets fresh state."""
     config, job = trainer.config, trainer.job
     run, checkpoints = run_and_checkpoints(Path(config.checkpoint.init_from or ""))
     folder = Checkpoints(run.checkpoints, job).newest(say, among=checkpoints)
@@ -43,6 +46,24 @@ def load_earlier_stage(trainer: Trainer, say: Callable[[str], None]) -> None:
     fresh = job.on_every_rank(lambda: _load(trainer, folder))
     without = f", but {len(fresh)} parameter(s), such as {fresh[0]}, have no state there" if fresh else ""
     say(f"Starting from the weights and optimizer state of {folder}{without}.")
+    trainer.progress = Progress(
+        cursors=read_on(trainer.corpus.cursors(Progress()), _cursors_of(manifest), say)
+    )
+
+
+def _cursors_of(manifest: Manifest) -> tuple[Cursor, ...]:
+    """Return how far a checkpoint has read. Without cursors, its config and fingerprint tell."""
+    if manifest.progress.cursors:
+        return manifest.progress.cursors
+    data = DataConfig.model_validate(manifest.run.config["data"])
+    origins, marks = data.origins(), [mark.partition(":") for mark in manifest.run.data.split(",")]
+    starts = [
+        Cursor(origin.name, content, data.seq_len, int(sequences))
+        for origin, (content, _, sequences) in zip(origins, marks, strict=False)
+    ]
+    weights = [value_after(origin.weight, 0) for origin in origins]
+    seed = manifest.run.config["seed"] if data.shuffle else None
+    return cursors_by_weight(starts, weights, seed, manifest.progress.sequences)
 
 
 def _load(trainer: Trainer, folder: Path) -> list[str]:

@@ -14,7 +14,7 @@ from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import open_corpus
-from hyper_parallel.train.errors import Diverged, TrainError
+from hyper_parallel.train.errors import BadData, Diverged, TrainError
 from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.signals import StopRequest
@@ -73,7 +73,7 @@ def train(config: Config, platform: Platform) -> int | None:
 
 
 def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
-    config, steps = trainer.config, trainer.steps
+    config, steps, begun_at = trainer.config, trainer.steps, trainer.progress.step
     if trainer.progress.step >= steps:
         return None
     with (
@@ -85,6 +85,9 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
                 monitor.record(_step_and_validate(trainer, monitor, step))
             except Diverged:
                 saver.finish()
+                raise
+            except BadData:
+                _save_what_is_done(trainer, saver, monitor, begun_at)
                 raise
             saver.advance()
             is_last = bool(stop.agreed()) or step == steps
@@ -98,6 +101,14 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
         return stop.signal or stop.agreed()
 
 
+def _save_what_is_done(trainer: Trainer, saver: Saver, monitor: Monitor, begun_at: int) -> None:
+    """A fault in the data leaves the state whole, so no step need be trained again."""
+    saver.finish()
+    if (done := trainer.progress.step) > begun_at and not _due(done, trainer.config.checkpoint.every):
+        monitor.flush()
+        saver.save(trainer.state(), trainer.progress)
+
+
 def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMetrics:
     with monitor.profiling(step):
         metrics = trainer.step()
@@ -108,7 +119,7 @@ def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMet
     if not (every and sources and (is_last or _due(step, every))):
         return metrics
     losses = trainer.validation_losses()
-    mean = sum(source.weight * losses[source.name] for source in sources) / sum(s.weight for s in sources)
+    mean = trainer.corpus.mean_loss(losses, step)
     return replace(metrics, val_loss=mean, val_loss_by_source=losses if len(sources) > 1 else None)
 
 

@@ -1,4 +1,4 @@
-"""`model_files/`: all that an export needs besides a checkpoint."""
+"""A run's `model_files/` folder, which holds all that an export needs besides a checkpoint."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def write_model_files(trainer: Trainer, folder: Path) -> None:
 
 
 def _make_generate_stop(trainer: Trainer, folder: Path) -> None:
-    """At the tokens with which the run teaches the model to end, and at no ids of another tokenizer."""
+    """Make `generate` stop at the end tokens that the run teaches, and at no ids of another tokenizer."""
     tokenizer, is_borrowed = trainer.source.tokenizer, trainer.source.config.tokenizer is not None
-    has_chats = any(cache.facts.chats for cache in trainer.corpus.caches)
+    has_chats = any(store.facts.chats for store in trainer.corpus.stores)
     stops = tokenizer.chat_stop_tokens() if has_chats else tokenizer.known_stop_tokens if is_borrowed else []
 
     def edit(config: dict[str, Any]) -> None:

@@ -30,6 +30,7 @@ from hyper_parallel.train.models.weights import fill
 from hyper_parallel.train.run.fallbacks import corrections
 from hyper_parallel.train.run.init_from import load_earlier_stage
 from hyper_parallel.train.run.model_files import write_model_files
+from hyper_parallel.train.run.summary import data_table
 from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
 
@@ -38,7 +39,7 @@ _LENGTHS = ("train.steps", "train.epochs")
 
 def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Callable[[str], None]) -> None:
     """The embedding grows if the data uses tokens that it lacks, or if it has grown in an earlier stage."""
-    is_short = max(cache.facts.largest_token for cache in corpus.caches) >= source.vocab_size
+    is_short = max(store.facts.largest_token for store in corpus.stores) >= source.vocab_size
     size = source.tokenizer.vocab_size * is_short
     earlier = list_checkpoints(RunFolder(Path(config.output_dir or "")).checkpoints)
     if config.checkpoint.init_from:
@@ -83,7 +84,7 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
                 f"Unlike the steps so far, the run now {' and '.join(new)}. That corrects its results, "
                 "so its losses may differ from those before. Its place in the data stays."
             )
-    say(f"The run takes {trainer.steps:,} steps, and makes {trainer.passes:.3g} pass(es) over the data.")
+    say(data_table(trainer))
 
     def prepare_folder() -> None:
         with writing(folder.path):
@@ -135,6 +136,7 @@ def _run_facts(trainer: Trainer, changes_to_base: list[str]) -> RunFacts:
         compute_dtype=dtype_name(trainer.policy.param_dtype),
         base_changes=changes_to_base,
         corrections=corrections(trainer),
+        file_stamps=trainer.corpus.file_stamps,
     )
 
 
@@ -147,7 +149,8 @@ def _check_shared(folder: RunFolder) -> None:
 
 def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder: RunFolder) -> list[str]:
     config = trainer.config
-    changes, step = compare(manifest.run, facts, Config().model_dump(mode="json")), manifest.progress.step
+    step = manifest.progress.step
+    changes = compare(manifest.run, facts, Config().model_dump(mode="json"), step)
     if changes.refused:
         raise TrainError(
             f"{config.output_dir} holds another run, at step {step}: {'; '.join(changes.refused)}. "

@@ -19,11 +19,12 @@ from hyper_parallel.optim.groups.roles import VERSION as GROUPS_VERSION
 from hyper_parallel.parallel.exchange import all_to_all
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.platform.attention.documents import Documents
-from hyper_parallel.train.checkpoint.manifest import Probe, Progress
+from hyper_parallel.train.checkpoint.manifest import Probe
 from hyper_parallel.train.config.replicas import shards_over_replicas
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.loader import GlobalBatch, Loader
+from hyper_parallel.train.data.order import Progress
 from hyper_parallel.train.data.sequences import Batch
 from hyper_parallel.train.errors import Diverged
 from hyper_parallel.train.models.abilities import Needs, find_head
@@ -48,13 +49,14 @@ from hyper_parallel.train.parallelize.balancing import build_balancing
 from hyper_parallel.train.parallelize.compiler import Compiler, uncompiled
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.seeds import seed_generators
+from hyper_parallel.train.run.length import RunLength
 from hyper_parallel.train.watch.metrics import StepMetrics
 
 _PROBE_TOKENS = 128
 
 
 class Trainer:
-    """The weights mean nothing until `fill` or a checkpoint gives them their values."""
+    """A sharded model with its optimizer and data. `fill` or a checkpoint gives it its weights."""
 
     def __init__(self, config: Config, source: ModelSource, corpus: Corpus, job: Job) -> None:
         self.config, self.source, self.job = config, source, job
@@ -96,7 +98,7 @@ class Trainer:
         self.train_on(corpus)
 
     def keep_groups(self, version: int) -> None:
-        """A run goes on in the optimizer's groups that it began with."""
+        """Rebuild the optimizer in an earlier version's parameter groups, if a resumed run began in those."""
         if version < self.groups_version:
             self.optimizer.state.clear()
             self._build_optimizer(version)
@@ -107,27 +109,16 @@ class Trainer:
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
     def train_on(self, corpus: Corpus) -> None:
-        train = self.config.train
-        self.corpus = corpus
-        self._sequences = max(1, round(train.epochs * len(corpus))) if train.epochs else None
+        self.corpus, self.length = corpus, RunLength(self.config.train, corpus)
         self.unpacks = corpus.isolates and bool(self.abilities.packing_obstacle)
         self.trims = bool(self.abilities.padding_obstacle)
-        sizes = train.global_batch_size, train.micro_batch_size or 1
-        self._loader = Loader(corpus, self.job, *sizes, self._sequences, self.unpacks, self.trims)
+        micro_batch = self.config.train.micro_batch_size or 1
+        self._loader = Loader(corpus, self.job, self.length.batch_size, micro_batch, self.unpacks, self.trims)
 
     @property
     def steps(self) -> int:
         """The run's last step."""
-        if self._sequences is None:
-            return self.config.train.steps or 0
-        left = max(0, self._sequences - self.progress.sequences)
-        return self.progress.step + math.ceil(left / self.config.train.global_batch_size)
-
-    @property
-    def passes(self) -> float:
-        """Over the data, in the whole run."""
-        left = (self.steps - self.progress.step) * self.config.train.global_batch_size
-        return (self._sequences or self.progress.sequences + left) / len(self.corpus)
+        return self.length.last_step(self.progress)
 
     def step(self) -> StepMetrics:
         """Train on the next global batch. It raises `Diverged` if the loss is not finite.
@@ -136,7 +127,7 @@ class Trainer:
         """
         started, config, job, step = time.perf_counter(), self.config, self.job, self.progress.step + 1
         seed_generators(config.seed, "step", step, job.hsdp_rank)
-        batch = self._loader.training(self.progress.sequences)
+        batch, after = self._loader.training(self.progress)
         self.model.train()
         sums = job.sum_over_data(self._accumulate_gradients(batch))
         norm = clip_grad_norm_(self._parameters.values(), config.train.max_grad_norm or math.inf)
@@ -154,9 +145,8 @@ class Trainer:
         mean_loss, grad_norm, *of_routers = read()
         check_finite(step, {"loss": mean_loss, "gradient norm": grad_norm})
 
-        before = self.progress
-        self.progress = Progress(step, before.sequences + len(batch.rows), before.tokens + batch.tokens)
-        speed = batch.tokens / (time.perf_counter() - started)
+        speed = (after.tokens - self.progress.tokens) / (time.perf_counter() - started)
+        self.progress = after
         peak_flops = config.log.peak_flops or job.platform.capabilities.peak_flops
         return StepMetrics(
             step=step,
@@ -181,14 +171,14 @@ class Trainer:
     @torch.no_grad()
     @uncompiled()
     def validation_losses(self) -> dict[str, float]:
-        """By source."""
+        """Return the mean loss on each source's held-out sequences, by its name."""
         losses = {}
         with self.evaluating():
             for source in self.corpus.validation:
                 held_out = self._loader.validation(source, self.config.validation.sequences)
                 sums = [self._loss_sum(self._loader.upload(batch)) for batch in held_out.micro_batches]
                 total = self.job.sum_over_data(torch.stack(sums).sum())
-                losses[source.name] = total.item() / held_out.valid_tokens
+                losses[source.name] = total.item() / float(self._valid_tokens(held_out))
                 check_finite(self.progress.step, {"validation loss": losses[source.name]})
         return losses
 
@@ -212,7 +202,7 @@ class Trainer:
         span = max(data.rows([0])[0].spans, key=lambda span: span.length)
         is_fixed = self.abilities.needs_whole_sequences
         length = self.corpus.seq_len if is_fixed else min(span.length, _PROBE_TOKENS)
-        tokens = torch.from_numpy(data.cache.read(span.start, min(span.end, span.start + length + 1))[0])
+        tokens = torch.from_numpy(data.store.read(span.start, min(span.end, span.start + length + 1))[0])
         padded = nn.functional.pad(tokens, (0, length + -length % ranks + 1 - len(tokens))).to(self._device)
         with self.evaluating():
             logits = self.source.logits(self.model, padded[None, :-1], parts=ranks)[0]
@@ -222,30 +212,37 @@ class Trainer:
         return Probe(padded[: length + 1].tolist(), scores[:length].tolist())
 
     def model_state(self) -> dict[str, Tensor]:
-        """The parameters and lasting buffers. A tied weight is there once, under its first name."""
+        """Return the parameters and persistent buffers. A tied weight is there once, under its first name."""
         lasting = self.model.state_dict().keys()
         return self._parameters | {
             name: buffer for name, buffer in self.model.named_buffers() if name in lasting
         }
 
     def state(self) -> dict[str, Tensor]:
-        """The very tensors that model and optimizer work on, so that loading into them restores both."""
+        """Return the tensors that model and optimizer work on, so that loading into them restores both."""
         state = {f"model.{name}": tensor for name, tensor in self.model_state().items()}
         for name, parameter in self._parameters.items():
             state |= {f"optimizer.{name}.{k}": v for k, v in self.optimizer.state.get(parameter, {}).items()}
         return state
 
     def _flops_in(self, batch: GlobalBatch) -> float:
-        """The FLOPs of a token of this batch. Attention counts within documents, where those are apart."""
+        """Return the FLOPs for a token of this batch. Attention counts within isolated documents."""
         if not (self.corpus.isolates or self.corpus.pads):
             return self._flops_per_token
-        seq_len, lengths = self.corpus.seq_len, [span.length for row in batch.rows for span in row.spans]
+        seq_len, lengths = self.corpus.seq_len, batch.document_lengths or [self.corpus.seq_len]
         of_whole = attention_flops(self.source, [seq_len]) // seq_len
-        return self._flops_per_token - of_whole + attention_flops(self.source, lengths) / batch.tokens
+        return self._flops_per_token - of_whole + attention_flops(self.source, lengths) / sum(lengths)
+
+    def _valid_tokens(self, whole: GlobalBatch) -> int | Tensor:
+        """Count the batch's targets. Where no rank knows all, the devices add them up without a wait."""
+        if whole.valid_tokens is not None:
+            return max(1, whole.valid_tokens)
+        own = sum(len(batch.kept) for batch in whole.micro_batches)
+        return self.job.sum_over_data(torch.full((), float(own), device=self._device)).clamp_(min=1)
 
     def _accumulate_gradients(self, whole: GlobalBatch) -> Tensor:
-        """This rank's share of the batch's mean loss, then of the routers' loss and the experts' loads."""
-        balancing, valid_tokens = self._balancing, whole.valid_tokens
+        """Run all micro-batches. Return this rank's share of the loss, the routers' loss and the loads."""
+        balancing, valid_tokens = self._balancing, self._valid_tokens(whole)
         total, of_routers = torch.zeros(2, 1, device=self._device)
         for number, batch in enumerate(map(self._loader.upload, whole.micro_batches), 1):
             self.model.set_requires_all_reduce(number == len(whole.micro_batches))

@@ -32,7 +32,7 @@ def generate_sample(
     """The prompt and what follows it. None if turned off, or if the data's tokens are another tokenizer's."""
     data = corpus.training[0].sequences
     span = data.rows([0])[0].spans[0]
-    opening, learnt = data.cache.read(span.start, span.end)
+    opening, learnt = data.store.read(span.start, span.end)
     if not config.tokens or opening.max() >= tokenizer.vocab_size:
         return None
     tokens = opening[: int(learnt.argmax()) or _PROMPT_TOKENS].tolist()
@@ -47,6 +47,6 @@ def generate_sample(
         logits = logits[: tokenizer.vocab_size].float().cpu()
         gumbel = -torch.empty_like(logits).exponential_(generator=generator).log()
         tokens.append(int((logits + config.temperature * gumbel).argmax()))
-    stops = tokenizer.chat_stop_tokens() if data.cache.facts.chats else tokenizer.end_of_text
+    stops = tokenizer.chat_stop_tokens() if data.store.facts.chats else tokenizer.end_of_text
     ends = (index for index in range(prompt_length, len(tokens)) if tokens[index] in stops)
     return tokenizer.decode(tokens[: next(ends, None)])

@@ -1,0 +1,150 @@
+"""The order in which a run meets its sequences: which source has the turn, and which of its sequences.
+
+Nothing is stored for each sequence. A step's batch follows from the config and the `Progress` before it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from operator import attrgetter
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """How far a run, and the stages before it, have read in one source."""
+
+    name: str
+    content: str
+    """The fingerprint of the source's tokens."""
+    seq_len: int
+    sequences: int
+    """The length of a pass over the source."""
+    taken: int = 0
+    inherited: int = 0
+    """How many of the taken sequences the earlier stages took."""
+    shuffle_key: str | None = None
+    """The key of the permutation of the pass under way, or None if that pass is not shuffled."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come. With the config, it decides the next learning rate, batch and random state."""
+
+    step: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    cursors: tuple[Cursor, ...] = ()
+    """One for each of the run's sources, and then for those that only earlier stages read.
+
+    Without any, the sources have had constant weights, and were read from their starts.
+    """
+
+
+class Turns:
+    """Whose turn each position of a run is, for one set of weights.
+
+    The first source takes its share of the positions, evenly spaced, and the others divide the rest likewise.
+    So every stretch of positions has the right shares, wherever it starts.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        rests = [sum(exact[number:]) or 1 for number in range(len(exact))]
+        self._shares = [(weight / rest).as_integer_ratio() for weight, rest in zip(exact, rests, strict=True)]
+
+    def source_at(self, position: int) -> int:
+        for number, share in enumerate(self._shares):
+            taken = _rounded(position, *share)
+            if _rounded(position + 1, *share) > taken:
+                return number
+            position -= taken
+        raise ValueError("All weights are 0.")
+
+    def counts_before(self, position: int) -> list[int]:
+        """Return how many of the positions before this one each source has."""
+        counts = []
+        for share in self._shares:
+            counts.append(_rounded(position, *share))
+            position -= counts[-1]
+        return counts
+
+
+def shuffle_key(seed: int | None, source: int, epoch: int) -> str | None:
+    return None if seed is None else f"{seed}/{epoch}" + f"/{source}" * bool(source)
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Return where `index` lands in the permutation of range(size) that `key` picks, without a table of it.
+
+    A Feistel network permutes the next power of four; results out of range go through it again.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for step in range(4):
+            noise = hashlib.blake2b(f"{key}/{step}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
+        index = left << half | right
+        if index < size:
+            return index
+
+
+def cursors_by_weight(
+    starts: Sequence[Cursor], weights: Sequence[float], seed: int | None, position: int
+) -> tuple[Cursor, ...]:
+    """Return where a run with constant weights stands after `position` sequences."""
+    counts = Turns(weights).counts_before(position)
+    return tuple(
+        replace(start, taken=taken, shuffle_key=shuffle_key(seed, number, taken // start.sequences))
+        for number, (start, taken) in enumerate(zip(starts, counts, strict=True))
+    )
+
+
+def read_on(
+    starts: Sequence[Cursor], earlier: Sequence[Cursor], say: Callable[[str], None]
+) -> tuple[Cursor, ...]:
+    """Return a new stage's cursors: each of `starts` goes on where the `earlier` stages left its source.
+
+    A source is known by its content, or else by its name. The cursors of other sources are kept.
+    """
+    unmatched, matches = [cursor for cursor in earlier if cursor.taken], {}
+    for same in (attrgetter("content", "name"), attrgetter("content"), attrgetter("name")):
+        for number, start in enumerate(starts):
+            if number not in matches and (found := [each for each in unmatched if same(each) == same(start)]):
+                matches[number] = found[0]
+                unmatched.remove(found[0])
+    cursors = [_after(matches[n], start, say) if n in matches else start for n, start in enumerate(starts)]
+    return (*cursors, *unmatched)
+
+
+def _after(earlier: Cursor, start: Cursor, say: Callable[[str], None]) -> Cursor:
+    passes, at = divmod(earlier.taken, earlier.sequences)
+    so_far = f"{earlier.taken / earlier.sequences:.3g} pass(es)"
+    if (earlier.sequences, earlier.seq_len) == (start.sequences, start.seq_len):
+        key = earlier.shuffle_key if at else _anew(start, earlier)
+    elif not at or (earlier.content == start.content and not (earlier.shuffle_key or start.shuffle_key)):
+        at, key = min(start.sequences, math.ceil(at * earlier.seq_len / start.seq_len)), _anew(start, earlier)
+    else:
+        say(
+            f"Warning: {start.name} cannot read on after the earlier {so_far}, since it now has "
+            f"{start.sequences:,} sequences of {start.seq_len} tokens, not {earlier.sequences:,} of "
+            f"{earlier.seq_len}. It starts a new pass, in which those tokens may come again."
+        )
+        return replace(start, shuffle_key=_anew(start, earlier))
+    say(f"{start.name} reads on where the earlier stage stopped, after {so_far}.")
+    taken = passes * start.sequences + at
+    return replace(start, taken=taken, inherited=taken, shuffle_key=key)
+
+
+def _anew(start: Cursor, earlier: Cursor) -> str | None:
+    """Return the key of a pass that no earlier stage has had, even if all have one seed."""
+    return start.shuffle_key and f"{start.shuffle_key}/after {earlier.taken}"
+
+
+def _rounded(count: int, numerator: int, denominator: int) -> int:
+    return (2 * count * numerator + denominator) // (2 * denominator)
