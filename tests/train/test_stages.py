@@ -122,10 +122,9 @@ def test_stages_read_on_whatever_their_weights_order_and_seed(work, mix):
     for number, settings in enumerate(stages):
         earlier = [f"checkpoint.init_from={work.path}/stage{number - 1}"] * bool(number)
         seen = Recording(work.path / f"rows{number}")
-        if number == 2:
-            work.train(*settings, *earlier, "train.steps=1", name="stage2", ranks=2, within=seen)
+        begun = work.train(*settings, *earlier, "train.steps=1", name=f"stage{number}", ranks=2, within=seen)
+        assert ("/b reads on where the earlier stage stopped" in begun) == bool(number)
         output = work.train(*settings, *earlier, name=f"stage{number}", within=seen)
-        assert ("/b reads on where the earlier stage stopped" in output) == bool(number)
         rows += seen.by_step()
     assert table_in(output) == [
         ("641", "50.0%", "0.6 after 0.55", "b"),

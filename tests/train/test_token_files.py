@@ -171,7 +171,7 @@ def test_isolation_is_refused_where_nothing_marks_the_documents(read, end, words
         ({"a.bin": BIN, "a.idx": patched(IDX, 17, b"\x09")}, "a.idx has the unknown dtype 9"),
         ({"a.bin": BIN, "a.idx": patched(IDX, 38, b"\3")}, "a.idx does not fit its data: sequence 1 has 3"),
         ({"a.bin": BIN, "a.idx": patched(IDX, 134, b"\1")}, "a.idx does not fit its data: document 2"),
-        ({"a.idx": IDX}, "a.bin is missing"),
+        ({"a.idx": IDX, "b.bin": BIN, "b.idx": IDX}, "a.bin is missing"),
         ({"a.bin": BIN, "a.idx": IDX, "b.bin": BIN}, "b.idx is missing"),
         ({"a.bin": patched(BIN, 15, b"\1"), "a.idx": IDX}, "a.bin, token 7: the token 264 is outside"),
         (
