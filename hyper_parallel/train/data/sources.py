@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import glob
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from hyper_parallel.train.data import published
 from hyper_parallel.train.data.config import Origin
-from hyper_parallel.train.data.rules import Rules
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.versions import Rules
 
 Format = Literal["text", "json", "npy", "bin", "parquet", "arrow", "csv"]
 
@@ -32,17 +33,19 @@ _UNSUPPORTED = (".pt", ".pkl", ".npz", ".zip", ".zst", ".tar", ".pdf", ".docx", 
 @dataclass(frozen=True)
 class Sources:
     files: tuple[Path, ...]
-    """In the order of their names. None at all stands for the built-in text."""
+    """The files in the order of their names. No file at all stands for the built-in text."""
     notes: tuple[str, ...] = ()
-    """On the files that are passed over."""
+    """What the run says about the files that it passes over."""
 
 
 def find_sources(origin: Origin, rules: Rules) -> Sources:
     path, key = origin.path, origin.key
-    if origin.hf or (path and rules.version > 1 and published.declares_its_files(Path(path))):
+    if origin.hf or (path and rules.reads_data_sets and published.declares_its_files(Path(path))):
         sources = Sources(tuple(published.declared_files(origin)))
     elif path is None:
         return Sources(())
+    elif rules.reads_tokens_in_place and _is_prefix(path) and not (origin.subset or origin.split):
+        sources = Sources((Path(f"{path}.bin"),))
     elif os.path.isdir(path):
         sources = _of_folder(origin, path, rules)
     elif origin.subset or origin.split:
@@ -53,6 +56,8 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
         sources = Sources(tuple([Path(path)] if os.path.isfile(path) else _matching(Path(path), rules)))
     if not sources.files:
         raise ConfigError(f"{key}: no file matches {path}. A relative path starts at the current folder.")
+    if rules.reads_tokens_in_place:
+        sources = replace(sources, files=_data_of_indexes(key, sources.files))
     for file in sources.files:
         is_packed = file.suffix == ".gz" and format_of(file, rules) not in ("text", "json", "csv")
         if _extension(file) in _UNSUPPORTED or is_packed:
@@ -68,8 +73,39 @@ def format_of(file: Path, rules: Rules) -> Format:
     return _formats(rules).get(_extension(file), "text")
 
 
+def holds_ids(file: Path) -> bool:
+    return _FIRST_FORMATS.get(_extension(file)) in ("npy", "bin")
+
+
+def index_of(file: Path) -> Path | None:
+    """Return the `.idx` that lies beside a `.bin`, as Megatron's does, if there is one."""
+    index = file.with_suffix(".idx")
+    return index if file.suffix == ".bin" and os.path.lexists(index) else None
+
+
+def _is_prefix(path: str) -> bool:
+    """A prefix may also name a folder, in which Megatron keeps its own shuffles as `.npy` files."""
+    return not os.path.isfile(path) and os.path.lexists(f"{path}.idx")
+
+
+def _data_of_indexes(key: str, files: Sequence[Path]) -> tuple[Path, ...]:
+    """Put each `.idx` file's `.bin` in its place, and refuse half a pair."""
+    found = tuple(
+        dict.fromkeys(file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files)
+    )
+    if indexed := [file for file in found if index_of(file)]:
+        for file in found:
+            if file.suffix == ".bin" and not (os.path.lexists(file) and index_of(file)):
+                lacking = file.with_suffix(".idx") if os.path.lexists(file) else file
+                raise ConfigError(
+                    f"{key}: {lacking} is missing, and Megatron's files, such as {indexed[0].stem}, come in "
+                    "pairs. Copy it there. Raw tokens need a source of their own in data.mix."
+                )
+    return found
+
+
 def _formats(rules: Rules) -> dict[str, Format]:
-    return _FIRST_FORMATS if rules.version == 1 else _FIRST_FORMATS | _TABLES
+    return _FIRST_FORMATS | _TABLES if rules.reads_data_sets else _FIRST_FORMATS
 
 
 def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
@@ -80,7 +116,9 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
     for folder, inner, names in os.walk(path, onerror=refuse, followlinks=True):
         inner[:] = [name for name in inner if not name.startswith(".")]
         found += [
-            Path(folder, name) for name in names if rules.version > 1 or os.path.isfile(f"{folder}/{name}")
+            Path(folder, name)
+            for name in names
+            if rules.reads_data_sets or os.path.isfile(f"{folder}/{name}")
         ]
 
     def keep(kept: list[Path], others_are: str) -> list[Path]:
@@ -91,9 +129,13 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
 
     has_rows = any(format_of(file, rules) != "text" or _extension(file) in _UNSUPPORTED for file in found)
     found = [file for file in found if not file.name.startswith(".") or _extension(file) in _formats(rules)]
+    if rules.reads_tokens_in_place and any(map(index_of, found)):
+        # The texts that the tokens were made from, and Megatron's shuffles, often lie in the same folder.
+        found = list(_data_of_indexes(origin.key, [file for file in found if not file.name.startswith(".")]))
+        found = keep([file for file in found if file.suffix == ".bin"], "beside Megatron's")
     found = keep([file for file in found if _extension(file) in _formats(rules)], "of unknown format")
     found = keep([file for file in found if not file.name.startswith(".")], "with hidden names")
-    if rules.version > 1 and (has_rows or origin.split or origin.subset):
+    if rules.reads_data_sets and (has_rows or origin.split or origin.subset):
         found = keep([file for file in found if not published.is_about_the_data(file)], "about the data")
         found = keep(published.files_of_split(origin, found), "of other splits")
     if not found:
@@ -112,5 +154,5 @@ def _matching(pattern: Path, rules: Rules) -> list[Path]:
     """Brackets in the name of a folder that exists are part of the name."""
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
     found = glob.glob(os.path.join(glob.escape(str(folder)), pattern.relative_to(folder)), recursive=True)
-    is_broken_link = lambda name: rules.version > 1 and not os.path.exists(name)  # noqa: E731
+    is_broken_link = lambda name: rules.reads_data_sets and not os.path.exists(name)  # noqa: E731
     return sorted(Path(name) for name in found if os.path.isfile(name) or is_broken_link(name))
