@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -165,9 +166,9 @@ def _ranking(ranking: Ranking) -> Iterator[str | Table]:
     if others := len(set(ranking.choices) - set(shown)):
         yield f"  --json lists {others} more."
     if ranking.advice:
-        yield from _advice(ranking.advice, " ".join(ranking.meshes[0].overrides))
+        yield from _advice(ranking.advice, shlex.join(ranking.meshes[0].overrides))
     if ranking.choices[0].fits:
-        yield f"\nThe fastest that fits: {' '.join(ranking.choices[0].overrides)}"
+        yield f"\nThe fastest that fits: {shlex.join(ranking.choices[0].overrides)}"
     yield "\nAssumptions"
     yield from (f"  - {line}" for line in ranking.assumptions)
     if device.sources:

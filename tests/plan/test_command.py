@@ -9,7 +9,6 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from hyper_parallel.cli import main
 from hyper_parallel.train.config.load import load_config
@@ -21,18 +20,6 @@ TINY, LLAMA = ROOT / "configs/tiny.yaml", ROOT / "configs/llama_8b.yaml"
 # Llama's width with few layers, which is quicker to build.
 SHORT = "model.layers=4 model.vocab_size=1024"
 DEVICE = "--memory-gib 80 --tflops 400 --link-gb-per-s 200 --network-gb-per-s 20"
-
-
-@pytest.fixture
-def plan(capsys):
-    def run(config, words):
-        code = main(["plan", str(config), *words.split()])
-        output = capsys.readouterr()
-        assert code == 0, output.err
-        assert not dist.is_initialized()
-        return json.loads(output.out) if "--json" in words else output.out
-
-    return run
 
 
 def test_8b_on_1024_ranks_takes_under_2_gb():
@@ -88,6 +75,7 @@ def test_the_tables_name_every_figure(plan):
         *("parameters", "gradients", "optimizer state", "gathered units", "communication buffers"),
         *("Muon's scratch", "replicate gradients", "shard weights", "shard all", "tensor muon"),
         *("TFLOP per owner", "imbalance", "idle ranks", "buckets", "schedule"),
+        *("Run 200 steps", "Speed about", "Disk about", "peak of a host of 8", "metadata to resume"),
         *("The fastest that fits: parallel.replicate=", "Assumptions", "Sources for a100", "- assumed"),
     ):
         assert any(row.startswith(start) for row in rows), start

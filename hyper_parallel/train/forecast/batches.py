@@ -9,6 +9,7 @@ from math import gcd, lcm
 from typing import Any
 
 from hyper_parallel.train.config.schema import Config, TrainConfig
+from hyper_parallel.train.settings.by_step import phases
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,11 @@ class Stage:
 
 def stages_of(train: TrainConfig) -> list[Stage]:
     """List the stages that the run reaches."""
-    sizes = {first: size for first, size in _sizes(train).items() if not train.steps or first < train.steps}
+    sizes = {
+        first: size
+        for first, size in phases(train.global_batch_size).items()
+        if not train.steps or first < train.steps
+    }
     if not train.steps:
         return [Stage(size, None) for size in sizes.values()]
     return [Stage(sizes[first], end - first) for first, end in pairwise([*sizes, train.steps])]
@@ -43,7 +48,7 @@ def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
 
 def as_overrides(settings: Mapping[str, Any]) -> tuple[str, ...]:
     """Write settings as words for a command line."""
-    return tuple(f"{key}={str(value).lower().replace(' ', '')}" for key, value in settings.items())
+    return tuple(f"{key}={str(value).lower()}" for key, value in settings.items())
 
 
 def with_mesh(config: Config, world_size: int) -> Config:
@@ -65,7 +70,7 @@ def batch_splits(config: Config, context_sizes: tuple[int, ...]) -> Iterator[tup
     """
     ranks, batch, most = (
         hsdp_ranks(config),
-        gcd(*_sizes(config.train).values()),
+        gcd(*config.train.batch_sizes),
         config.train.micro_batch_size,
     )
     for context in context_sizes:
@@ -93,12 +98,8 @@ def keeping_the_batch(config: Config, context_sizes: tuple[int, ...]) -> dict[st
 def raising_the_batch(config: Config) -> dict[str, Any]:
     """Return the setting that raises each batch too small to give every rank a micro-batch, if any is."""
     least = hsdp_ranks(config) // config.parallel.context * (config.train.micro_batch_size or 1)
-    sizes = _sizes(config.train)
+    sizes = phases(config.train.global_batch_size)
     if min(sizes.values()) >= least:
         return {}
     raised = {first: max(size, least) for first, size in sizes.items()}
     return {"train.global_batch_size": raised if len(raised) > 1 else least}
-
-
-def _sizes(train: TrainConfig) -> dict[int, int]:
-    return {0: train.global_batch_size}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
@@ -143,7 +144,7 @@ def _nearest_accepted(
     """Find the settings to change if `train` would refuse the global batch, and a warning that says so."""
     keeping, raising = keeping_the_batch(given, outline.context_sizes), raising_the_batch(given)
     refusal = f"train would refuse this global batch on {world_size} ranks"
-    to_keep, to_raise = (" ".join(as_overrides(settings or {})) for settings in (keeping, raising))
+    to_keep, to_raise = (shlex.join(as_overrides(settings or {})) for settings in (keeping, raising))
     if keeping and may_change_mesh:
         return keeping, [f"As the config stands, {refusal}. This plan keeps the batch, and is for {to_keep}."]
     if raising:
