@@ -8,16 +8,19 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from hyper_parallel import __version__
 from hyper_parallel.cli.failures import report_failure
 from hyper_parallel.cli.launch import die_with_launcher
 from hyper_parallel.distributed.slurm import adopt_slurm_task
+from hyper_parallel.train.files.urls import refuse_url, without_credentials
 
 __all__ = ["main"]
 
 _COMMANDS = {
     "train": "Train or fine-tune a model from a YAML file. The same command resumes it.",
+    "eval": "Measure a checkpoint's validation loss, without changing its run.",
     "export": "Write a run's model as safetensors, with its config and tokenizer.",
     "check": "Check that this machine or cluster computes and communicates correctly.",
     "plan": "Say what a job will hold and send, and which mesh suits it, without starting it.",
@@ -53,6 +56,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
             command.set_defaults(run=module.run)
     args, rest = parser.parse_known_args(words or ["--help"])
     if rest and "config_words" not in args:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(without_credentials(f"unrecognized arguments: {' '.join(rest)}"))
+    for typed in (word.partition("=")[2] if word.startswith("--") else word for word in words):
+        if Path(typed) in vars(args).values():
+            refuse_url(typed)
     args.argv, args.config_words = words, rest
     return args

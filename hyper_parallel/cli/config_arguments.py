@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from pathlib import Path
 
 from hyper_parallel.train.config.load import load_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.files.urls import refuse_url
 
 _OVERRIDE = re.compile(r"(--)?[\w.-]+=")
 
@@ -23,6 +25,11 @@ def add_config_arguments(parser: argparse.ArgumentParser, flags: str) -> None:
 
 
 def config_from(args: argparse.Namespace, world_size: int | None) -> Config:
+    return load_config(*path_and_overrides(args, "config file", "configs/tiny.yaml"), world_size)
+
+
+def path_and_overrides(args: argparse.Namespace, kind: str, example: str) -> tuple[Path, list[str]]:
+    """Sort the words that argparse left into one path, which messages call a `kind`, and the overrides."""
     paths, overrides = [], []
     words = (word for word in args.config_words if word != "--")
     for word in words:
@@ -35,9 +42,10 @@ def config_from(args: argparse.Namespace, world_size: int | None) -> Config:
             paths.append(word)
     if len(paths) > 1:
         raise ConfigError(
-            f"Expected one config file, but got `{paths[0]}` and `{paths[1]}`. "
+            f"Expected one {kind}, but got `{paths[0]}` and `{paths[1]}`. "
             "An override has no spaces around its `=`, and a glob needs quotes."
         )
     if not paths:
-        raise ConfigError(f"Give a config file, as in: hyper-parallel {args.command} configs/tiny.yaml")
-    return load_config(paths[0], overrides, world_size)
+        raise ConfigError(f"Give a {kind}, as in: hyper-parallel {args.command} {example}")
+    refuse_url(paths[0])
+    return Path(paths[0]), overrides

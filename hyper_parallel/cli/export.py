@@ -1,10 +1,11 @@
-"""`hyper-parallel export RUN_DIR OUT_DIR [--dtype D] [--adapter] [--check]`"""
+"""`hyper-parallel export RUN_DIR OUT_DIR [--dtype D] [--adapter] [--average N] [--check]`"""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
+from hyper_parallel.cli.launch import positive_int
 from hyper_parallel.train.export import export
 from hyper_parallel.train.settings.section import DTYPES
 from hyper_parallel.train.watch.display import Display
@@ -24,6 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--adapter", action="store_true", help="of a LoRA run, write a folder that peft loads"
     )
     parser.add_argument(
+        "--average",
+        type=positive_int,
+        default=1,
+        metavar="N",
+        help="export the mean of the newest N checkpoints' weights",
+    )
+    parser.add_argument(
         "--check",
         action="store_true",
         help="load the export, and compare it with the trained model. It needs memory for the whole model, "
@@ -32,5 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    export(args.run_dir, args.out_dir, DTYPES.get(args.dtype), Display().say, args.adapter, args.check)
+    dtype = DTYPES.get(args.dtype)
+    export(args.run_dir, args.out_dir, dtype, Display().say, args.adapter, args.check, args.average)
     return 0

@@ -16,6 +16,7 @@ from hyper_parallel.distributed.host import PeerLost
 from hyper_parallel.distributed.sockets import MORE_DESCRIPTORS, CannotJoin
 from hyper_parallel.platform import PlatformUnavailable
 from hyper_parallel.train.errors import ConfigError, TrainError
+from hyper_parallel.train.files.urls import without_credentials
 
 _SECONDS_FOR_THE_CAUSE = 2.0
 
@@ -46,7 +47,7 @@ def _describe(error: Exception) -> str:
     if os.strerror(errno.EMFILE) in trace:
         return f"error: This process has reached its limit on open files. {MORE_DESCRIPTORS}"
     if isinstance(error, (TrainError, PlatformUnavailable, PeerLost, CannotJoin)):
-        return f"error: {error}"
+        return without_credentials(f"error: {error}")
     return trace
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 
-_FREE = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.", "train.micro_batch_size")
+_FREE: tuple[str, ...] = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.")
+_FREE += ("train.micro_batch_size", "train.stop_at")
 _FIXED: tuple[str, ...] = ("seed", "model.", "optimizer.name", "checkpoint.init_from")
 _FIXED += ("data.seq_len", "data.packing", "data.shuffle", "data.isolate_documents")
 _OF_A_STAGE = ("model.lora", "model.freeze", "model.tokenizer", "model.args", "model.rope_theta")
@@ -29,11 +30,16 @@ class Changes:
 
 def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any]) -> Changes:
     changed = _changed(saved.config, now.config, defaults)
-    refused = [text for key, text in changed.items() if key.startswith(_FIXED)]
+    refused = list(refused_changes(saved.config, now.config, defaults).values())
     if saved.data != now.data and not refused:
         causes = [text for key, text in changed.items() if key.startswith("data.")] or ["a file was edited"]
         refused.append(f"the training data differs ({'; '.join(causes)})")
     return Changes(refused, {key: text for key, text in changed.items() if key.startswith(_NOTED)})
+
+
+def refused_changes(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> dict[str, str]:
+    """Describe, by key, each changed setting that makes `now` the config of another run."""
+    return {key: text for key, text in _changed(saved, now, defaults).items() if key.startswith(_FIXED)}
 
 
 def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:

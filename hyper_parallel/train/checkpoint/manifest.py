@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -107,10 +108,18 @@ def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(name: str) -> int:
+    return int(name.removeprefix("step-"))
+
+
+def newest_first(names: Iterable[str]) -> list[str]:
+    """Return those of `names` that are the names of checkpoints, newest first."""
+    return sorted((name for name in names if re.fullmatch(r"step-[0-9]+", name)), key=step_of, reverse=True)
+
+
 def list_checkpoints(root: Path) -> list[Path]:
-    """The finished checkpoints in `root`, newest first."""
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+    """Return the finished checkpoints in `root`, newest first."""
+    return [root / name for name in newest_first(path.name for path in root.glob("step-*"))]
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -19,8 +19,8 @@ from hyper_parallel.train.checkpoint.manifest import (
     Progress,
     RunFacts,
     checkpoint_name,
-    list_checkpoints,
 )
+from hyper_parallel.train.checkpoint.retention import LocalRetention
 from hyper_parallel.train.checkpoint.writer import NotFinite, ShardWriter, Written
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import sync, writing
@@ -33,8 +33,9 @@ _FULL_DISK_FIX = "The earlier checkpoints are intact. Make room, and run the sam
 class Saver:
     """One save at a time. A thread does the work on the disk; ranks meet only within these methods."""
 
-    def __init__(self, root: Path, keep: int, facts: RunFacts, job: Job) -> None:
-        self._root, self._keep, self._facts, self._job = root, keep, facts, job
+    def __init__(self, root: Path, keep: int, facts: RunFacts, job: Job, keep_every: int = 0) -> None:
+        self._root, self._facts, self._job = root, facts, job
+        self._retention = LocalRetention(root, keep, keep_every)
         self._unfinished = root / ".unfinished"
         self._thread, self._cancelled = ThreadPoolExecutor(1, "checkpoint"), threading.Event()
         self._writer: ShardWriter | None = None
@@ -105,8 +106,7 @@ class Saver:
                 sync(self._unfinished)
                 self._unfinished.rename(folder)
                 sync(self._root)
-                for old in list_checkpoints(self._root)[self._keep :]:
-                    shutil.rmtree(old.rename(self._unfinished))
+                self._retention.prune(before_step=progress.step)
 
         try:
             job.on_every_rank(prepare if job.is_main else _nothing)

@@ -21,10 +21,19 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The end and a signal to stop always write one; 0 gives only those."""
     keep: Size = 3
     """How many of the newest checkpoints to keep."""
+    keep_every: Count = 0
+    """Also write a checkpoint at each multiple of this step, and never delete it. 0 keeps no milestones."""
     background: bool = True
     """Train on while a checkpoint is written. It keeps a copy of what this rank writes in host memory."""
     init_from: FilePath | None = None
     """A run, or one of its checkpoints, from whose weights and optimizer state this one starts, at step 0."""
+
+
+def is_whole(folder: Path, damage_of: Callable[[Path], str | None], say: Callable[[str], None]) -> bool:
+    """Whether the checkpoint is undamaged. If it is damaged, this says how."""
+    if damage := damage_of(folder):
+        say(f"The checkpoint {folder} is damaged: {damage}.")
+    return not damage
 
 
 def newest_whole(
@@ -32,9 +41,8 @@ def newest_whole(
 ) -> Path | None:
     """The first of `folders` that is not damaged. None if there are no folders."""
     for folder in folders:
-        if (damage := damage_of(folder)) is None:
+        if is_whole(folder, damage_of, say):
             return folder
-        say(f"The checkpoint {folder} is damaged: {damage}.")
     if folders:
         raise TrainError(
             f"Every checkpoint in {folders[0].parent} is damaged. Restore one, or start a new run."
@@ -50,8 +58,9 @@ class Checkpoints:
         names = self._job.on_main(lambda: [folder.name for folder in among or list_checkpoints(self._root)])
         return newest_whole([self._root / name for name in names], self._damage, say)
 
-    def load(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        self._job.on_every_rank(partial(_load, folder, tensors))
+    def load(self, folder: Path, tensors: dict[str, Tensor], prefix: str = "") -> None:
+        """Fill `tensors`, which must be exactly the checkpoint's tensors whose names start with `prefix`."""
+        self._job.on_every_rank(partial(_load, folder, tensors, prefix))
 
     def set_aside_after(self, folder: Path | None) -> None:
         """On rank 0: rename the checkpoints that are newer than the one loaded, and so are damaged."""
@@ -64,9 +73,9 @@ class Checkpoints:
         return next(filter(None, self._job.agreement.gather("a load", found).values()), None)
 
 
-def _load(folder: Path, tensors: dict[str, Tensor]) -> None:
+def _load(folder: Path, tensors: dict[str, Tensor], prefix: str) -> None:
     reader = TensorReader(folder)
-    for name in sorted(reader.shapes.keys() | tensors.keys()):
+    for name in sorted({name for name in reader.shapes if name.startswith(prefix)} | tensors.keys()):
         saved = tuple(reader.shapes[name]) if name in reader.shapes else "absent"
         now = tuple(tensors[name].shape) if name in tensors else "absent"
         if saved != now:

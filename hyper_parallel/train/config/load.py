@@ -20,10 +20,22 @@ from pydantic_core import ErrorDetails
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.text import check_text, open_text
-from hyper_parallel.train.settings.section import Conflict, Section
+from hyper_parallel.train.files.urls import is_url, without_credentials
+from hyper_parallel.train.settings.section import Conflict, Section, inline
 from hyper_parallel.train.settings.yaml_tree import MAX_CHARACTERS, MAX_DEPTH, KeyPath, parse_yaml, unquoted
 
 _MOST_ERRORS = 10
+_LOCAL_PATHS = {
+    "output_dir",
+    "init_from",
+    "path",
+    "validation_path",
+    "cache_dir",
+    "hf",
+    "tokenizer",
+    "factory",
+}
+"""The last parts of the keys whose values are local paths, or may be."""
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = (), world_size: int | None = None) -> Config:
@@ -39,20 +51,26 @@ def load_config(path: str | Path, overrides: Sequence[str] = (), world_size: int
     if not isinstance(tree.value, dict):
         raise ConfigError(f"{path}:1: a config is made of `key: value` lines, with a space after the colon.")
     origins = _Origins(str(path), {key: f"{path}:{line}" for key, line in tree.lines.items()})
-    values = tree.value
-    for override in overrides:
-        values = _apply(override, values, origins)
-    try:
-        config = Config.model_validate(values)
-        config = config if world_size is None else config.fitted_to(world_size)
-    except ValidationError as error:
-        problems = [_explain(problem, origins) for problem in error.errors()[:_MOST_ERRORS]]
-        raise ConfigError("\n".join(problems)) from None
-    except Conflict as conflict:
-        raise ConfigError(f"{origins.of(tuple(conflict.key.split('.')))}: {conflict}") from None
+    config = _validated(tree.value, overrides, origins, world_size)
     if config.output_dir is None:
         config = config.model_copy(update={"output_dir": _default_output_dir(path, config)})
     return config
+
+
+def config_with_overrides(
+    values: dict[str, Any],
+    origin: str,
+    overrides: Sequence[str],
+    obeyed: Sequence[str],
+    world_size: int | None = None,
+) -> Config:
+    """Return a checkpoint's config `values` with `overrides`, which may set only the `obeyed` keys."""
+    for override in overrides:
+        if not f"{'.'.join(_split(override)[0])}.".startswith(tuple(f"{key}." for key in obeyed)):
+            raise ConfigError(
+                f"override `{override}`: this command has no use for it. It takes {', '.join(obeyed)}."
+            )
+    return _validated(values, overrides, _Origins(origin, {}), world_size)
 
 
 def dump_config(config: Config) -> str:
@@ -101,12 +119,48 @@ def _read(path: Path) -> str:
     return text if len(text) > MAX_CHARACTERS else "\n".join(line.rstrip("\t ") for line in text.split("\n"))
 
 
-def _apply(override: str, values: dict[str, Any], origins: _Origins) -> dict[str, Any]:
+def _validated(
+    values: dict[str, Any], overrides: Sequence[str], origins: _Origins, world_size: int | None
+) -> Config:
+    for override in overrides:
+        values = _apply(override, values, origins)
+    try:
+        config = Config.model_validate(values)
+        _refuse_urls(values, (), origins)
+        return config if world_size is None else config.fitted_to(world_size)
+    except ValidationError as error:
+        problems = [_explain(problem, origins) for problem in error.errors()[:_MOST_ERRORS]]
+        raise ConfigError("\n".join(problems)) from None
+    except Conflict as conflict:
+        raise ConfigError(f"{origins.of(tuple(conflict.key.split('.')))}: {conflict}") from None
+
+
+def _refuse_urls(value: Any, key: KeyPath, origins: _Origins) -> None:
+    """This reads the values as they were typed, since the schema turns a URL into an absolute path."""
+    if key and key[-1] in _LOCAL_PATHS and is_url(value):
+        fix = "Download or mount it, and give that path."
+        if key == ("output_dir",):
+            fix = "Give a folder on a disk, and the URL as checkpoint.remote, to which the run is copied."
+        name = ".".join(part for part in key if isinstance(part, str))
+        raise ConfigError(f"{origins.of(key)}: {name} cannot be a URL. {fix}")
+    if key in ((), ("model",), ("checkpoint",)) or key[0] == "data":
+        value = inline(value) if key == ("data", "mix") else value
+        if isinstance(value, dict | list):
+            for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+                _refuse_urls(item, (*key, part), origins)
+
+
+def _split(override: str) -> tuple[tuple[str, ...], str]:
     name, equals, text = override.removeprefix("--").partition("=")
     key = tuple(part.replace("-", "_") for part in name.split("."))
     if not equals or not all(key) or len(key) > MAX_DEPTH:
         raise ConfigError(f"`{override}` is not an override. Write it as key=value, such as train.steps=100.")
-    place = f"override `{override}`"
+    return key, text
+
+
+def _apply(override: str, values: dict[str, Any], origins: _Origins) -> dict[str, Any]:
+    key, text = _split(override)
+    place = f"override `{without_credentials(override)}`"
     origins.places = {path: at for path, at in origins.places.items() if path[: len(key)] != key}
     origins.places[key] = place
     for length in range(1, len(key)):
@@ -134,7 +188,8 @@ def _explain(problem: ErrorDetails, origins: _Origins) -> str:
         keys = ", ".join(_keys_under(name))
         return f"{origins.of(key)}: {name} is a section, not a value. Its keys are: {keys}."
     rule = str(cause) if cause else re.sub(r"^\w+ should", "must", problem["msg"].split(", unable to")[0])
-    shown = "empty" if given is None else json.dumps(given, ensure_ascii=False, default=str)[:80]
+    shown = "empty" if given is None else json.dumps(given, ensure_ascii=False, default=str)
+    shown = without_credentials(shown)[:80]
     choices = re.findall(r"'([^']+)'", problem.get("ctx", {}).get("expected", ""))
     near = difflib.get_close_matches(str(given), choices, n=1)
     hint = f" Did you mean `{near[0]}`?" if near else ""
@@ -163,7 +218,7 @@ def _keys_under(section: str) -> list[str]:
 
 def _default_output_dir(path: Path, config: Config) -> str:
     """One folder for each experiment: another layout or more steps resume it, other data or rates do not."""
-    lengths = {"steps", "epochs", "micro_batch_size"}
+    lengths = {"steps", "epochs", "stop_at", "micro_batch_size"}
     experiment = config.model_dump(
         mode="json",
         include={"seed", "model", "data", "optimizer", "schedule", "train", "moe"},

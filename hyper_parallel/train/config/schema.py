@@ -35,6 +35,8 @@ class TrainConfig(Section):
     """Optimizer steps. Raise it to continue a finished run."""
     epochs: Positive | None = None
     """Passes over the data, in place of `steps`. The last batch may be short."""
+    stop_at: Size | None = None
+    """Save and stop after this step. The schedule stays that of the whole run."""
     global_batch_size: Size = 16
     """Sequences in a step, over all ranks."""
     micro_batch_size: Size | None = None
@@ -53,6 +55,12 @@ class TrainConfig(Section):
             raise Conflict("epochs", "give train.steps or train.epochs, not both. Set the other to null.")
         if not self.steps and not self.epochs:
             raise Conflict("steps", "train.steps must be a whole number without train.epochs, but is empty.")
+        if self.steps and self.stop_at and self.stop_at > self.steps:
+            raise Conflict(
+                "stop_at",
+                f"train.stop_at={self.stop_at} is after the last step, {self.steps}. "
+                "Unset it, or raise train.steps.",
+            )
         return self
 
     def fitted_to(self, data_ranks: int) -> TrainConfig:

@@ -39,6 +39,8 @@ class WrittenExport:
     has_grown: bool
     """It is an adapter with more tokens than its base model."""
     trained: ExportedTensors
+    newest: ExportedTensors | None = None
+    """If the export is an average: the same tensors from the newest checkpoint alone, which has the probe."""
 
 
 def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
@@ -55,18 +57,23 @@ def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
         )
         return
     tokens, trained = torch.tensor(probe.tokens), torch.tensor(probe.log_probabilities)
-    found = _scores(_load(export, config, dtype), config, tokens)
+    found = _scores(_load_newest(export, config, dtype), config, tokens)
     difference, allowed = _distance(found, trained), _FP32_ROUNDING
     if not difference <= allowed:
-        model = _load(export, config, torch.float32)
+        model = _load_newest(export, config, torch.float32)
         in_fp32 = _scores(model, config, tokens)
-        _undo_rounding(model, export)
+        if export.newest is None:
+            _undo_rounding(model, export)
         allowed += _TIMES_THE_ROUNDING * _distance(found, in_fp32)
         allowed += _distance(in_fp32, _scores(model, config, tokens))
     result = (
         f"on {len(trained)} tokens, its log-probabilities differ from the trained model's by "
         f"{difference:.2g} on average, and rounding explains up to {allowed:.2g}"
     )
+    if export.newest is not None:
+        result = (
+            f"it loads as the mean weights. With step {export.manifest.progress.step}'s instead, {result}"
+        )
     if not difference <= allowed:
         fix = "Check with the versions of the packages that the run had."
         if export.is_adapter:
@@ -92,8 +99,29 @@ def _undo_rounding(model: nn.Module, export: WrittenExport) -> None:
     """Give each tensor its trained values, if it is their rounding. Any other difference stays."""
     for name, loaded in model.state_dict().items():
         exact = export.trained.unrounded(base_name(name), merges=not export.is_adapter)
-        if exact is not None and any(torch.equal(exact.to(half).to(loaded), loaded) for half in _HALVES):
+        if exact is not None and _is_rounding(loaded, exact):
             loaded.copy_(exact)
+
+
+def _is_rounding(loaded: Tensor, exact: Tensor) -> bool:
+    return any(torch.equal(exact.to(dtype).to(loaded), loaded) for dtype in (exact.dtype, *_HALVES))
+
+
+def _load_newest(export: WrittenExport, config: ModelConfig, dtype: torch.dtype) -> nn.Module:
+    """Load the model that the probe was taken of.
+
+    No run has probed an average. So each tensor must load as the mean, and then gets the newest values.
+    """
+    model, merges = _load(export, config, dtype), not export.is_adapter
+    if export.newest is None:
+        return model
+    for name, loaded in model.state_dict().items():
+        mean, newest = (each.unrounded(base_name(name), merges) for each in (export.trained, export.newest))
+        if mean is not None and newest is not None and not torch.equal(mean, newest):
+            if not _is_rounding(loaded, mean):
+                raise TrainError(f"{export.folder} was written, but {name} does not load as the mean.")
+            loaded.copy_(newest)
+    return model
 
 
 def _load(export: WrittenExport, config: ModelConfig, dtype: torch.dtype) -> nn.Module:

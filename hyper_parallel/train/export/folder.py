@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,15 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from hyper_parallel.train.checkpoint.base_changes import base_changes
-from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, find_damage
+from hyper_parallel.train.checkpoint.manifest import (
+    Manifest,
+    RunFacts,
+    find_damage,
+    list_checkpoints,
+    step_of,
+)
 from hyper_parallel.train.checkpoint.run_folder import run_and_checkpoints
-from hyper_parallel.train.checkpoint.store import newest_whole
+from hyper_parallel.train.checkpoint.store import is_whole, newest_whole
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export.check import WrittenExport, check_export
 from hyper_parallel.train.export.tensors import ExportedTensors
@@ -38,8 +45,12 @@ def export(
     say: Callable[[str], None],
     adapter: bool = False,
     check: bool = False,
+    average: int = 1,
 ) -> None:
-    """`run_dir` is a run, for its newest whole checkpoint, or one of its checkpoints."""
+    """Export the newest whole checkpoint of the run at `run_dir`, or the checkpoint that `run_dir` is.
+
+    With an `average` of N, the weights are the mean of that checkpoint's and those of the N - 1 before it.
+    """
     run, checkpoints = run_and_checkpoints(run_dir)
     if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
         raise TrainError(f"{out_dir} exists and is not an empty folder. Remove it, or choose another.")
@@ -50,17 +61,20 @@ def export(
     manifest = Manifest.read(checkpoint)
     if adapter:
         _check_adapter(run_dir, manifest.run)
-    tensors = ExportedTensors(checkpoint, run.model_files, manifest.run, dtype)
+    averaged = _with_earlier(checkpoint, average, say)
+    tensors = ExportedTensors(averaged, run.model_files, manifest.run, dtype)
     with _filling(out_dir) as folder:
         left_out = shutil.ignore_patterns(FOLDER, *["config.json", "*.py"] * adapter)
         shutil.copytree(run.model_files, folder, ignore=left_out, copy_function=shutil.copyfile)
         if adapter:
             shutil.copyfile(run.model_files / FOLDER / "adapter_config.json", folder / "adapter_config.json")
+            edit_json(folder / "adapter_config.json", lambda config: config.update(r=config["r"] * average))
             _write_adapter(tensors, dtype, folder)
         else:
             _write_weights(tensors, folder)
     kind = " as an adapter" if adapter else f", in {dtype_name(tensors.dtype)}" if tensors.dtype else ""
-    say(f"Exported step {manifest.progress.step} to {out_dir}{kind}.")
+    steps = ", ".join(str(Manifest.read(each).progress.step) for each in reversed(averaged))
+    say(f"Exported {'the mean of steps' if average > 1 else 'step'} {steps} to {out_dir}{kind}.")
     has_grown = adapter and not all(map(is_adapter, tensors.trained))
     if has_grown:
         say(
@@ -74,7 +88,23 @@ def export(
             f"{tensors.lost_share:.0%}. Export with --dtype fp32 and load that in fp32{cure}."
         )
     if check:
-        check_export(WrittenExport(out_dir, manifest, adapter, has_grown, tensors), say)
+        newest = None
+        if average > 1:
+            newest = ExportedTensors([checkpoint] * average, run.model_files, manifest.run, dtype)
+        check_export(WrittenExport(out_dir, manifest, adapter, has_grown, tensors, newest), say)
+
+
+def _with_earlier(newest: Path, count: int, say: Callable[[str], None]) -> list[Path]:
+    """Return `newest` and the whole checkpoints before it, `count` in all."""
+    step = Manifest.read(newest).progress.step
+    earlier = (each for each in list_checkpoints(newest.resolve().parent) if step_of(each.name) < step)
+    found = [newest, *islice((each for each in earlier if is_whole(each, find_damage, say)), count - 1)]
+    if len(found) < count:
+        raise TrainError(
+            f"--average {count} needs {count} whole checkpoints, and up to {newest} there are {len(found)}. "
+            "Lower it. A run keeps more with checkpoint.keep or checkpoint.keep_every."
+        )
+    return found
 
 
 def _check_adapter(run_dir: Path, facts: RunFacts) -> None:

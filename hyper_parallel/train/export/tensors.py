@@ -25,10 +25,13 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 class ExportedTensors:
+    """Reads an export's tensors one at a time, as the mean over `checkpoints`, of which the first is newest."""
+
     def __init__(
-        self, checkpoint: Path, model_files: Path, facts: RunFacts, dtype: torch.dtype | None
+        self, checkpoints: list[Path], model_files: Path, facts: RunFacts, dtype: torch.dtype | None
     ) -> None:
-        self._reader, self._files = TensorReader(checkpoint), model_files
+        self._readers = [TensorReader(checkpoint) for checkpoint in checkpoints]
+        self._reader, self._files = self._readers[0], model_files
         self._names = {exported: name for name, exported in facts.exported_names.items()}
         stepped = {
             key.removeprefix("optimizer.").rpartition(".")[0] for key in self._reader.shapes if key[0] == "o"
@@ -84,10 +87,23 @@ class ExportedTensors:
         return tensor.to(getattr(torch, entry.dtype), memory_format=torch.contiguous_format, copy=True)
 
     def of_model(self, name: str) -> Tensor:
-        key = f"model.{self._names[name]}"
-        tensor = torch.empty(self._reader.shapes[key], dtype=self._reader.dtypes[key])
-        self._reader.load({key: tensor})
-        return tensor
+        """Return the mean of the model's tensor of that name. An integer tensor is the newest checkpoint's.
+
+        The product of mean LoRA factors is not the mean of their products. So the factors are joined into an
+        adapter of N times the rank, whose scale of alpha / rank then divides by N.
+        """
+        tensors = (_read(reader, f"model.{self._names[name]}") for reader in self._readers)
+        if is_adapter(name):
+            return torch.cat(list(tensors), dim=int(".lora_B." in name))
+        newest = next(tensors)
+        if len(self._readers) == 1 or not newest.is_floating_point():
+            return newest
+        total, is_constant = newest.to(torch.promote_types(newest.dtype, torch.float32), copy=True), True
+        for tensor in tensors:
+            total += tensor
+            is_constant = is_constant and torch.equal(tensor, newest)
+        # A frozen weight keeps its bits, which a sum and a division might round.
+        return newest if is_constant else total.div_(len(self._readers))
 
     def _merged(self, name: str, entry: Entry) -> Tensor:
         weight, change = self.of_model(name), self._change(name)
@@ -104,7 +120,7 @@ class ExportedTensors:
             return None
         config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
         down, up = map(self.of_model, factors)
-        change = up @ down * (config["lora_alpha"] / config["r"])
+        change = up @ down * (config["lora_alpha"] / len(down))
         shape = self._reader.shapes[f"model.{self._names[name]}"]
         return change.T if config["fan_in_fan_out"] and change.T.shape == shape else change
 
@@ -149,3 +165,9 @@ class ExportedTensors:
         config = transformers.AutoConfig.from_pretrained(self._files, trust_remote_code=False)
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def _read(reader: TensorReader, key: str) -> Tensor:
+    tensor = torch.empty(reader.shapes[key], dtype=reader.dtypes[key])
+    reader.load({key: tensor})
+    return tensor

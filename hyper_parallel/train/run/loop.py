@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
-from hyper_parallel.distributed.lifeline import Lifeline
 from hyper_parallel.platform import Platform
+from hyper_parallel.train.checkpoint.retention import is_due
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.data.corpus import open_corpus
-from hyper_parallel.train.errors import Diverged, TrainError
-from hyper_parallel.train.models.build import open_model
-from hyper_parallel.train.ranks.job import Job
+from hyper_parallel.train.errors import Diverged
 from hyper_parallel.train.ranks.signals import StopRequest
+from hyper_parallel.train.run.evaluate import validation_loss
 from hyper_parallel.train.run.fallbacks import corpus_begun_with, fall_back
 from hyper_parallel.train.run.init_from import check_earlier_stage
-from hyper_parallel.train.run.start import fit_vocabulary, start_or_resume
+from hyper_parallel.train.run.setup import joined, open_model_and_data
+from hyper_parallel.train.run.start import fit_vocabulary, last_step, start_or_resume
 from hyper_parallel.train.run.summary import summary
 from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.display import Display
@@ -31,24 +28,14 @@ from hyper_parallel.train.watch.sample import generate_sample
 
 def train(config: Config, platform: Platform) -> int | None:
     """Every rank calls this, with a config fitted to the job. Returns the signal that stopped it, if any."""
-    display, folder, parallel = Display(), RunFolder(Path(config.output_dir or "")), config.parallel
-    parallel.check_fits(platform)
+    display, folder = Display(), RunFolder(Path(config.output_dir or ""))
+    config.parallel.check_fits(platform)
     check_earlier_stage(config)
-    rules = folder.rules_begun_with()
-    source = open_model(config.model, rules.version)
-    for note in source.check_config(config.data.seq_len):
-        display.say(note)
-    vocab_size = max(source.vocab_size, source.tokenizer.vocab_size * (rules.version > 1))
-    read_data = partial(
-        open_corpus, config.data, source.tokenizer, vocab_size, config.seed, display.say, rules
-    )
+    source, read_data = open_model_and_data(config, folder, display.say)
     # Before joining the job, whose timeout a large corpus would outlast.
     corpus = corpus_begun_with(folder, read_data, display.say)
     fit_vocabulary(source, corpus, config, display.say)
-    mesh = platform.init_mesh(parallel.replicate, parallel.shard, parallel.tensor, timeout=parallel.timeout)
-    _check_same_config(config, Job(platform, mesh))
-    job = Job(platform, mesh, parallel.expert, parallel.context)
-    with Lifeline(timedelta(seconds=parallel.timeout)), platform.checking(), ExitStack() as lock:
+    with joined(config, platform) as job, ExitStack() as lock:
         trainer = Trainer(config, source, corpus, job)
         fall_back(trainer, folder, read_data, display.say)
         job.on_main(lambda: lock.enter_context(folder.claimed()))
@@ -60,6 +47,11 @@ def train(config: Config, platform: Platform) -> int | None:
         monitor.show_curve()
         if stop_signal:
             display.say(f"Stopped and saved at step {trainer.progress.step}. The same command resumes.")
+        elif trainer.progress.step < trainer.steps:
+            display.say(
+                f"Stopped and saved at step {trainer.progress.step} of {trainer.steps}. "
+                "Raise or unset train.stop_at to go on."
+            )
         else:
             with trainer.evaluating():
                 text = generate_sample(
@@ -73,7 +65,7 @@ def train(config: Config, platform: Platform) -> int | None:
 
 
 def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
-    config, steps = trainer.config, trainer.steps
+    config, steps = trainer.config, last_step(trainer)
     if trainer.progress.step >= steps:
         return None
     with (
@@ -88,7 +80,7 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
                 raise
             saver.advance()
             is_last = bool(stop.agreed()) or step == steps
-            if is_last or _due(step, config.checkpoint.every):
+            if is_last or is_due(step, config.checkpoint.every) or is_due(step, config.checkpoint.keep_every):
                 monitor.flush()
                 in_background = config.checkpoint.background and not is_last
                 saver.save(trainer.state(), trainer.progress, in_background, trainer.probe())
@@ -104,23 +96,7 @@ def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMet
     if trainer.compiler and (note := trainer.compiler.finish_step()):
         monitor.say(note)
     every, is_last = trainer.config.validation.every, step == trainer.steps
-    sources = trainer.corpus.validation
-    if not (every and sources and (is_last or _due(step, every))):
+    if not (every and trainer.corpus.validation and (is_last or is_due(step, every))):
         return metrics
-    losses = trainer.validation_losses()
-    mean = sum(source.weight * losses[source.name] for source in sources) / sum(s.weight for s in sources)
-    return replace(metrics, val_loss=mean, val_loss_by_source=losses if len(sources) > 1 else None)
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
-
-
-def _check_same_config(config: Config, job: Job) -> None:
-    """Each host has its own command line, and ranks that differ would hang or mix their updates."""
-    local = {"data": {"path", "validation_path", "cache_dir", "mix"}, "model": {"hf", "tokenizer", "factory"}}
-    settings = config.model_dump(mode="json", exclude=local)
-    if differing := job.agreement.two_that_differ("the check of the config", settings):
-        (first, ours), (second, theirs) = differing.items()
-        key = next(key for key in settings if ours[key] != theirs[key])
-        raise TrainError(f"Rank {second} differs from rank {first} in `{key}`. Give every host one config.")
+    mean, by_source = validation_loss(trainer)
+    return replace(metrics, val_loss=mean, val_loss_by_source=by_source if len(by_source) > 1 else None)

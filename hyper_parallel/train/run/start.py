@@ -20,7 +20,7 @@ from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.config.load import dump_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
-from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import write_atomically, writing
 from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.initial import depends_on_seed
@@ -50,12 +50,26 @@ def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Cal
         say(f"The tokenizer has tokens that the model lacks, so its embedding grows from {before} to {size}.")
 
 
+def check_same_data(trainer: Trainer) -> None:
+    if trainer.job.agreement.two_that_differ("the check of the data", trainer.corpus.fingerprint):
+        raise TrainError("The ranks read different training data. Give every host the same files.")
+
+
+def last_step(trainer: Trainer) -> int:
+    """Return the step after which this command stops: `train.stop_at`, or else the run's last."""
+    if (stop_at := trainer.config.train.stop_at or 0) > trainer.steps:
+        raise ConfigError(
+            f"train.stop_at={stop_at} is after the last step, {trainer.steps}. "
+            "Unset it, or raise train.epochs."
+        )
+    return stop_at or trainer.steps
+
+
 def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Saver:
     """Nothing in the folder changes until every check has passed and the state is loaded."""
     config, source, job = trainer.config, trainer.source, trainer.job
     job.on_every_rank(partial(_check_shared, folder))
-    if job.agreement.two_that_differ("the check of the data", trainer.corpus.fingerprint):
-        raise TrainError("The ranks read different training data. Give every host the same files.")
+    check_same_data(trainer)
     checkpoints = Checkpoints(folder.checkpoints, job)
     newest = checkpoints.newest(say)
     manifest = Manifest.read(newest) if newest else None
@@ -63,18 +77,18 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
         trainer.keep_groups(manifest.run.groups_version)
     facts = _run_facts(trainer, job.on_main(partial(_base_changes, trainer, manifest)))
     facts = replace(facts, groups_version=trainer.groups_version)
-    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
+    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job, config.checkpoint.keep_every)
+    trainer.progress = manifest.progress if manifest else trainer.progress
+    end = last_step(trainer)
     if newest is None or manifest is None:
         _start(trainer, folder, say)
     else:
-        trainer.progress = manifest.progress
         notes = job.on_main(partial(_check_changes, manifest, facts, trainer, folder))
         checkpoints.load(newest, trainer.state())
-        if manifest.progress.step >= trainer.steps:
+        if manifest.progress.step >= end:
             say(
                 f"This run is already at step {manifest.progress.step}, so there is nothing to train. "
-                f"Raise {_LENGTHS[bool(config.train.epochs)]} to go on, "
-                "or choose another output_dir to start again."
+                f"Raise {_limit(trainer)} to go on, or choose another output_dir to start again."
             )
             return saver
         say(f"Resuming from step {manifest.progress.step}." + "".join(f" {note}." for note in notes))
@@ -96,6 +110,12 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
 
     job.on_main(prepare_folder)
     return saver
+
+
+def _limit(trainer: Trainer) -> str:
+    """Return the key of the setting that keeps the run from training another step."""
+    is_paused = trainer.progress.step < trainer.steps
+    return "train.stop_at" if is_paused else _LENGTHS[bool(trainer.config.train.epochs)]
 
 
 def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> None:
@@ -154,10 +174,10 @@ def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder
             "Undo the change to resume it, or choose another output_dir."
         )
     unapplied = [text for key, text in changes.noted.items() if key not in _LENGTHS]
-    if unapplied and step >= trainer.steps:
+    if unapplied and step >= last_step(trainer):
         raise TrainError(
             f"{config.output_dir} holds a run that is already at step {step}, but {'; '.join(unapplied)}. "
-            "Choose another output_dir to start again, or raise train.steps to go on with the change."
+            f"Choose another output_dir to start again, or raise {_limit(trainer)} to go on with the change."
         )
     notes = list(changes.noted.values())
     last = (
