@@ -33,7 +33,7 @@ def path_and_overrides(args: argparse.Namespace, kind: str, example: str) -> tup
     paths, overrides = [], []
     words = (word for word in args.config_words if word != "--")
     for word in words:
-        if _OVERRIDE.match(word) and not os.path.isfile(word):
+        if _OVERRIDE.match(word) and not os.path.exists(word):
             overrides.append(word)
         elif word.startswith("-"):
             value = next(words, None) if word.startswith("--") else None

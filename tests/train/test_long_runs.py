@@ -130,9 +130,8 @@ def test_eval_on_other_data_needs_no_training_data_and_agrees_with_transformers(
 
 def test_eval_gives_each_source_of_a_mix(work):
     (work.path / "other.txt").write_text(TEXT[::-1], "utf-8")
-    work.train(
-        "data.path=", f"data.mix=[{{path: {work.path}/text.txt}}, {{path: {work.path}/other.txt, weight: 3}}]"
-    )
+    mix = f"[{{path: {work.path}/text.txt}}, {{path: {work.path}/other.txt, weight: 3}}]"
+    work.train("data.path=", f"data.mix={mix}")
     found, row = evaluated(work), work.metrics()[-1]
     assert (found["val_loss"], found["val_loss_by_source"]) == (row["val_loss"], row["val_loss_by_source"])
 

@@ -71,9 +71,7 @@ def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
         f"{difference:.2g} on average, and rounding explains up to {allowed:.2g}"
     )
     if export.newest is not None:
-        result = (
-            f"it loads as the mean weights. With step {export.manifest.progress.step}'s instead, {result}"
-        )
+        result = f"it loads as the mean weights. With the newest step's in their place, {result}"
     if not difference <= allowed:
         fix = "Check with the versions of the packages that the run had."
         if export.is_adapter:

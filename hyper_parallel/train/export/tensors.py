@@ -25,7 +25,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 class ExportedTensors:
-    """Reads an export's tensors one at a time, as the mean over `checkpoints`, of which the first is newest."""
+    """Reads an export's tensors one at a time, as the mean over `checkpoints`, which are newest first."""
 
     def __init__(
         self, checkpoints: list[Path], model_files: Path, facts: RunFacts, dtype: torch.dtype | None
