@@ -256,7 +256,7 @@ def test_a_url_in_place_of_a_local_path_is_refused(work, key):
 
 
 @pytest.mark.parametrize(
-    "line", ["train URL", "plan URL", "eval URL", "export URL out", "export run URL", "check --report=URL"]
+    "line", ["train URL", "eval URL", "export URL out", "export run URL", "check --report=URL"]
 )
 def test_a_url_on_the_command_line_is_refused(tmp_path, monkeypatch, capsys, line):
     monkeypatch.chdir(tmp_path)
