@@ -94,7 +94,7 @@ def evaluated(work, *words, path="run", ranks=1):
     [
         (1, ["train.micro_batch_size=3"]),
         pytest.param(2, ["parallel.context=2"], marks=pytest.mark.every_platform),
-        (4, ["parallel.tensor=2", "parallel.replicate=2"]),
+        pytest.param(4, ["parallel.tensor=2", "parallel.replicate=2"], marks=pytest.mark.slow),
     ],
 )
 def test_eval_gives_the_runs_validation_loss_on_any_mesh(finished, ranks, words):
@@ -130,10 +130,12 @@ def test_eval_on_other_data_needs_no_training_data_and_agrees_with_transformers(
 
 def test_eval_gives_each_source_of_a_mix(work):
     (work.path / "other.txt").write_text(TEXT[::-1], "utf-8")
-    mix = f"[{{path: {work.path}/text.txt}}, {{path: {work.path}/other.txt, weight: 3}}]"
+    mix = f"[{{path: {work.path}/text.txt}}, {{path: {work.path}/other.txt, weight: {{0: 1, 2: 3}}}}]"
     work.train("data.path=", f"data.mix={mix}")
     found, row = evaluated(work), work.metrics()[-1]
     assert (found["val_loss"], found["val_loss_by_source"]) == (row["val_loss"], row["val_loss_by_source"])
+    other = f"data.validation_path={work.path}/other.txt"
+    assert list(evaluated(work, other)["val_loss_by_source"]) == [f"{work.path}/other.txt"]
 
 
 @pytest.mark.parametrize(

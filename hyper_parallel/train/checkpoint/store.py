@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from hyper_parallel.train.checkpoint.manifest import find_damage, list_checkpoints
+from hyper_parallel.train.checkpoint.retention import is_due
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.ranks.job import Job
@@ -27,6 +28,9 @@ class CheckpointConfig(Section):
     """Train on while a checkpoint is written. It keeps a copy of what this rank writes in host memory."""
     init_from: FilePath | None = None
     """A run, or one of its checkpoints, from whose weights and optimizer state this one starts, at step 0."""
+
+    def saves_after(self, step: int) -> bool:
+        return is_due(step, self.every) or is_due(step, self.keep_every)
 
 
 def is_whole(folder: Path, damage_of: Callable[[Path], str | None], say: Callable[[str], None]) -> bool:

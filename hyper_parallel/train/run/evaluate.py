@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from hyper_parallel.platform import Platform
-from hyper_parallel.train.checkpoint.changes import refused_changes
+from hyper_parallel.train.checkpoint.changes import compare, refused_changes
 from hyper_parallel.train.checkpoint.manifest import Manifest
 from hyper_parallel.train.checkpoint.run_folder import run_and_checkpoints
 from hyper_parallel.train.checkpoint.store import Checkpoints
@@ -22,6 +23,7 @@ from hyper_parallel.train.run.fallbacks import corpus_begun_with, fall_back
 from hyper_parallel.train.run.setup import joined, open_model_and_data
 from hyper_parallel.train.run.start import check_same_data, fit_vocabulary
 from hyper_parallel.train.run.trainer import Trainer
+from hyper_parallel.train.versions import Rules
 
 _OBEYED = ("data", "validation.sequences", "train.micro_batch_size", "parallel", "precision", "platform")
 _OBEYED_IF_MOVED = ("model.hf", "model.tokenizer", "model.factory", "model.trust_remote_code")
@@ -65,7 +67,7 @@ def evaluation_config(path: Path, overrides: Sequence[str], world_size: int) -> 
         raise ConfigError(f"{path} is of another model: {'; '.join(of_model)}. Leave out that override.")
     keys = "validation_path", "validation_split"
     if config.data.validation_origin() and any(getattr(config.data, k) != saved["data"].get(k) for k in keys):
-        config = config.model_copy(update={"data": _ValidationDataAlone(**dict(config.data))})
+        config = config.model_copy(update={"data": _ValidationDataAlone(**dict(config.data, mix=()))})
     return config
 
 
@@ -75,6 +77,9 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
     facts = _first_manifest(path, checkpoints).run
     config.parallel.check_fits(platform)
     source, read_data = open_model_and_data(config, run, say)
+    if isinstance(config.data, _ValidationDataAlone):
+        # An earlier release's rules serve only to keep a run's own data as it was.
+        read_data = partial(read_data, rules=Rules())
     if config.model.hf and facts.vocab_size > source.vocab_size:
         source.grow_vocabulary(facts.vocab_size)
     trained_vocabulary, corpus = source.vocab_size, corpus_begun_with(run, read_data, say)
@@ -95,7 +100,8 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
             **facts.config["data"] | {"cache_dir": config.data.cache_dir}
         )
         is_held_out = has_its_data_settings and not config.data.validation_origin()
-        if is_held_out and trainer.corpus.fingerprint != facts.data:
+        now = replace(facts, data=trainer.corpus.fingerprint, file_stamps=trainer.corpus.file_stamps)
+        if is_held_out and compare(facts, now, {}, 0).refused:
             raise TrainError(
                 f"The data of {path} has changed since it was trained, so its held-out share is not the "
                 "run's. Restore the files, or give data.validation_path=FILE."
@@ -112,9 +118,8 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
 
 def validation_loss(trainer: Trainer) -> tuple[float, dict[str, float]]:
     """Return the mean of the sources' validation losses, by their weights in the mix, and each of them."""
-    sources, losses = trainer.corpus.validation, trainer.validation_losses()
-    mean = sum(source.weight * losses[source.name] for source in sources) / sum(s.weight for s in sources)
-    return mean, losses
+    losses = trainer.validation_losses()
+    return trainer.corpus.mean_loss(losses, trainer.progress.step), losses
 
 
 def _first_manifest(path: Path, checkpoints: list[Path]) -> Manifest:

@@ -11,7 +11,7 @@ from hyper_parallel.train.checkpoint.retention import is_due
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.errors import Diverged
+from hyper_parallel.train.errors import BadData, Diverged
 from hyper_parallel.train.ranks.signals import StopRequest
 from hyper_parallel.train.run.evaluate import validation_loss
 from hyper_parallel.train.run.fallbacks import corpus_begun_with, fall_back
@@ -65,7 +65,7 @@ def train(config: Config, platform: Platform) -> int | None:
 
 
 def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
-    config, steps = trainer.config, last_step(trainer)
+    config, steps, begun_at = trainer.config, last_step(trainer), trainer.progress.step
     if trainer.progress.step >= steps:
         return None
     with (
@@ -78,9 +78,12 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
             except Diverged:
                 saver.finish()
                 raise
+            except BadData:
+                _save_what_is_done(trainer, saver, monitor, begun_at)
+                raise
             saver.advance()
             is_last = bool(stop.agreed()) or step == steps
-            if is_last or is_due(step, config.checkpoint.every) or is_due(step, config.checkpoint.keep_every):
+            if is_last or config.checkpoint.saves_after(step):
                 monitor.flush()
                 in_background = config.checkpoint.background and not is_last
                 saver.save(trainer.state(), trainer.progress, in_background, trainer.probe())
@@ -88,6 +91,14 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
                     break
                 monitor.redraw()
         return stop.signal or stop.agreed()
+
+
+def _save_what_is_done(trainer: Trainer, saver: Saver, monitor: Monitor, begun_at: int) -> None:
+    """A fault in the data leaves the state whole, so no step need be trained again."""
+    saver.finish()
+    if (done := trainer.progress.step) > begun_at and not trainer.config.checkpoint.saves_after(done):
+        monitor.flush()
+        saver.save(trainer.state(), trainer.progress)
 
 
 def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMetrics:

@@ -23,11 +23,13 @@ def open_model_and_data(
 ) -> tuple[ModelSource, Callable[..., Corpus]]:
     """Return the model's source and a function that reads the corpus, both under the run's format version."""
     rules = folder.rules_begun_with()
-    source = open_model(config.model, rules.version)
+    source = open_model(config.model, rules)
     for note in source.check_config(config.data.seq_len):
         say(note)
-    vocab_size = max(source.vocab_size, source.tokenizer.vocab_size * (rules.version > 1))
-    return source, partial(open_corpus, config.data, source.tokenizer, vocab_size, config.seed, say, rules)
+    vocab_size = max(source.vocab_size, source.tokenizer.vocab_size * rules.grows_vocabulary)
+    return source, partial(
+        open_corpus, config.data, source.tokenizer, vocab_size, config.seed, say, rules=rules
+    )
 
 
 @contextmanager
