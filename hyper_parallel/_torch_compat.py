@@ -110,6 +110,11 @@ def never_compiled(function: _Function, recursive: bool = True, may_inline: bool
     return function
 
 
+def dtype_name(dtype: torch.dtype | None) -> str:
+    """Return the name that `dtype` has in torch, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, without `to_local`'s autograd node. A plain tensor is its own."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

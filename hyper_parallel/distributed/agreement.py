@@ -10,6 +10,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from itertools import zip_longest
 from typing import Any
@@ -31,6 +32,13 @@ class RankFailed(RuntimeError):
 
     def __str__(self) -> str:
         return f"Rank {self.rank} failed in {self.place}, with {self.kind}: {self.message}"
+
+
+@dataclass
+class Meeting:
+    """The JSON facts that a rank brings to the end of an `all_or_none` block, and those that it gets back."""
+
+    facts: Any = None
 
 
 class Agreement:
@@ -85,21 +93,44 @@ class Agreement:
         return facts
 
     @contextmanager
-    def all_or_none(self, place: str, others_raise: type[Exception] | None = None) -> Iterator[None]:
-        """Around what each rank does alone. If it raises on any rank, the others raise too."""
+    def all_or_none(
+        self,
+        place: str,
+        others_raise: type[Exception] | None = None,
+        *,
+        combine: Callable[[Any, Any], Any] = max,
+        catching: type[Exception] = Exception,
+        all_raise: Callable[[RankFailed], Exception] | None = None,
+    ) -> Iterator[Meeting]:
+        """Run a block on each rank, then meet once. If the block raised on any rank, all ranks raise.
+
+        By default a rank that failed raises its own error, and the others raise `RankFailed`. The block may
+        set the `facts` of the `Meeting` that it is given. After the block they are those of all ranks.
+
+        Args:
+            others_raise: The ranks that did not fail raise this type instead, with the same message.
+            combine: Merges the facts of two ranks, as in `meet`.
+            catching: Other errors leave the block without a meeting.
+            all_raise: Builds one error for every rank, failed or not, from the lowest rank's failure.
+        """
+        meeting = Meeting()
         try:
-            yield
-        except Exception as error:
+            yield meeting
+        except catching as error:
             try:
                 self.meet(place, error=error)
-            except RankFailed:
+            except RankFailed as first:
+                if all_raise:
+                    raise all_raise(first) from error
                 raise error from error.__cause__
         try:
-            self.meet(place)
-        except RankFailed as failure:
-            if others_raise is None:
-                raise
-            raise others_raise(str(failure)) from None
+            meeting.facts = self.meet(place, meeting.facts, combine)
+        except RankFailed as first:
+            if all_raise:
+                raise all_raise(first) from None
+            if others_raise:
+                raise others_raise(str(first)) from None
+            raise
 
     def gather(self, place: str, value: Any) -> dict[int, Any]:
         """Every rank's JSON `value`, by global rank. Not for each step: it grows with the job."""

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat
-from math import prod
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from hyper_parallel.hsdp.policies import (
     as_our_policy,
     policy_for,
 )
+from hyper_parallel.layout import shard_placement
 from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.platform import Platform
 
@@ -371,14 +371,10 @@ def _sharding_on(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardi
     pack, rank = build_rs_plan(block, 1), 0
     if dim is not None and data.shards:
         dim = build_rs_plan(block, 1, dim).shard_dim
-        # The axes after ours have cut first, which is not DTensor's order.
-        splits = prod(
-            tensor_mesh.size(axis)
-            for axis, split in enumerate(tensor_placements)
-            if tensor_mesh and axis > shard_axis and _cuts(split, dim)
-        )
-        placement = compat.StridedShard(dim, split_factor=splits) if splits > 1 else Shard(dim)
-        pack = build_rs_plan(block, data.shard_count, dim, strided=splits > 1 and dim == 0)
+        tensor_axes = list(zip(tensor_mesh.shape if tensor_mesh else (), tensor_placements, strict=True))
+        placement = shard_placement(dim, tensor_axes[shard_axis + 1 :])
+        is_strided = isinstance(placement, compat.StridedShard)
+        pack = build_rs_plan(block, data.shard_count, dim, strided=is_strided and dim == 0)
         rank = mesh.get_local_rank(mesh.ndim - 1)
     if data_axes:
         whole_mesh, placements = _on_full_mesh(data, tensor_placements, placement, shard_axis)
@@ -437,10 +433,6 @@ def _on_full_mesh(
             meshes.append(full[name])
             placements.append(before[axis])
     return _joined(meshes), tuple(placements)
-
-
-def _cuts(placement: Placement, dim: int) -> bool:
-    return isinstance(placement, Shard | compat.StridedShard) and placement.dim == dim
 
 
 def _joined(meshes: list[DeviceMesh]) -> DeviceMesh:

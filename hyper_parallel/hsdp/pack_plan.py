@@ -9,6 +9,8 @@ from typing import Literal
 
 import torch
 
+from hyper_parallel.layout import chunk_length, chunk_run
+
 PackKind = Literal["identity_dim0", "same_dim_strided_identity_dim0", "chunk_cat_non_dim0"]
 
 
@@ -117,10 +119,7 @@ def shard_in_row(row: torch.Tensor, plan: ReduceScatterPlan, rank: int) -> torch
 
 
 def _extent(plan: ReduceScatterPlan, rank: int) -> tuple[int, int]:
-    size = plan.unpacked_shape[plan.shard_dim]
-    chunk = -(-size // plan.world_size)
-    start = min(rank * chunk, size)
-    return start, min(chunk, size - start)
+    return chunk_run(plan.unpacked_shape[plan.shard_dim], plan.world_size, rank)
 
 
 def _is_even(plan: ReduceScatterPlan) -> bool:
@@ -129,7 +128,7 @@ def _is_even(plan: ReduceScatterPlan) -> bool:
 
 def _chunk_shape(shape: tuple[int, ...], dim: int, world_size: int) -> tuple[int, ...]:
     shape = shape or (1,)
-    return (*shape[:dim], -(-shape[dim] // world_size), *shape[dim + 1 :])
+    return (*shape[:dim], chunk_length(shape[dim], world_size), *shape[dim + 1 :])
 
 
 def matching_views(

@@ -13,12 +13,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.distributed.agreement import RankFailed
-from hyper_parallel.hsdp.comm.joining import Joining, own_part, sharded_like
+from hyper_parallel.hsdp.comm.joining import Joining
 from hyper_parallel.hsdp.comm.working_copy import Pairs
 from hyper_parallel.hsdp.module import FSDPModule, unit_of
 from hyper_parallel.hsdp.param_group import UNSHARDED, ParamGroup
 from hyper_parallel.hsdp.registry import Scope
+from hyper_parallel.layout import own_part, sharded_like
 from hyper_parallel.platform import Handle
 
 Named = tuple[str, torch.Tensor]
@@ -157,16 +157,14 @@ class _Gathers:
 
     @torch.no_grad()
     def _launch(self, batch: Mapping[str, Any], is_wanted: bool) -> bool:
-        scope, coming, failure = self._scope, [], None
-        try:
+        scope = self._scope
+        # The buffers come before the meeting, so that it also reports a rank that ran out of memory. If no
+        # rank wants the batch they were in vain, but the batch in flight has been dropped to make room.
+        with scope.agreement.all_or_none("whole_weights") as meeting:
             coming = [(name, self._prepare(name, tensor)) for name, tensor in batch.items()]
-        except Exception as error:
-            failure = error
-        try:
-            if not scope.agreement.meet("whole_weights", is_wanted, error=failure):
-                return False
-        except RankFailed as told:
-            raise failure or told from None
+            meeting.facts = is_wanted
+        if not meeting.facts:
+            return False
         joinings = [each for _, each in coming if isinstance(each, Joining)]
         with scope.agreement.in_step("whole_weights"):
             # The last all-gathers are the largest, and stay in flight.
@@ -197,19 +195,13 @@ class _Gathers:
 def _on_every_rank(scope: Scope, pairs: Iterator[Named], state: Mapping[str, Any]) -> Iterator[Named]:
     """Yield each pair once all ranks have checked it. The lowest that has it sends it to those without."""
     while True:
-        told: dict[str, Any] = {"": None}
-        tensor, failure = None, None
-        try:
+        with scope.agreement.all_or_none("load_whole_weights", ValueError, combine=_lowest_rank) as meeting:
+            tensor, meeting.facts = None, {"": None}
             if pair := next(pairs, None):
                 _check_fit(*pair, state)
                 name, tensor = pair
-                told = {name: [dist.get_rank(), str(tensor.dtype).removeprefix("torch.")]}
-        except Exception as error:
-            failure = error
-        try:
-            told = scope.agreement.meet("load_whole_weights", told, _lowest_rank, error=failure)
-        except RankFailed as failed:
-            raise failure or ValueError(str(failed)) from None
+                meeting.facts = {name: [dist.get_rank(), compat.dtype_name(tensor.dtype)]}
+        told = meeting.facts
         is_lacking = told.pop("", False) is None
         if not told:
             return

@@ -11,7 +11,7 @@ from math import prod
 from torch.distributed.tensor import Placement, Shard
 
 from hyper_parallel._torch_compat import StridedShard
-from hyper_parallel.layout.sharding import Layout, Run, Split
+from hyper_parallel.layout.sharding import Layout, Run, Split, chunk_length
 
 # Pieces along the shards' own dim are mostly gathered straight into place, which is worth some padding.
 _WELCOME_PADDING = 17 / 16
@@ -33,9 +33,7 @@ def replica_placement(
     that no dim will do.
     """
     split = _best_split(Layout.from_placements(shape, mesh_shape, placements), axis, dim, most_padding)
-    if split is None:
-        return None
-    return StridedShard(split.dim, split_factor=split.factor) if split.factor > 1 else Shard(split.dim)
+    return split.placement if split else None
 
 
 @lru_cache(maxsize=4096)
@@ -43,7 +41,7 @@ def _best_split(layout: Layout, axis: int, preferred: int, most_padding: float) 
     replicas, shard = layout.mesh_shape[axis], layout.largest_local_shape
     if not prod(shard):
         return None
-    paddings = {dim: -(-length // replicas) * replicas / length for dim, length in enumerate(shard)}
+    paddings = {dim: chunk_length(length, replicas) * replicas / length for dim, length in enumerate(shard)}
 
     def drawbacks(split: Split) -> tuple[bool, bool, float, bool]:
         is_preferred, padding = split.dim == preferred, paddings[split.dim]
@@ -61,7 +59,7 @@ def _best_split(layout: Layout, axis: int, preferred: int, most_padding: float) 
 def _can_be_scattered(layout: Layout, split: Split, replicas: int) -> bool:
     """torch's `distribute_tensor` pads no strided pieces, so it can send them only if all are of one size."""
     length = layout.shape[split.dim]
-    chunk = -(-length // split.factor)
+    chunk = chunk_length(length, split.factor)
     return split.factor == 1 or chunk % replicas == length % replicas == 0
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, product
 from math import prod
 
-from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.layout.blocks import Block, Shape
@@ -24,6 +24,10 @@ class Split:
     dim: int
     factor: int = 1
 
+    @property
+    def placement(self) -> Shard | StridedShard:
+        return StridedShard(self.dim, split_factor=self.factor) if self.factor > 1 else Shard(self.dim)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -32,6 +36,10 @@ class Layout:
     shape: Shape
     mesh_shape: Shape = ()
     splits: tuple[Split | None, ...] = ()
+
+    @classmethod
+    def of(cls, tensor: DTensor) -> Layout:
+        return cls.from_placements(tensor.shape, tensor.device_mesh.shape, tensor.placements)
 
     @classmethod
     def from_placements(
@@ -68,8 +76,8 @@ class Layout:
             length = sum(n for _, n in runs)
             kept = []
             for part in range(factor):
-                part_start, part_length = _chunk(length, factor, part)
-                start, n = _chunk(part_length, self.mesh_shape[axis], coordinate[axis])
+                part_start, part_length = chunk_run(length, factor, part)
+                start, n = chunk_run(part_length, self.mesh_shape[axis], coordinate[axis])
                 kept += _select(runs, part_start + start, n)
             runs = kept
         return [run for run in runs if run[1]]
@@ -129,8 +137,24 @@ class Layout:
         return cuts
 
 
-def _chunk(length: int, chunks: int, index: int) -> Run:
-    full = -(-length // chunks)
+def shard_placement(dim: int, later_axes: Iterable[tuple[int, Placement]]) -> Shard | StridedShard:
+    """Return the placement of a mesh axis that shards `dim` of what the axes after it have left.
+
+    `later_axes` gives the size and placement of each of those, such as that of tensor parallelism. DTensor
+    cuts in the order of the axes, so the placement is strided if one of them shards `dim` too.
+    """
+    sizes = (size for size, each in later_axes if isinstance(each, Shard | StridedShard) and each.dim == dim)
+    return Split(dim, prod(sizes)).placement
+
+
+def chunk_length(length: int, chunks: int) -> int:
+    """Return the length of the first of `torch.chunk`'s pieces, to which shards are padded."""
+    return -(-length // chunks)
+
+
+def chunk_run(length: int, chunks: int, index: int) -> Run:
+    """Return the start and length of piece `index` of `torch.chunk`. The last pieces may be empty."""
+    full = chunk_length(length, chunks)
     start = min(length, full * index)
     return start, min(full, length - start)
 

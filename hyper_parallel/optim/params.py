@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from hyper_parallel._torch_compat import local_tensor
-from hyper_parallel.layout import Layout, Split
+from hyper_parallel.layout import Layout, Split, chunk_length
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.optim.matrices import Matrices, MatrixView
 from hyper_parallel.platform.lookup import platform_for
@@ -111,7 +111,7 @@ class Param:
         return f"Parameter {self.name!r}"
 
     def _flat_shard_length(self) -> int:
-        return -(-prod(self.view.flat_shape or ()) // self.ranks.shape[0])
+        return chunk_length(prod(self.view.flat_shape or ()), self.ranks.shape[0])
 
     @cached_property
     def matrices(self) -> Matrices:

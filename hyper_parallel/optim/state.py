@@ -10,9 +10,10 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hyper_parallel._torch_compat import StridedShard, dtensor_spec, local_tensor, wrap_local
+from hyper_parallel.layout import own_part
 from hyper_parallel.optim.groups.roles import VERSION
 from hyper_parallel.optim.groups.watch import ModelWatch
-from hyper_parallel.optim.params import Param, Ranks, layout_of
+from hyper_parallel.optim.params import Param
 
 FORMAT_VERSION = 1
 
@@ -131,9 +132,7 @@ def load_into(ours: torch.Tensor, saved: Any) -> None:
     elif not isinstance(ours, DTensor) or (isinstance(saved, DTensor) and not _is_whole(saved)):
         local_tensor(ours).copy_(local_tensor(saved))
     elif ours.device_mesh.get_coordinate() is not None:
-        for block in layout_of(ours, ours.placements).blocks(Ranks.of_mesh(ours.device_mesh).coordinate):
-            part = tuple(slice(at, at + n) for at, n in zip(block.start, block.size, strict=True))
-            block.of(local_tensor(ours)).copy_(local_tensor(saved)[part])
+        local_tensor(ours).copy_(own_part(ours, local_tensor(saved)))
 
 
 def row_zeros(param: Param) -> torch.Tensor:

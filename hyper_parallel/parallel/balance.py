@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 
-from hyper_parallel._torch_compat import disable_compiler
+from hyper_parallel._torch_compat import disable_compiler, local_tensor
+from hyper_parallel.layout import own_part
 from hyper_parallel.parallel.expert import find_experts
 from hyper_parallel.platform.lookup import platform_for
 
@@ -85,11 +85,8 @@ class RouterBalance:
         ):
             if (bias := layer.bias) is None:
                 continue  # Some layers choose by the token's id.
-            step = step.view(bias.shape)
-            if isinstance(bias, DTensor):
-                part = distribute_tensor(step, bias.device_mesh, bias.placements, src_data_rank=None)
-                bias, step = bias.to_local(), part.to_local()
-            bias.add_(step.to(bias.device))
+            local = local_tensor(bias)
+            local.add_(own_part(bias, step.view(bias.shape)).to(local.device))
 
 
 def _find_bias(block: nn.Module, router: nn.Module, experts: int) -> tuple[nn.Module, str] | None:

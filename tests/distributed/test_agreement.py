@@ -19,6 +19,19 @@ def _agree(replicate, shard):
     ):
         if rank == 2:
             raise KeyError("mine")
+    with agreement.all_or_none("here", combine=min) as meeting:
+        meeting.facts = rank + 5
+    assert meeting.facts == 5
+    with (
+        pytest.raises(OSError, match="^from 1$"),
+        agreement.all_or_none("here", all_raise=lambda first: OSError(first.message)),
+    ):
+        if rank:
+            raise ValueError(f"from {rank}")
+    before = agreement.meetings
+    with pytest.raises(KeyError), agreement.all_or_none("here", catching=ValueError):
+        raise KeyError("not caught")
+    assert agreement.meetings == before
 
     assert agreement.two_that_differ("here", {"same": 1}) == {}
     assert agreement.two_that_differ("here", [max(rank, 1)]) == {0: [1], 2: [2]}

@@ -20,6 +20,7 @@ from hyper_parallel import (
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.hsdp.comm import joining
 from hyper_parallel.hsdp.whole import whole_tensors
+from hyper_parallel.layout import own_part
 from tests.hsdp.reference import (
     Net,
     assert_same,
@@ -123,7 +124,7 @@ def _other_tensors():
     _there_and_back(shard_blocks(wrapped(model), mesh_of((2,))), reference)
     whole = torch.arange(30.0, device=leg_platform().device).view(10, 3)
     fused = distribute_tensor(whole, mesh_of((2,)), [StridedShard(0, split_factor=2)], src_data_rank=None)
-    assert torch.equal(joining.own_part(fused, whole), fused.to_local())
+    assert torch.equal(own_part(fused, whole), fused.to_local())
     assert torch.equal(dict(whole_tensors(model, [{"fused": fused}]))["fused"], whole)
 
 

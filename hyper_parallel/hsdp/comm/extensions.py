@@ -15,6 +15,7 @@ from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.context import CommContext
 from hyper_parallel.hsdp.param import ShardedParam
 from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
+from hyper_parallel.layout import chunk_length
 from hyper_parallel.platform import Handle, Platform
 
 
@@ -107,7 +108,9 @@ class ExtendedBuffer:
         is_uneven = pack.world_size > 1 and self._block[0] % pack.world_size and not pack.shard_dim
         if not is_uneven and not pack.shard_dim:
             return sent.contiguous()
-        chunk = (-(-self._block[0] // pack.world_size), *self._block[1:]) if is_uneven else shard.shape
+        chunk = (
+            (chunk_length(self._block[0], pack.world_size), *self._block[1:]) if is_uneven else shard.shape
+        )
         if sent.shape not in (chunk, shard.shape):
             raise ValueError(
                 f"fsdp_pre_all_gather of {type(shard).__name__} gave the shape {tuple(sent.shape)}, but must "

@@ -1,4 +1,4 @@
-"""Between any DTensor and its whole value: cutting out a rank's part, and joining the parts again."""
+"""The all-gathers that turn any DTensor into its whole value."""
 
 from __future__ import annotations
 
@@ -12,28 +12,6 @@ from hyper_parallel import _torch_compat as compat
 from hyper_parallel.hsdp.comm.working_copy import Pairs
 from hyper_parallel.hsdp.pack_plan import build_rs_plan, shard_in_row, unpack_from_all_gather
 from hyper_parallel.layout import Layout, Split
-
-
-def own_part(like: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """Return the elements of `whole` that this rank holds of `like`, as a view where there is one."""
-    if not isinstance(like, DTensor):
-        return whole
-    layout, coordinate = _layout(like), tuple(like.device_mesh.get_coordinate() or ())
-    for dim in range(whole.dim()):
-        parts = [whole.narrow(dim, *run) for run in layout.runs(dim, coordinate) or [(0, 0)]]
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
-    return whole
-
-
-def sharded_like(like: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """Copy this rank's part of `whole` into a tensor that is placed as `like` is. Nothing is sent."""
-    if not isinstance(like, DTensor):
-        return whole
-    device = compat.local_tensor(like).device
-    local = own_part(like, whole).to(device, copy=True, memory_format=torch.contiguous_format)
-    return compat.wrap_local(
-        local, compat.dtensor_spec(like.device_mesh, like.placements, like.shape, local.dtype)
-    )
 
 
 class _Join:
@@ -70,7 +48,7 @@ class Joining:
         self.joins: list[_Join | None] = []
         if isinstance(tensor, DTensor):
             mesh, here = tensor.device_mesh, tuple(tensor.device_mesh.get_coordinate() or ())
-            cuts = [cut for cut in _layout(tensor).cuts_to_undo(here) if mesh.size(cut[0]) > 1]
+            cuts = [cut for cut in Layout.of(tensor).cuts_to_undo(here) if mesh.size(cut[0]) > 1]
             targets = [list(here)] if to_rank is None else (mesh.mesh == to_rank).nonzero().tolist()
             for at, (axis, split, shape) in enumerate(cuts):
                 # The receiver's other axes say which of the equal groups serves it.
@@ -96,7 +74,3 @@ class Joining:
     def finish(self) -> torch.Tensor:
         last = self.joins.pop() if self.joins else None
         return last.joined() if last else cast(torch.Tensor, self._copy)
-
-
-def _layout(tensor: DTensor) -> Layout:
-    return Layout.from_placements(tensor.shape, tensor.device_mesh.shape, tensor.placements)

@@ -15,7 +15,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from hyper_parallel.hsdp.comm.joining import sharded_like
 from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
 from hyper_parallel.integrations.huggingface.weight_files import (
@@ -24,6 +23,7 @@ from hyper_parallel.integrations.huggingface.weight_files import (
     mapped_files,
     saves_plainly,
 )
+from hyper_parallel.layout import sharded_like
 
 _ALIGNMENT = 64
 

@@ -38,15 +38,13 @@ def run_on_all_ranks(
     name: str, check: Callable[[], object], platform: Platform, group: dist.ProcessGroup
 ) -> Outcome:
     """The first failure of `check` on any rank."""
-    error = None
     try:
-        with platform.checking():
+        with (
+            Agreement([group], "contract").all_or_none(name, all_raise=lambda first: first),
+            platform.checking(),
+        ):
             check()
             platform.synchronize()
-    except Exception as failure:
-        error = failure
-    try:
-        Agreement([group], "contract").meet(name, error=error)
     except RankFailed as first:
         return Outcome(name, f"rank {first.rank}: {first.kind}: {first.message}")
     return Outcome(name)

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.hsdp.policies import is_uncast
-from hyper_parallel.layout import Layout
+from hyper_parallel.layout import Layout, shard_placement
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.optim import MatrixView
@@ -64,9 +64,10 @@ class Weight:
     def placed_on(self, mesh: Mapping[str, int]) -> dict[str, Placement]:
         """By the name of each axis of its own mesh, as `fully_shard` places it."""
         placements: dict[str, Placement] = {"replicate": self.replica_cut or Replicate()}
-        placements["shard"] = Shard(self.shard_dim(mesh)) if self.shape else Replicate()
-        if self.cut == placements["shard"] == Shard(0):
-            placements["shard"] = StridedShard(0, split_factor=mesh["tensor"])
+        tensor_axis = [] if self.cut is None else [(mesh["tensor"], self.cut)]
+        placements["shard"] = (
+            shard_placement(self.shard_dim(mesh), tensor_axis) if self.shape else Replicate()
+        )
         return placements if self.cut is None else placements | {"tensor": self.cut}
 
     def layout(self, mesh: Mapping[str, int]) -> Layout:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel._torch_compat import local_tensor
+from hyper_parallel.layout import own_part
 from hyper_parallel.train.errors import TrainError
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -66,7 +66,7 @@ def fill(model: nn.Module, weights: Weights, origin: str, is_partial: bool = Fal
                 f"{name} has the shape {tuple(whole.shape)} in {origin}, but {tuple(target.shape)} in the "
                 "model. Undo the change in model.args, or train from scratch with model.pretrained=false."
             )
-        local, part = _local_part(target, whole)
+        local, part = local_tensor(target), own_part(target, whole)
         if id(target) in filled and not torch.equal(local, part.to(local)):
             raise TrainError(
                 f"The model ties {name} to {filled[id(target)]}, but they differ in {origin}. "
@@ -87,17 +87,6 @@ def grown(table: Tensor, rows: int) -> Tensor:
 
 def _on_meta(parameter: nn.Parameter) -> nn.Parameter:
     return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-
-def _local_part(target: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
-    if not isinstance(target, DTensor):
-        return target, whole
-    local = target.to_local()
-    if not local.numel():
-        return local, local
-    (chunk,) = target.__create_chunk_list__()
-    index = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
-    return local, whole[index]
 
 
 @contextmanager

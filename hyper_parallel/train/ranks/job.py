@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.distributed.agreement import Agreement, RankFailed
+from hyper_parallel.distributed.agreement import Agreement, Meeting, RankFailed
 from hyper_parallel.distributed.mesh import group_timeout, make_mesh
 from hyper_parallel.platform import Platform
 from hyper_parallel.train.errors import ConfigError, TrainError
@@ -42,22 +43,14 @@ class Job:
 
     def on_every_rank(self, action: Callable[[], _Result]) -> _Result:
         """Run `action` on every rank. A `TrainError` on any of them is raised on all."""
-        failure: TrainError | None = None
-        try:
-            result = action()
-        except TrainError as error:
-            failure = error
-        try:
-            self.agreement.meet("the trainer", error=failure)
-        except RankFailed as first:
-            kind = ConfigError if first.kind == ConfigError.__name__ else TrainError
-            raise kind(f"on rank {first.rank}: " * bool(first.rank) + first.message) from failure
-        return result
+        with self._all_or_none():
+            return action()
 
     def on_main(self, action: Callable[[], Any]) -> Any:
         """Run `action` on rank 0, and give all ranks its JSON result or its `TrainError`."""
-        result = self.on_every_rank(action if self.is_main else lambda: None)
-        return self.agreement.meet("the trainer", [result] if self.is_main else [], lambda a, b: a or b)[0]
+        with self._all_or_none() as meeting:
+            meeting.facts = [action()] if self.is_main else []
+        return meeting.facts[0]
 
     def sum_over_data(self, value: torch.Tensor) -> torch.Tensor:
         """The sum of an fp32 tensor over the ranks that see different tokens."""
@@ -85,6 +78,17 @@ class Job:
 
         return read
 
+    def _all_or_none(self) -> AbstractContextManager[Meeting]:
+        # Any other error is a bug, and may have left the other ranks in a collective.
+        return self.agreement.all_or_none(
+            "the trainer", combine=lambda a, b: a or b, catching=TrainError, all_raise=_as_train_error
+        )
+
     def _regrouped(self, axes: dict[str, int]) -> DeviceMesh:
         timeout = group_timeout(self.mesh.get_group("shard"))
         return make_mesh(self.platform.process_group_backend, self.mesh.device_type, axes, timeout)
+
+
+def _as_train_error(first: RankFailed) -> TrainError:
+    kind = ConfigError if first.kind == ConfigError.__name__ else TrainError
+    return kind(f"on rank {first.rank}: " * bool(first.rank) + first.message)
