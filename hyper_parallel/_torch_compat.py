@@ -1,4 +1,4 @@
-"""Every private torch name that the core uses, so that a torch upgrade touches one file."""
+"""The private names of torch that `hyper_parallel` imports or calls, so that an upgrade touches one file."""
 
 from __future__ import annotations
 
@@ -66,18 +66,18 @@ cpu_flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attentio
 # Unlike torch.compiler.disable, this does not import the compiler until the function is called.
 disable_compiler: Callable[..., Any] = torch._disable_dynamo
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
-"""Counts a tensor's in-place changes."""
+"""Returns a tensor's version counter, which counts its in-place changes."""
 keeping_version = torch.autograd._unsafe_preserve_version_counter
 concatenate_meshes = DeviceMesh._concatenate
 next_node_number = torch._C._autograd._get_sequence_nr
 backward_id = torch._C._current_graph_task_id
-"""Identifies the call of backward that this thread is in; -1 outside one."""
+"""Returns the id of the autograd call that this thread is in, or -1 outside one."""
 current_node = torch._C._current_autograd_node
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 backward_fills_grads = torch.autograd._is_checkpoint_valid
-"""False within `autograd.grad` and `backward(inputs=...)`."""
+"""Returns False within `autograd.grad` and `backward(inputs=...)`, which do not fill every `.grad`."""
 is_transforming = torch._C._are_functorch_transforms_active
-"""True within a function that `torch.func` transforms."""
+"""Returns True within a function that `torch.func` transforms."""
 outside_transforms: Callable[[], AbstractContextManager[Any]] = temporarily_clear_interpreter_stack
 is_profiling = torch.autograd._profiler_enabled
 call_when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
@@ -86,9 +86,9 @@ push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 current_saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 post_accumulate_grad_hooks = attrgetter("_post_accumulate_grad_hooks")
-"""Gives a tensor's table of such hooks, or None."""
+"""Returns a tensor's dict of post-accumulate-grad hooks, or None."""
 own_parameters = attrgetter("_parameters")
-"""Gives a module's live table of parameters. Writing to it skips `__setattr__`, which is slow."""
+"""Returns a module's own dict of parameters. Writing to it skips `__setattr__`, which is slow."""
 own_modules = attrgetter("_modules")
 view_base = attrgetter("_base")
 _storage_address = torch._C._storage_address  # type: ignore[attr-defined]
@@ -116,12 +116,12 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, without `to_local`'s autograd node. A plain tensor is its own."""
+    """Return a DTensor's local tensor without `to_local`'s autograd node, or else `tensor` itself."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Those that a wrapper subclass is made of. Any other tensor is its own."""
+    """List the plain tensors that a wrapper subclass is made of. Any other tensor gives `[tensor]`."""
     if not is_wrapper_subclass(tensor):
         return [tensor]
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -129,22 +129,25 @@ def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def flattened(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
-    """These axes as one, under FSDP2's name for it. The first call for several makes a process group."""
+    """Flatten the axes `names` of `mesh` into one, named as FSDP2 does.
+
+    The first call may make a process group.
+    """
     return mesh[names[0]] if len(names) == 1 else mesh[names]._flatten("_".join(names))
 
 
 def is_placement_result(value: object) -> bool:
-    """Whether it is FSDP2's pair of a `placement` and a `mesh_info`, which older releases lack."""
+    """Whether `value` is FSDP2's `ShardPlacementResult`, a class that older releases of torch lack."""
     return isinstance(value, getattr(_fsdp_common, "ShardPlacementResult", ()))
 
 
 def named_axes(mesh_info: object) -> tuple[DeviceMesh | None, Any]:
-    """The whole mesh and the `dp_mesh_dims` that FSDP2's `mesh_info` was made from, if any."""
+    """Return the full mesh and the `dp_mesh_dims` behind FSDP2's `mesh_info`. Each may be None."""
     return getattr(mesh_info, "spmd_mesh", None), getattr(mesh_info, "dp_mesh_dims", None)
 
 
 def group_timeout(group: dist.ProcessGroup) -> timedelta:
-    """The timeout that `group` was made with, or torch's default where its backend does not tell."""
+    """Return the timeout of `group`, or torch's default if its backend does not tell."""
     for device in group._device_types:
         try:
             return group._get_backend(device).options._timeout
@@ -154,7 +157,10 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
 
 
 def storage_address(tensor: torch.Tensor) -> int:
-    """Identifies a dense storage, or a wrapper's first, without making a Python object of it. Else 0."""
+    """Return an id of the tensor's storage, or 0 if it has no dense one. A wrapper subclass gives its first.
+
+    Unlike `untyped_storage()`, this makes no Python object.
+    """
     if type(tensor) not in _PLAIN and type(tensor := local_tensor(tensor)) not in _PLAIN:
         tensor = next(iter(plain_tensors(tensor)), tensor)
         if type(tensor) not in _PLAIN:
@@ -166,7 +172,7 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 def registered_store(group: dist.ProcessGroup | None) -> dist.Store | None:
-    """The object of the group's store, which torch holds until the group is destroyed, and no longer."""
+    """Return the store that torch keeps for `group`, or None once the group has been destroyed."""
     entry = dist.distributed_c10d._world.pg_map.get(group)  # type: ignore[arg-type]
     return entry[1] if entry else None
 
@@ -181,7 +187,7 @@ dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device
 
 
 def group_named(group: Any) -> dist.ProcessGroup:
-    """The process group that an operator was given, by name or as itself."""
+    """Return the process group that an operator's argument stands for, which may be its name."""
     resolve: Any = dist.distributed_c10d._resolve_process_group
     return resolve(group) if isinstance(group, str) else group
 
@@ -193,7 +199,7 @@ def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
 def dtensor_spec(
     mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype
 ) -> DTensorSpec:
-    """The description of a contiguous DTensor, for `wrap_local`."""
+    """Build the spec of a contiguous DTensor, for `wrap_local`."""
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * max(shape[dim], 1)
@@ -201,24 +207,24 @@ def dtensor_spec(
 
 
 def wrap_local(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
-    """`DTensor.from_local` without its autograd node, and without moving `local` to the mesh's device."""
-    # Its `__init__` does nothing, slowly.
+    """Do as `DTensor.from_local`, but add no autograd node, and leave `local` on its device."""
+    # DTensor's `__init__` is skipped, since it does nothing and is slow.
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:
-    """Autograd numbers its nodes in the order in which it makes them."""
+    """Return a node's sequence number. Autograd numbers its nodes in the order in which it makes them."""
     return node._sequence_nr()
 
 
 def set_parameter_table(module: nn.Module, kind: type[dict[str, Any]]) -> None:
-    """Have `module` keep its parameters in a subclass of dict, unless it has a table of its own kind."""
+    """Make `module` keep its parameters in the dict subclass `kind`, unless it uses another subclass."""
     if type(module._parameters) is dict:
         vars(module)["_parameters"] = kind(module._parameters)
 
 
 def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
-    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    """Do as `torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -234,17 +240,17 @@ def autograd_within_operator() -> Iterator[None]:
 
 
 def many_recompiles() -> AbstractContextManager[Any]:
-    """Past its limit of 8 shapes, `torch.compile` would quietly stop compiling."""
+    """Raise the limit on recompilations in this context. After 8 shapes, compiling would quietly stop."""
     return torch._dynamo.config.patch(recompile_limit=256)
 
 
 def compiled_graphs() -> int:
-    """How many graphs `torch.compile` has made in this process."""
+    """Count the graphs that `torch.compile` has made in this process."""
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def joint_graph_pass(change: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Apply `change` to each graph of forward and backward that is compiled within.
+    """Apply `change` to each joint graph of forward and backward that is compiled in this context.
 
     The cache of such graphs is off, since its key leaves the pass out. The cache of kernels stays on.
     """
@@ -252,12 +258,12 @@ def joint_graph_pass(change: Callable[..., Any]) -> AbstractContextManager[Any]:
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
-    """Compile for any size of this dim at once, and not first for the size that it has now."""
+    """Make `torch.compile` treat this dim as dynamic from the first call, and not specialise on its size."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def storage_info_class() -> type:
-    """The class that says where a shard lies in a checkpoint's files. Its package is slow to import."""
+    """Return the class that locates a shard in a checkpoint's files. Its package is slow to import."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo
@@ -274,7 +280,7 @@ _FSDP2_GLOBALS = fsdp.register_fsdp_forward_method.__globals__
 
 
 class TorchFSDPModule(fsdp.FSDPModule):
-    """Makes a unit an instance of torch's class, and keeps that class's private methods off our state."""
+    """The base class that makes a unit an instance of torch's `FSDPModule`, without that class's state."""
 
     _as_forward: Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -312,7 +318,10 @@ class _ServedState(_Served, FSDPState):
 
 
 class _ServedGroup(_Served):
-    """Its hook can be set too, as torchtitan does for torchft."""
+    """Stands in for FSDP2's parameter group.
+
+    Its `_all_reduce_hook` can be set, as torchtitan does for torchft.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "_all_reduce_hook":
@@ -349,12 +358,15 @@ def register_as_fsdp(
 
 
 def mark_as_fsdp_managed(module: nn.Module, flag: object) -> None:
-    """transformers keeps ranks in step while `flag` is true. The compiler wants the second name with it."""
+    """Mark `module` as managed by FSDP. While `flag` is true, transformers' `generate` keeps ranks in step.
+
+    `torch.compile` requires `_fsdp_use_orig_params` on any module that has this mark.
+    """
     vars(module).update(_is_fsdp_managed_module=flag, _fsdp_use_orig_params=True)
 
 
 def is_splitting_backward(thread: int) -> bool:
-    """Whether `thread` is in the first half of a zero-bubble backward, of which torch tells no module."""
+    """Whether `thread` is in the input half of a zero-bubble backward. Only its call stack shows that."""
     frame = sys._current_frames().get(thread)
     while frame and frame.f_code.co_name != "stage_backward_input":
         frame = frame.f_back
@@ -362,7 +374,7 @@ def is_splitting_backward(thread: int) -> bool:
 
 
 def data_parallel_api(module: nn.Module) -> str | None:
-    """Which of torch's composable functions reduces this module's gradients, if any."""
+    """Return "fully_shard" or "replicate" if that API already reduces this module's gradients, or None."""
     return next(
         (name for name in ("fully_shard", "replicate") if name in vars(module).get(REGISTRY_KEY, ())), None
     )
@@ -371,7 +383,7 @@ def data_parallel_api(module: nn.Module) -> str | None:
 def with_members(
     module: nn.Module, children: Mapping[str, nn.Module], params: Mapping[str, torch.Tensor]
 ) -> nn.Module:
-    """A shallow copy of `module` with other children and parameters, to be looked at and never called."""
+    """Return a shallow copy of `module` with other children and parameters. Inspect it, but never call it."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _modules=dict(children), _parameters=dict(params))
     return copy

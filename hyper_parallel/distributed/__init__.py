@@ -1,1 +1,1 @@
-"""Joining a job, its meshes, the host channel, and the one way in which ranks agree."""
+"""Process groups and meshes, messages between hosts, and `Agreement`, by which ranks stay in step."""

@@ -1,7 +1,7 @@
-"""Ranks meet on the host, to learn that they are at the same place, and whether any of them has failed.
+"""A meeting is a barrier on the host that also merges a few JSON facts and reports any rank's error.
 
-Mismatched collectives hang, or deliver the wrong bytes. So HSDP, the optimizers and the trainer settle here
-what they are about to do. No meeting reads the device, or waits for it.
+Mismatched collectives hang, or deliver the wrong bytes. So HSDP, the optimizers and the trainer first check
+in a meeting that all ranks are about to do the same thing. No meeting reads the device, or waits for it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 4000
 
 
 class RankFailed(RuntimeError):
-    """The lowest rank that came to a meeting with an error, and what that error was."""
+    """Some rank brought an error to a meeting. This names the lowest such rank, and its error."""
 
     def __init__(self, place: str, rank: int, kind: str, message: str) -> None:
         super().__init__(place, rank, kind, message)
@@ -42,17 +42,17 @@ class Meeting:
 
 
 class Agreement:
-    """The ranks that `groups` span, as this rank sees them. All make the same calls, in the same order."""
+    """Holds meetings among the ranks that `groups` span. All must make the same calls in the same order."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], topic: str) -> None:
         self.channel = HostChannel(groups, topic)
         self.meetings = 0
-        """A clock that reads the same on every rank."""
+        """The number of meetings so far. It is equal on all ranks, so it serves as a shared clock."""
         self.advice = ""
-        """Added to the error if a wait fails."""
+        """A hint that is appended to the error message if a wait fails."""
         self._unchecked: list[str] = []
         self.failure: str | None = None
-        """Why these ranks are out of step for good, if they are."""
+        """Why the ranks' collectives can no longer be trusted to match. None while they can."""
 
     def meet(
         self,
@@ -63,11 +63,12 @@ class Agreement:
         error: BaseException | None = None,
         doing: str = "",
     ) -> Any:
-        """Wait until all ranks are at `place`, and return their JSON `facts`, combined.
+        """Wait until all ranks call this with the same `place`, and return their JSON `facts`, merged.
 
-        All raise if some are elsewhere, and all raise `RankFailed` if any brings an `error`. They can go on
-        afterwards. `combine` must not mind order or repeats, and facts of None absorb all others.
-        `doing` may tell this rank's purpose more exactly, for the error if it waits in vain.
+        Every rank raises `RuntimeError` if the places differ, and `RankFailed` if any rank brings an `error`.
+        They can meet again after either. The result of `combine` must not depend on order or repeats, as with
+        `max`. If any rank's facts are None, so is the result. `doing` replaces `place` in the message of a
+        timeout.
         """
 
         def fold(ours: list[Any], theirs: list[Any]) -> list[Any]:
@@ -133,13 +134,19 @@ class Agreement:
             raise
 
     def gather(self, place: str, value: Any) -> dict[int, Any]:
-        """Every rank's JSON `value`, by global rank. Not for each step: it grows with the job."""
+        """Return every rank's JSON `value`, by global rank.
+
+        Its cost grows with the job, so avoid it in steps.
+        """
         self.meet(place)
         with self.in_step(place):
             return self.channel.gather(value)
 
     def two_that_differ(self, place: str, value: Any) -> dict[int, Any]:
-        """Nothing if all ranks hold the same JSON `value`, else two ranks' values. Only those travel."""
+        """Return two ranks' differing values, by rank, or {} if all ranks hold the same JSON `value`.
+
+        Ranks compare digests first, so only those two values are sent.
+        """
         rank, own = dist.get_rank() if dist.is_initialized() else 0, digest(value)
         first_holders = self.meet(place, {own: rank}, _lowest_two)
         if len(first_holders) == 1:
@@ -157,6 +164,7 @@ class Agreement:
 
     @property
     def has_unchecked(self) -> bool:
+        """Whether `check_later` has noted a collective that no meeting has compared yet."""
         return bool(self._unchecked)
 
     def check_later(self, collective: str) -> None:
@@ -164,7 +172,10 @@ class Agreement:
         self._unchecked.append(collective)
 
     def in_step(self, doing: str) -> _InStep:
-        """Guard communication. After a failure in it, nobody can tell which collectives the others ran."""
+        """Return a context to put around collectives. An error within it makes all later communication raise.
+
+        After such an error, nobody can tell which collectives the other ranks have run.
+        """
         if self.failure:
             raise RuntimeError(
                 f"These ranks are no longer usable together, since they fell out of step: {self.failure} "
@@ -173,7 +184,7 @@ class Agreement:
         return _InStep(self, doing)
 
     def fall_out_of_step(self, error: BaseException, doing: str) -> None:
-        """Refuse all later communication. If `error` came from a wait, raise one that says where."""
+        """Make all later communication raise. If `error` came from a wait, raise one that names `doing`."""
         if self.failure:
             return
         self.failure = f"{type(error).__name__} in {doing}."
@@ -184,6 +195,7 @@ class Agreement:
 
     @contextmanager
     def waiting_at_most(self, timeout: timedelta) -> Iterator[None]:
+        """Shorten the timeout of the meetings that are held within this context."""
         before = self.channel.timeout
         self.channel.timeout = min(before, timeout)
         try:
@@ -220,16 +232,20 @@ class _InStep:
 
 
 def before_any_meeting() -> list[Callable[[], None]]:
-    """What this rank may still owe to others, who would wait for it in another place."""
+    """Return the list of callbacks that this rank runs before every meeting, of any `Agreement`.
+
+    A failed backward registers one, to launch the collectives that other ranks still wait for.
+    """
     return owned_by(None, before_any_meeting, list)
 
 
 def digest(value: Any) -> str:
-    """Equal for equal JSON values, in every process."""
+    """Return a short hash of a JSON value, which is the same in every process."""
     return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
 
 
 def same_or_none(ours: Any, theirs: Any) -> Any:
+    """Merge two ranks' facts for `meet`, so that the result is None unless all ranks agree."""
     return ours if ours == theirs else None
 
 

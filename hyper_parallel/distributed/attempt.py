@@ -1,4 +1,4 @@
-"""Keys that belong to this attempt of a job.
+"""Stores whose keys belong to this attempt of a job, and not to one before a restart.
 
 torchrun keeps its store through restarts, and with it the addresses of dead processes. Its count of restarts
 cannot tell attempts apart: each host has its own, and a new host's starts at 0.
@@ -18,9 +18,10 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 
 
 def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """`store` under a prefix that rank 0 has just drawn. All `size` ranks call this.
+    """Return `store` under a random prefix that rank 0 draws. All `size` ranks call this.
 
-    Each of the others takes a new ticket, which no rank 0 of an earlier attempt can have answered.
+    Each other rank asks for the prefix under a new ticket number, so it cannot read an earlier attempt's
+    answer.
     """
     store = dist.PrefixStore("hyper_parallel", store)
     if rank:
@@ -46,12 +47,12 @@ def fresh_store(store: dist.Store, rank: int, size: int, timeout: timedelta) -> 
 
 
 def share_with_all_groups(fresh: dist.Store) -> None:
-    """The job was joined on `fresh`, so its groups need no prefixes of their own."""
+    """Record that the job was joined on `fresh`, so that `attempt_store` can use it for every group."""
     _store_of_job().append(dist.PrefixStore("groups", fresh))
 
 
 def attempt_store(group: dist.ProcessGroup, timeout: timedelta) -> dist.Store:
-    """A store for the ranks of `group`, and perhaps others, with no key of an earlier attempt."""
+    """Return a store that the ranks of `group` share, and that has no key of an earlier attempt."""
     for store in _store_of_job():
         return store
     return owned_by(

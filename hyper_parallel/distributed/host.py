@@ -1,4 +1,4 @@
-"""Small messages between hosts, so that nobody has to read from the device. `Agreement` stands on this."""
+"""Small JSON messages between the ranks' processes, which never touch the device. `Agreement` uses them."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ class PeerLost(RuntimeError):
 
 
 class HostChannel:
-    """Exchanges among all ranks that `groups` span, one mesh axis after the other.
+    """Exchanges JSON values among all ranks that `groups` span, one mesh axis after the other.
 
-    Each takes log2(ranks) rounds of point-to-point messages, where gloo's own ring takes 2 * ranks.
-    Channels with different topics never see each other's messages, nor a user's collectives.
-    Every rank of the groups makes the same calls, in the same order. Making a channel sends nothing.
+    An exchange takes log2(ranks) rounds of point-to-point messages, where gloo's own ring takes 2 * ranks.
+    Channels with different topics never see each other's messages, nor a user's collectives. Every rank of
+    the groups makes the same calls, in the same order. Making a channel sends nothing.
     """
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], topic: str) -> None:
@@ -45,18 +45,21 @@ class HostChannel:
         self.timeout = min((group_timeout(group) for group in timed if group), default=timedelta.max)
 
     def merge(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-        """Fold every rank's JSON `value` into one. `combine` must not mind order or repeats, like `max`."""
+        """Merge every rank's JSON `value` into one. `combine` must not depend on order or repeats."""
         for group in self._groups:
             for step in range((group.size() - 1).bit_length()):
                 value = combine(value, json.loads(self._shift(group, 1 << step, _encode(value).encode())))
         return value
 
     def union(self, bits: int) -> int:
-        """The bitwise OR of every rank's `bits`."""
+        """Return the bitwise OR of every rank's `bits`."""
         return int(self.merge(hex(bits), either_mask), 16)
 
     def gather(self, value: Any) -> dict[int, Any]:
-        """Every rank's JSON `value`, by global rank. For set-up and error messages, not for each step."""
+        """Return every rank's JSON `value`, by global rank.
+
+        Its cost grows with the job, so avoid it in steps.
+        """
         known = self.merge(
             {str(dist.get_rank() if dist.is_initialized() else 0): _encode(value)}, operator.or_
         )
@@ -83,7 +86,7 @@ class HostChannel:
 
 
 class _Route:
-    """Messages within one group: over the local link to ranks on this host, and over gloo to the others."""
+    """Carries one group's messages: over Unix sockets to ranks on this host, and over gloo to the others."""
 
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self._ranks, self._local = dist.get_process_group_ranks(group), local_link()
@@ -119,5 +122,5 @@ class _Route:
 
 
 def either_mask(ours: str, theirs: str) -> str:
-    """Masks travel in hex, since Python refuses to read very long decimal numbers."""
+    """OR two bit masks in hex. They travel so because Python refuses to parse very long decimal numbers."""
     return hex(int(ours, 16) | int(theirs, 16))

@@ -1,4 +1,4 @@
-"""Joining a job, and leaving it."""
+"""Making the default process group, and destroying it when the process exits."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hyper_parallel.distributed.attempt import fresh_store, share_with_all_group
 
 
 def join_job(backend: str, timeout: timedelta) -> None:
-    """Make the default process group: the launcher's, or else one of this process alone."""
+    """Make the default process group from the launcher's variables. Without those, it has one rank."""
     on_one_host = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
     if on_one_host:
         sockets.stay_on_loopback()

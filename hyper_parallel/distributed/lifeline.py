@@ -1,4 +1,4 @@
-"""Ending a rank that is blocked, on its device say, when another rank has failed or is out of reach.
+"""A watchdog that ends this process, even if it is blocked, when another rank fails or is out of reach.
 
 The ranks form a ring. Each tells the next, once, how things ended; a rank that dies tells it by the closing
 of its socket. A host that loses its power or its link closes nothing, so a rank also sends a heartbeat if
@@ -23,22 +23,28 @@ from hyper_parallel.distributed import sockets
 from hyper_parallel.distributed.attempt import attempt_store
 
 _SECONDS_OF_GRACE = 5.0
-"""In which a rank that is not blocked finds the failure itself, and can say more about it."""
+"""How long the watchdog waits before it ends the process.
+
+A rank that is not blocked finds the failure itself in that time, and can give a better message.
+"""
 _SECONDS_ROUND_THE_RING = 1.0
 _BEATS_TO_SPARE = 6
-"""A silence counts this many beats before the timeout, so that all have heard of it when their waits end."""
+"""A peer counts as lost this many heartbeats before the timeout, so that all ranks hear of it in time."""
 _FOREVER = timedelta(days=3650)
 _MESSAGE_BYTES = 512
 
 
 class _News(IntEnum):
-    """A message's first byte. A sentence for the user may follow."""
+    """The kind of a message, which is its first byte. A sentence for the user may follow."""
 
     BEAT, WELL, FAILURE, SILENCE = range(4)
 
 
 class Lifeline:
-    """A context that all ranks of the job enter together. It ends the process, so it is for programs."""
+    """Runs the watchdog while this context is open. All ranks of the job enter it together.
+
+    It calls `os._exit`, so it suits programs and not libraries.
+    """
 
     def __init__(self, timeout: timedelta) -> None:
         assert dist.group.WORLD is not None
@@ -97,7 +103,10 @@ class Lifeline:
                     return
 
     def _count_missed_beats(self) -> None:
-        """It reads no clock, since time in which this process was itself suspended must not count."""
+        """End the job once the previous rank has been silent for too long.
+
+        This counts beats and reads no clock, so that time in which this process was suspended does not count.
+        """
         most = round(self._timeout.total_seconds() / self._beat_seconds) - _BEATS_TO_SPARE
         while not self._has_left.wait(self._beat_seconds) and self._listener.is_alive():
             self._missed_beats += 1
@@ -125,7 +134,7 @@ class Lifeline:
                 os._exit(1)
 
     def _end_for_silence(self, text: str) -> None:
-        """No rank can say more than this, so there is no grace."""
+        """Print `text`, pass it round the ring and exit. No rank knows more, so there is no grace period."""
         if self._is_first_on_host:
             _say(text)
         began = time.monotonic()
@@ -134,7 +143,10 @@ class Lifeline:
         os._exit(1)
 
     def _tell(self, news: _News, text: str, seconds: float) -> None:
-        """Only the first call sends, since the next rank then listens no more."""
+        """Send the next rank this rank's last message.
+
+        Later calls send nothing, since it has stopped listening.
+        """
         # A heartbeat to a rank that is out of reach never lets go of the lock.
         if not self._sending.acquire(timeout=seconds):
             return self._has_told.set()

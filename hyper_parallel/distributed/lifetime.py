@@ -12,12 +12,15 @@ from hyper_parallel._torch_compat import registered_store
 
 T = TypeVar("T")
 
-# Meshes and models keep a group's object long after it is destroyed, but nothing keeps its store's.
+# The key is a group's store, which is freed when the group is destroyed. The group's own object may live on
+# in meshes and models.
 _owned: weakref.WeakKeyDictionary[dist.Store, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def owned_by(group: dist.ProcessGroup | None, key: Hashable, make: Callable[[], T]) -> T:
-    """The object that `group`, by default the whole job's, has under `key`. It is made at first use.
+    """Return the object that `group` keeps under `key`, made by `make` at first use.
+
+    None is the default group.
 
     Destroying the group drops it, and calls its `close` if it has one.
     """

@@ -30,7 +30,7 @@ _SECONDS_BETWEEN_LOOKS = 0.001
 
 
 class Ticket(NamedTuple):
-    """Stands for the `number`th message that global rank `peer` sends here on `topic`."""
+    """Identifies the `number`th message that global rank `peer` sends to this rank on `topic`."""
 
     peer: int
     topic: int
@@ -40,7 +40,7 @@ class Ticket(NamedTuple):
 class Message(NamedTuple):
     body: bytes
     file: int | None
-    """A descriptor, now the receiver's to close."""
+    """A file descriptor that came with the message. The receiver must close it."""
 
 
 @dataclass
@@ -52,14 +52,17 @@ class _Incoming:
 
 
 def local_link() -> LocalLink:
-    """This process's link, for the job that it is in."""
+    """Return this process's `LocalLink`, which lasts as long as the default process group."""
     world = dist.group.WORLD
     assert world is not None
     return owned_by(world, LocalLink, lambda: LocalLink(world.rank()))
 
 
 class LocalLink:
-    """Failures raise `RuntimeError`, as gloo's do. Threads may share a link, each with topics of its own."""
+    """Sends and receives messages among the ranks of one host. Failures raise `RuntimeError`, as in gloo.
+
+    Threads may share a link, each with topics of its own.
+    """
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -101,7 +104,7 @@ class LocalLink:
         return self._addresses[peer] is not None
 
     def send(self, peer: int, topic: int, body: bytes, timeout: timedelta, file: int | None = None) -> None:
-        """Returns without waiting for `peer`, unless it has left very much unread."""
+        """Send `body`, and perhaps a file descriptor. This blocks only while the socket's buffer is full."""
         header = _HEADER.pack(self._rank, topic, self._sent[peer, topic], len(body), file is not None)
         self._sent[peer, topic] += 1
         rest = memoryview(header + body)
@@ -118,6 +121,7 @@ class LocalLink:
                     raise RuntimeError(f"The connection to rank {peer} failed: {error}") from error
 
     def expect(self, peer: int, topic: int) -> Ticket:
+        """Reserve the next message from `peer` on `topic`, for a later `receive` or `poll`."""
         self._expected[peer, topic] += 1
         return Ticket(peer, topic, self._expected[peer, topic] - 1)
 
@@ -130,7 +134,7 @@ class LocalLink:
         return self._inbox.pop(ticket)
 
     def poll(self, ticket: Ticket) -> Message | None:
-        """The message, if it has come."""
+        """Return the message of `ticket` if it has arrived, and None otherwise."""
         if ticket not in self._inbox:
             self._read(0)
         return self._inbox.pop(ticket, None)
@@ -151,7 +155,7 @@ class LocalLink:
         return self._outgoing[peer]
 
     def _read(self, seconds: float, wanted: Ticket | None = None) -> None:
-        """Fill the inbox. While another thread does so, it may bring `wanted`, so wait only briefly."""
+        """Move arrived messages to the inbox. If another thread is doing that, wait only briefly for it."""
         if not self._reading.acquire(timeout=min(seconds, _SECONDS_BETWEEN_LOOKS)):
             return
         try:
@@ -191,6 +195,6 @@ class LocalLink:
 
 
 def _host_identity() -> str:
-    """Equal for processes that can reach each other's sockets. Empty where this link is not available."""
+    """Return a string that is equal for processes that can reach each other's sockets, or "" if unknown."""
     network = network_identity()
     return network and f"{network}/{socket.gethostname()}/{os.geteuid()}"

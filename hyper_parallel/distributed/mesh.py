@@ -17,13 +17,16 @@ from hyper_parallel.distributed.join import join_job
 from hyper_parallel.distributed.lifetime import owned_by
 
 _LONGEST_TIMEOUT = 2_000_000
-"""Seconds. Its milliseconds fit 32 bits."""
+"""The longest timeout in seconds. In milliseconds it still fits 32 bits."""
 
 
 def fill_mesh_sizes(
     world_size: int, replicate: int | None, shard: int | None, tensor: int | None
 ) -> tuple[int, int, int]:
-    """(replicate, shard, tensor) for `world_size` ranks. `shard`, or else `replicate`, takes the rest."""
+    """Return the sizes (replicate, shard, tensor).
+
+    `shard`, or else `replicate`, takes the rest if it is None.
+    """
     given = {"replicate": replicate, "shard": shard, "tensor": tensor}
     for axis, size in given.items():
         if size is not None and (type(size) is not int or size < 1):
@@ -42,7 +45,7 @@ def fill_mesh_sizes(
 
 
 def mesh_axes(replicate: int | None, shard: int | None, tensor: int | None) -> dict[str, int]:
-    """The size of each named axis in this job."""
+    """Return the size of each mesh axis in this job, by name. There is a tensor axis only if it is given."""
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     sizes = fill_mesh_sizes(world_size, replicate, shard, tensor)
     names = ("replicate", "shard") if tensor is None else ("replicate", "shard", "tensor")
@@ -50,7 +53,10 @@ def mesh_axes(replicate: int | None, shard: int | None, tensor: int | None) -> d
 
 
 def meeting_order(ranks: Sequence[int]) -> tuple[int, list[int], int]:
-    """Sorts the sets of ranks that one rank is in, largest first. All take a grid's axes in one order."""
+    """Return a sort key for a set of ranks, so that all ranks visit the sets they share in one order.
+
+    Larger sets come first, and all ranks take a grid's axes in the same order.
+    """
     first = min(ranks, default=0)
     return -len(ranks), sorted(rank - first for rank in ranks), first
 
@@ -81,7 +87,7 @@ def make_mesh(backend: str, device_type: str, axes: dict[str, int], timeout: tim
 
 
 def exchange_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """The group that carries the all-to-alls of activations among the ranks of `group`.
+    """Return the group that carries the all-to-alls of activations among the ranks of `group`.
 
     torch gives each axis of a mesh a new group, but axes that span the job share the default one. There an
     all-to-all would queue behind HSDP's prefetch, so the first call, on all ranks, makes a second group.

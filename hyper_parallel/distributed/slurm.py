@@ -1,4 +1,4 @@
-"""Tasks that `srun` starts, as the ranks of one job."""
+"""Turning Slurm's environment variables into torchrun's, so that the tasks of `srun` form one job."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-# Below the ports that Linux hands out by itself.
+# These lie below the ephemeral ports that Linux hands out.
 _PORTS = range(20_000, 30_000)
 
 
@@ -18,6 +18,8 @@ def adopt_slurm_task() -> None:
 
 
 def torchrun_variables(slurm: Mapping[str, str]) -> dict[str, str]:
+    """Return torchrun's variables for this Slurm task, or {} if it runs alone."""
+
     def of_step(name: str, of_job: str, default: str) -> str:
         return slurm.get(f"SLURM_STEP_{name}") or slurm.get(f"SLURM_{of_job}") or default
 
@@ -40,11 +42,11 @@ def torchrun_variables(slurm: Mapping[str, str]) -> dict[str, str]:
 
 
 def _tasks_by_host(counts: str) -> list[int]:
-    """`8(x2),4` is [8, 8, 4]."""
+    """Expand Slurm's counts of tasks: `8(x2),4` gives [8, 8, 4]."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
     return [int(count) for count, hosts in runs for _ in range(int(hosts or 1))]
 
 
 def _first_host(hosts: str) -> str:
-    """Of `gpu[07-09,12],big1` it is `gpu07`."""
+    """Return the first name in a Slurm host list: `gpu[07-09,12],big1` gives `gpu07`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]

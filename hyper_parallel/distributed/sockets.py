@@ -26,12 +26,12 @@ _DESCRIPTORS_OF_ANY_JOB = 64
 
 
 class CannotJoin(RuntimeError):
-    """This host is not set up for the job. The message names the cure."""
+    """This host is not set up for the job. The message says how to fix that."""
 
 
 @contextmanager
 def connecting_at_first_use(is_wanted: bool = True) -> Iterator[None]:
-    """For the gloo groups that are made within, unless the user has chosen."""
+    """Make the gloo groups created in this context connect lazily, unless TORCH_GLOO_LAZY_INIT is set."""
     if not is_wanted or _LAZY in os.environ:
         yield
         return
@@ -43,13 +43,19 @@ def connecting_at_first_use(is_wanted: bool = True) -> Iterator[None]:
 
 
 def sparse_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
-    """For messages to a few peers. It needs no other rank yet, and no name that all ranks count alike."""
+    """Make a gloo group that connects to a peer at first use.
+
+    It waits for no rank, and torch does not register it.
+    """
     with connecting_at_first_use():
         return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 def reserve_descriptors(world_size: int, talks_to_all: bool) -> None:
-    """Raise the soft limit on open files, or refuse: gloo would abort the process, with no word of a cure."""
+    """Raise the soft limit on open files.
+
+    If the hard limit is too low, fail here, before gloo aborts the process.
+    """
     needed = _DESCRIPTORS_OF_ANY_JOB + 4 * min(world_size, MOST_RANKS_FULLY_CONNECTED)
     needed += 2 * world_size * talks_to_all
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -63,13 +69,16 @@ def reserve_descriptors(world_size: int, talks_to_all: bool) -> None:
 
 
 def stay_on_loopback() -> None:
-    """For a job on one host. gloo would resolve the host's name, which often fails in containers."""
+    """Make gloo use the loopback interface, for a job on one host.
+
+    Resolving the host's name often fails in containers.
+    """
     if os.path.exists("/sys/class/net/lo"):
         os.environ.setdefault(_INTERFACE, "lo")
 
 
 def check_host_names(store: dist.Store, size: int) -> None:
-    """On all ranks: raise if one would give gloo a loopback address, and they are on several hosts."""
+    """Raise on every rank if the job spans several hosts, and one would give gloo a loopback address."""
     network = network_identity() or socket.gethostname()
     if store.compare_set("network", "", network).decode() != network:
         store.set("several hosts", "")
@@ -86,7 +95,7 @@ def check_host_names(store: dist.Store, size: int) -> None:
     store.wait(["all have looked"])
     if store.check(["several hosts", "loopback"]):
         message = store.get("loopback").decode()
-        # The store may live in one of these processes.
+        # The store may live in rank 0's process, so that rank stays until all have read the message.
         if store.add("told", 1) == size:
             store.set("all are told", "")
         if os.environ["RANK"] == "0":
@@ -95,7 +104,7 @@ def check_host_names(store: dist.Store, size: int) -> None:
 
 
 def network_identity() -> str:
-    """Equal for processes that share a loopback interface. Empty where the system does not tell."""
+    """Return a string that is equal for processes that share a loopback interface, or "" if unknown."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"

@@ -1,4 +1,4 @@
-"""Which rank holds which elements of a tensor. Pure arithmetic, no communication. Not a public interface."""
+"""Which rank holds which elements of a tensor. Nothing here communicates, and nothing is public."""
 
 from hyper_parallel.layout.blocks import Block, divisors, unflatten
 from hyper_parallel.layout.copies import StridedCopy, merge_copies

@@ -13,20 +13,20 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """The `size` elements from `start` of a logical tensor, held locally from `local_start`."""
+    """A box of a whole tensor, with the shape `size` at `start`. The local tensor has it at `local_start`."""
 
     start: Shape
     size: Shape
     local_start: Shape
     window: tuple[int, Shape] | None = None
-    """For a flat shard: `local_start` counts within the stretch at this offset, seen with this shape."""
+    """If the local tensor is flat, the offset and shape of the slice of it that `local_start` refers to."""
 
     @property
     def numel(self) -> int:
         return prod(self.size)
 
     def of(self, local: torch.Tensor) -> torch.Tensor:
-        """This block, as a view of the rank's local tensor."""
+        """Return this block as a view of the rank's local tensor."""
         if self.window is not None:
             offset, shape = self.window
             local = local[offset : offset + prod(shape)].view(shape)
@@ -35,7 +35,7 @@ class Block:
         return local[tuple(slice(at, at + n) for at, n in zip(self.local_start, self.size, strict=True))]
 
     def within(self, start: Shape, size: Shape) -> Block | None:
-        """The part of this block that lies in a box of the logical tensor."""
+        """Return the part of this block that lies in a box of the whole tensor, or None if none does."""
         starts, sizes, local_starts = [], [], []
         for dim, ours in enumerate(self.start):
             low, high = max(ours, start[dim]), min(ours + self.size[dim], start[dim] + size[dim])
@@ -47,7 +47,7 @@ class Block:
         return Block(tuple(starts), tuple(sizes), tuple(local_starts), self.window)
 
     def cut(self, limit: int) -> Iterator[Block]:
-        """Blocks of at most `limit` elements that give this one's elements, in row-major order."""
+        """Split this block into blocks of at most `limit` elements, in row-major order."""
         if self.numel <= limit:
             yield self
             return
@@ -64,7 +64,7 @@ class Block:
 
 
 def unflatten(block: Block, shape: Shape) -> Iterator[Block]:
-    """A 1-D block of a flattened tensor, as blocks of `shape`. Padding past the end is left out."""
+    """Yield the blocks of `shape` that make up a 1-D block of the flattened tensor, without its padding."""
     position, stop = block.start[0], min(block.start[0] + block.size[0], prod(shape))
     strides = contiguous_strides(shape)
     while position < stop:
@@ -90,5 +90,5 @@ def _with(values: Shape, dim: int, value: int) -> Shape:
 
 
 def divisors(number: int) -> list[int]:
-    """The numbers of ranks among which it divides evenly."""
+    """List the divisors of `number`, in rising order."""
     return [ranks for ranks in range(1, number + 1) if number % ranks == 0]

@@ -9,7 +9,7 @@ from hyper_parallel.layout.blocks import Shape
 
 @dataclass(frozen=True, slots=True)
 class StridedCopy:
-    """Both sides as `Tensor.as_strided` takes them."""
+    """A copy between two flat buffers. Each side has an offset and strides, as in `Tensor.as_strided`."""
 
     size: Shape
     source_offset: int
@@ -19,6 +19,7 @@ class StridedCopy:
 
     @classmethod
     def run(cls, length: int, source_offset: int, target_offset: int) -> StridedCopy:
+        """Describe a copy of `length` contiguous elements."""
         return cls((length,), source_offset, (1,), target_offset, (1,))
 
     def reversed(self) -> StridedCopy:
@@ -28,7 +29,7 @@ class StridedCopy:
 
 
 def merge_copies(copies: list[StridedCopy]) -> list[StridedCopy]:
-    """The same moves in fewer copies: neighbours of one shape at even distances gain a dim."""
+    """Return fewer copies that do the same. Evenly spaced ones of one shape merge, with an extra dim."""
     copies = [copy for copy in copies if 0 not in copy.size]
     while len(merged := _merge_once(copies)) < len(copies):
         copies = merged
@@ -67,7 +68,7 @@ def _step(a: StridedCopy, b: StridedCopy) -> tuple[int, int] | None:
 
 
 def _simplified(copy: StridedCopy) -> StridedCopy:
-    """Without dims of size 1, and with dims joined that are contiguous on both sides."""
+    """Drop the dims of size 1, and join the dims that are contiguous on both sides."""
     dims: list[tuple[int, int, int]] = []
     given = zip(copy.size, copy.source_strides, copy.target_strides, strict=True)
     for n, source, target in sorted((dim for dim in given if dim[0] > 1), key=lambda dim: -dim[1]):

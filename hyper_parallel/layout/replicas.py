@@ -1,4 +1,4 @@
-"""Where the replicas cut a tensor's shards, so that each element is stored once in the job."""
+"""Choosing the dim along which `shard_over_replicas` cuts each shard into the replicas' pieces."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.distributed.tensor import Placement, Shard
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.layout.sharding import Layout, Run, Split, chunk_length
 
-# Pieces along the shards' own dim are mostly gathered straight into place, which is worth some padding.
+# Pieces that are cut along the shards' own dim can mostly be gathered in place, which is worth this padding.
 _WELCOME_PADDING = 17 / 16
-# With so few, padding is too small to matter.
+# Up to this many replicas, padding is too small to matter.
 _FEW_REPLICAS = 8
 
 
@@ -57,14 +57,14 @@ def _best_split(layout: Layout, axis: int, preferred: int, most_padding: float) 
 
 
 def _can_be_scattered(layout: Layout, split: Split, replicas: int) -> bool:
-    """torch's `distribute_tensor` pads no strided pieces, so it can send them only if all are of one size."""
+    """Whether torch's `distribute_tensor` can send these pieces. Strided ones must be of equal size."""
     length = layout.shape[split.dim]
     chunk = chunk_length(length, split.factor)
     return split.factor == 1 or chunk % replicas == length % replicas == 0
 
 
 def _is_exact(layout: Layout, axis: int, split: Split) -> bool:
-    """Whether DTensor gives every rank the indices that it would hold. With uneven lengths it may not."""
+    """Whether DTensor and its checkpoints agree with what each rank holds. Uneven lengths can break that."""
     both = replace(layout, splits=(*layout.splits[:axis], split, *layout.splits[axis + 1 :]))
     axes, dim = _cutting(both, split.dim), split.dim
     is_even = layout.shape[dim] % prod(layout.mesh_shape[at] for at in axes) == 0

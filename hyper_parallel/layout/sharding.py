@@ -14,12 +14,15 @@ from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.layout.blocks import Block, Shape
 
 Run = tuple[int, int]
-"""(start, length) along one dim."""
+"""A range of indices along one dim, as (start, length)."""
 
 
 @dataclass(frozen=True)
 class Split:
-    """One mesh axis cuts `dim` as `torch.chunk` does, after `factor` - 1 other cuts if it is strided."""
+    """Says that a mesh axis cuts `dim` as `torch.chunk` does.
+
+    `factor` is the `split_factor` of a strided shard.
+    """
 
     dim: int
     factor: int = 1
@@ -31,7 +34,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a tensor of `shape` lies on a mesh. An axis without a split replicates it."""
+    """Says how a tensor of `shape` is sharded on a mesh. An axis whose split is None replicates it."""
 
     shape: Shape
     mesh_shape: Shape = ()
@@ -58,16 +61,22 @@ class Layout:
         return cls(tuple(shape), tuple(mesh_shape), tuple(splits))
 
     def runs(self, dim: int, coordinate: Shape, cuts: int | None = None) -> list[Run]:
-        """The indices along `dim` that a rank holds, in its local order; or held after the first `cuts`."""
+        """Return the indices along `dim` that the rank at `coordinate` holds, in its local order.
+
+        With `cuts`, return what it holds after only that many of the dim's cuts.
+        """
         return self._runs_after(self._cuts[dim][:cuts], dim, coordinate)
 
     def runs_in_mesh_order(self, dim: int, coordinate: Shape) -> list[Run]:
-        """The indices that DTensor's checkpoints take a rank to hold. They cut in the order of the axes."""
+        """Return the indices that torch's checkpoints assume a rank holds.
+
+        They cut in the order of the mesh axes.
+        """
         cuts = [(axis, split.factor) for axis, split in enumerate(self.splits) if split and split.dim == dim]
         return self._runs_after(cuts, dim, coordinate)
 
     def chunk_of_runs(self, dim: int, coordinate: Shape, axis: int) -> list[Run]:
-        """The indices that a rank would hold if `axis` then cut what it holds now."""
+        """Return the indices that a rank would hold if `axis` cut its present shard once more along `dim`."""
         return self._runs_after([*self._cuts[dim], (axis, 1)], dim, coordinate)
 
     def _runs_after(self, cuts: Sequence[tuple[int, int]], dim: int, coordinate: Shape) -> list[Run]:
@@ -83,7 +92,10 @@ class Layout:
         return [run for run in runs if run[1]]
 
     def cuts_to_undo(self, coordinate: Shape) -> Iterator[tuple[int, Split, Shape]]:
-        """Yield each cut's axis and split, and the shape that it cut. Outer axes come first if they can."""
+        """Yield each cut's axis, split and earlier shape, in the order in which all-gathers undo them.
+
+        Outer axes come first where there is a choice.
+        """
         left = [len(cuts) for cuts in self._cuts]
         while any(left):
             axis, factor, dim = min((*self._cuts[dim][n - 1], dim) for dim, n in enumerate(left) if n)
@@ -92,10 +104,11 @@ class Layout:
             yield axis, Split(dim, factor), tuple(lengths)
 
     def holds_one_run(self, dim: int) -> bool:
+        """Whether each rank's indices along `dim` are contiguous."""
         return all(factor == 1 for _, factor in self._cuts[dim])
 
     def axes_cutting_only_at(self, dim: int, bounds: Set[int]) -> tuple[int, ...]:
-        """The axes of the first cuts of `dim`, for as long as all shards begin and end at `bounds`."""
+        """Return the axes of the first cuts of `dim`, while all their shards begin and end at `bounds`."""
         axes: list[int] = []
         for axis, factor in self._cuts[dim]:
             sizes = [size if at in (*axes, axis) else 1 for at, size in enumerate(self.mesh_shape)]
@@ -109,7 +122,7 @@ class Layout:
         return tuple(sum(n for _, n in self.runs(dim, coordinate)) for dim in range(len(self.shape)))
 
     def blocks(self, coordinate: Shape) -> list[Block]:
-        """Everything that the rank at `coordinate` holds."""
+        """List the boxes of the whole tensor that the rank at `coordinate` holds."""
         by_dim = []
         for dim in range(len(self.shape)):
             runs = self.runs(dim, coordinate)
