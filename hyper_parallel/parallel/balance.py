@@ -21,7 +21,10 @@ from hyper_parallel.platform.lookup import platform_for
 
 
 class RouterBalance:
-    """Watches each router of `model`. The ranks of `context_group` hold stretches of the same sequences."""
+    """Records the routers' choices in `model`, for a load-balancing loss and for updating their biases.
+
+    Under context parallelism, give the `context_group` of ranks that share the same sequences.
+    """
 
     def __init__(self, model: nn.Module, context_group: dist.ProcessGroup | None = None) -> None:
         found = find_experts(model).items()
@@ -42,7 +45,9 @@ class RouterBalance:
 
     @contextmanager
     def recording(self, is_real: Tensor) -> Iterator[None]:
-        """Around a forward, and not its backward, whose recomputation must not count again.
+        """Record the forward in this context.
+
+        Keep backward outside, so that recomputation does not count again.
 
         `is_real` is (sequences, length), and false for padding.
         """
@@ -55,9 +60,9 @@ class RouterBalance:
                 layer.is_recording = False
 
     def loss(self) -> Tensor:
-        """Of the recorded forward: the mean over layers, summed over sequences. Uniform routing gives 1 each.
+        """Return the recorded forward's balance loss: the mean over layers, summed over sequences.
 
-        With a context group, it is this rank's share of that sum.
+        Uniform routing gives 1 for each sequence. With a context group, this is the rank's share of the sum.
         """
         recorded = [layer.take() for layer in self._layers]
         counts, probabilities = (torch.stack(each) for each in zip(*recorded, strict=True))
@@ -69,7 +74,7 @@ class RouterBalance:
         return (counts.size(2) * counts / choices * probabilities / tokens).sum() / len(counts)
 
     def take_loads(self) -> Tensor:
-        """(layers, experts): the tokens that this rank has sent to each since the last call."""
+        """Return this rank's token counts since the last call, shaped (layers, experts)."""
         loads, self._loads = self._loads, None
         if loads is None:
             raise RuntimeError("No forward has been recorded. Use recording(), and then loss().")
@@ -77,7 +82,7 @@ class RouterBalance:
 
     @torch.no_grad()
     def move_biases(self, loads: Tensor, rate: float) -> None:
-        """Each by `rate`, against the sign of its expert's excess. Sum `loads` over all ranks first."""
+        """Lower busy experts' biases by `rate`, and raise idle ones'. Sum `loads` over all ranks first."""
         if not self.has_biases:
             raise ValueError("The model's routers have no bias to move.")
         for layer, step in zip(
@@ -90,7 +95,10 @@ class RouterBalance:
 
 
 def _find_bias(block: nn.Module, router: nn.Module, experts: int) -> tuple[nn.Module, str] | None:
-    """A buffer, or a parameter that is never trained. A linear layer's `bias` is part of the scores."""
+    """Find the owner and name of a router's balancing bias, which is a buffer or a frozen parameter.
+
+    A linear layer's own `bias` does not count, since it is part of the scores.
+    """
     for owner in (*router.modules(), block):
         frozen = [
             (n, p) for n, p in owner.named_parameters(recurse=False) if not p.requires_grad and n != "bias"
@@ -102,7 +110,10 @@ def _find_bias(block: nn.Module, router: nn.Module, experts: int) -> tuple[nn.Mo
 
 
 class _Layer:
-    """The router is the experts' sibling that has a row of weights for each."""
+    """Records the routing of one MoE layer.
+
+    Its router is the experts' sibling with a weight row for each expert.
+    """
 
     def __init__(self, name: str, block: nn.Module, experts: Any) -> None:
         self.name, self.experts = name, experts.num_experts
@@ -131,7 +142,7 @@ class _Layer:
         return getattr(*self._bias_at) if self._bias_at else None
 
     def take(self) -> tuple[Tensor, Tensor]:
-        """(sequences, experts): how often each was chosen, and the sum of its probabilities."""
+        """Return how often each expert was chosen and its summed probability, as (sequences, experts)."""
         recorded, self.recorded = self.recorded, None
         if recorded is None:
             raise RuntimeError(f"{self.name} has not run within recording().")

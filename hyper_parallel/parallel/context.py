@@ -1,4 +1,4 @@
-"""Context parallelism: each rank holds a stretch of every sequence (DeepSpeed-Ulysses, arXiv:2309.14509).
+"""Context parallelism: each rank holds a slice of every sequence (DeepSpeed-Ulysses, arXiv:2309.14509).
 
 Around attention, an all-to-all trades stretches for heads, and another trades them back. So any attention
 kernel serves, with any mask.
@@ -21,7 +21,10 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class ContextParallel:
-    """The ranks of the 1-D `mesh` all get the same sequences. Shard the weights over them too."""
+    """Splits sequences over the 1-D `mesh`.
+
+    Give its ranks the same batch, and shard the weights over them too.
+    """
 
     def __init__(self, mesh: DeviceMesh) -> None:
         if mesh.ndim != 1:
@@ -29,15 +32,18 @@ class ContextParallel:
         self._split = SequenceSplit(mesh.get_group())
 
     def stretch(self, tensor: Tensor, dim: int = 1) -> Tensor:
-        """This rank's part of whole sequences, such as of their labels."""
+        """Return this rank's slice of whole sequences along `dim`, such as of their labels."""
         return self._split.stretch(tensor, dim)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """`scaled_dot_product_attention` of (batch, heads, stretch, size). A mask is the whole's."""
+        """Run `scaled_dot_product_attention` on slices shaped (batch, heads, slice, size).
+
+        A mask covers the whole length.
+        """
         return self._split.around(partial(plain_attention, **options), query, key, value)
 
     def apply(self, model: Any) -> None:
-        """Make a model of transformers take whole sequences, and give the logits of this rank's stretch.
+        """Make a model of transformers take whole sequences, and return the logits of this rank's slice.
 
         Call it with `input_ids`, and with `position_ids` that restart if documents are to be kept apart.
         Leave those on the host, or else each call waits to read them from the device.
@@ -50,7 +56,7 @@ class ContextParallel:
 
 
 def _check_length(limit: int, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """From `limit` on, the model scales its queries by their place in the stretch, and not by position."""
+    """Refuse sequences of `limit` tokens or more, where the model would scale queries by the wrong index."""
     if (args[0] if args else kwargs["input_ids"]).size(1) >= limit:
         raise ValueError(
             f"{type(model).__name__} scales its queries by their place, so only sequences that are shorter "

@@ -22,7 +22,10 @@ def all_to_all(
     outgoing: Sequence[int] | None = None,
     grad_scale: float = 1.0,
 ) -> Tensor:
-    """Send `outgoing[r]` rows to rank r, and take `incoming[r]` from it. By default equally many."""
+    """Send `outgoing[r]` rows to rank r, and receive `incoming[r]` from it. By default the rows split evenly.
+
+    Backward sends the gradient the other way, multiplied by `grad_scale`.
+    """
     equal = [rows.size(0) // group.size()] * group.size()
     return _all_to_all(rows, group.group_name, incoming or equal, outgoing or equal, 1.0, grad_scale)
 

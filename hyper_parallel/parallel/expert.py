@@ -49,6 +49,8 @@ def group_experts(model: nn.Module) -> None:
 
 
 def find_experts(model: nn.Module) -> dict[str, Any]:
+    """Return the modules of `model` that hold stacked experts, by name."""
+
     def is_stack(module: nn.Module) -> bool:
         count, weights = getattr(module, "num_experts", None), list(module.parameters(recurse=False))
         is_stacked = any(weight.dim() == 3 and len(weight) == count for weight in weights)
@@ -58,7 +60,7 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
 
 
 def check_experts(model: nn.Module, ranks: int) -> dict[str, Any]:
-    """The modules of experts, or a `ValueError` if they cannot be divided."""
+    """Return the modules of stacked experts by name. Raise `ValueError` if `ranks` cannot divide them."""
     if not (found := find_experts(model)):
         raise ValueError(
             "Found no experts to divide: no module has stacked 3-D weights, a num_experts, and "
@@ -109,10 +111,11 @@ class _Dispatch:
         by_expert, sent = sort_by_expert(chosen, self._experts)
         received = all_to_all(sent, group).view(ranks, self._held)
         rows = by_expert.apply(hidden.flatten(0, -2), chosen.size(-1))
-        # The layer's one read of the device: the host must know the sizes.
+        # This is the layer's only wait for the device. The host needs the sizes of the all-to-all.
         on_host = read_counts(torch.stack([received, sent.view_as(received)]))
         incoming, outgoing = on_host.sum(2).tolist()
-        # An expert would sum the gradients of these ranks' losses, where all else takes their mean.
+        # An expert gets gradients from all these ranks' losses. The scales here and below turn their sum into
+        # a mean.
         rows = all_to_all(rows, group, incoming, outgoing, grad_scale=ranks)
         parts = {name: weight.to_local() for name, weight in self._module.named_parameters()}
         with holding(self._module, parts, self._held):
@@ -134,7 +137,8 @@ class _Dispatch:
     def _run_own(self, rows: Tensor, counts: Tensor) -> Tensor:
         experts, count = Groups(counts.flatten().cumsum(0)).experts_of(rows) % self._held, len(rows)
         if not count:
-            # Autograd must reach both all-to-alls on every rank, so one without tokens computes one in vain.
+            # Autograd must reach both all-to-alls on every rank, so a rank without tokens computes a dummy
+            # row.
             rows, experts = torch.cat([rows, rows.new_zeros(1, rows.size(1))]), experts.new_zeros(1)
         outputs = self._own_forward(rows, experts[:, None], rows.new_ones(len(rows), 1))
         return outputs if count else outputs[:0]

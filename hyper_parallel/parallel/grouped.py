@@ -1,4 +1,4 @@
-"""Products of rows that lie in groups, one group for each expert, on the platform's kernels."""
+"""Grouped matrix products, in which each expert multiplies its own rows, on the platform's kernels."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hyper_parallel.platform import Kernels
 from hyper_parallel.platform.lookup import platform_for
 
 _PORTABLE = Kernels()
-# Groups that are empty, first and last too, and groups that end at no multiple of a tile.
+# The trial includes empty groups, also first and last, and groups that end in the middle of a tile.
 _TRIAL_ENDS = (0, 1, 38, 38, 171, 176, 176)
 TRIAL_SHAPE = (len(_TRIAL_ENDS), 128, 256)
 """The (groups, inner, outer) of the weights with which a backend's kernels are tried."""
@@ -29,7 +29,7 @@ class Groups:
     ends_on_host: Tensor | None = None
 
     def product(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """Each row times its expert's matrix, of `weights` with the shape (experts, inner, outer)."""
+        """Multiply each row by its expert's matrix. `weights` has the shape (experts, inner, outer)."""
         ends = self.ends
         if not _has_kernel(rows.device, rows.dtype, *weights.shape):
             # The portable loop needs the sizes. One read serves all products of the layer, in backward too.
@@ -39,7 +39,7 @@ class Groups:
         return _product(rows, weights, ends)
 
     def experts_of(self, rows: Tensor) -> Tensor:
-        """The number of each row's expert."""
+        """Return the index of each row's expert."""
         return torch.searchsorted(self.ends, torch.arange(rows.size(0), device=rows.device), right=True)
 
 
@@ -105,7 +105,10 @@ def _has_kernel(device: torch.device, dtype: torch.dtype, groups: int, inner: in
 
 
 def _kernels_for(rows: Tensor, groups: int, inner: int, outer: int) -> Kernels:
-    """The trial runs inside an operator, unseen by the compiler and by selective recomputation."""
+    """Choose the platform's kernels if they take these shapes and pass a trial, or else the portable ones.
+
+    Call this only inside an operator, where the compiler and selective recomputation do not see the trial.
+    """
     if len(rows) and _has_kernel(rows.device, rows.dtype, groups, inner, outer):
         kernels = platform_for(rows.device).kernels
         if _passes_trial(kernels, rows.device, rows.dtype):
@@ -121,7 +124,7 @@ def _passes_trial(kernels: Kernels, device: torch.device, dtype: torch.dtype) ->
 
 
 def fault_of(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What a trial finds wrong with a backend's grouped products, if anything."""
+    """Compare a backend's grouped products with the portable ones. Describe the fault, or return None."""
     subject = f"The grouped product of {type(kernels).__name__} in {dtype}"
     try:
         is_equal = _equals_portable(kernels, device, dtype)

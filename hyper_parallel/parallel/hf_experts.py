@@ -22,7 +22,7 @@ _TRIAL_EXPERTS, _TRIAL_WIDTH, _TRIAL_TOKENS = 3, 8, 6
 
 
 def run_sorted(module: Any, rows: Tensor, groups: Groups) -> Tensor:
-    """The result of each row's expert, before the router's weight."""
+    """Run each of the sorted `rows` through its expert. The router's weights are not applied."""
     inner = _linear(module, _first_layer(module), rows, groups)
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
     outputs = _linear(module, "down_proj", inner, groups)
@@ -32,7 +32,7 @@ def run_sorted(module: Any, rows: Tensor, groups: Groups) -> Tensor:
 
 
 def run_unsorted(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """What the module's own forward computes."""
+    """Compute what the module's own forward does, by sorting the tokens and using grouped products."""
     by_expert, counts = sort_by_expert(chosen, module.num_experts)
     rows = by_expert.apply(hidden.flatten(0, -2), chosen.size(-1))
     return weighted_sum(by_expert.undo(run_sorted(module, rows, Groups(counts.cumsum(0)))), weights, hidden)
@@ -60,7 +60,7 @@ def can_run_sorted(module: Any) -> bool:
 
 @contextmanager
 def holding(module: Any, weights: Mapping[str, Tensor], experts: int) -> Iterator[None]:
-    """Within, `module` has this many experts, and these tensors in place of the parameters of their names."""
+    """Temporarily give `module` this number of `experts`, and `weights` in place of its parameters."""
     places = [name.rpartition(".") for name in weights]
     tables = [(own_parameters(module.get_submodule(owner)), key) for owner, _, key in places]
     before, count = [table[key] for table, key in tables], module.num_experts
@@ -88,7 +88,7 @@ def _linear(module: Any, name: str, rows: Tensor, groups: Groups) -> Tensor:
 
 
 class _AddBias(torch.autograd.Function):
-    """Sums each expert's gradient by a product. The backward of indexing would add with atomics."""
+    """Adds each row's expert bias. Backward uses a matrix product, since indexing would add with atomics."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, biases: Tensor, experts: Tensor) -> Tensor:
@@ -130,7 +130,10 @@ def _compare_with_own_forward(module: Any) -> None:
 
 
 def _trial_shapes(module: Any) -> dict[str, list[int]]:
-    """The parameters' shapes with few, narrow experts. The tokens' width stays, since a norm has it too."""
+    """Return the parameters' shapes for a trial with few, narrow experts.
+
+    The model's width stays, for its norms.
+    """
     shapes = {name: list(weight.shape) for name, weight in module.named_parameters()}
     for shape in shapes.values():
         if len(shape) > 1 and shape[0] == module.num_experts:

@@ -13,14 +13,14 @@ from hyper_parallel.platform.lookup import platform_for
 
 @dataclass(frozen=True)
 class Permutation:
-    """Moves rows by gathers alone. The backward of `index_select` would add with atomics, in any order."""
+    """A reordering of rows whose backward is deterministic. That of `index_select` would add with atomics."""
 
     order: Tensor
-    """For each new place, the old one."""
+    """The old index of each row in the new order."""
     inverse: Tensor
 
     def apply(self, rows: Tensor, copies: int = 1) -> Tensor:
-        """Each row stands for `copies` neighbouring old places."""
+        """Reorder `rows`, as if each had first been repeated `copies` times in a row."""
         return _Gather.apply(rows, self.order if copies == 1 else self.order // copies, self.inverse, copies)
 
     def undo(self, rows: Tensor) -> Tensor:
@@ -28,13 +28,16 @@ class Permutation:
 
 
 def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Permutation, Tensor]:
-    """The permutation that sorts all tokens' choices, and how often each expert was chosen."""
+    """Return the permutation that sorts the tokens' choices by expert, and each expert's count."""
     order, inverse, counts = _sort_choices(chosen.flatten().long(), experts)
     return Permutation(order, inverse), counts
 
 
 def regroup_by_expert(counts: Tensor, rows: int) -> Permutation:
-    """The permutation from rank after rank to expert after expert. `counts` is (ranks, experts)."""
+    """Return the permutation that sorts rows by expert which arrived sorted by rank.
+
+    `counts` is (ranks, experts).
+    """
     ends = counts.flatten().cumsum(0)
     shifts = counts.T.flatten().cumsum(0).view(counts.T.shape).T.flatten() - ends
     places = torch.arange(rows, device=counts.device)
@@ -43,7 +46,7 @@ def regroup_by_expert(counts: Tensor, rows: int) -> Permutation:
 
 
 def weighted_sum(rows: Tensor, weights: Tensor, like: Tensor) -> Tensor:
-    """Sum the results of each token's choices, which are neighbours, into the shape and dtype of `like`."""
+    """Weight and sum each token's `top_k` consecutive rows, into the shape and dtype of `like`."""
     top_k = weights.size(-1)
     total = (rows.unflatten(0, (-1, top_k)) * weights.reshape(-1, top_k, 1)).sum(1)
     return total.to(like.dtype).view_as(like)

@@ -12,7 +12,7 @@ from hyper_parallel.parallel.exchange import all_to_all
 
 
 class SequenceSplit:
-    """Each rank of `group` holds one stretch of every sequence."""
+    """Splits sequences over `group`, so that each rank holds one contiguous slice of each, its "stretch"."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.size = group, group.size()
@@ -24,7 +24,10 @@ class SequenceSplit:
         return tensor.narrow(dim, self._group.rank() * length, length)
 
     def around(self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Call `attend` on the whole length of some heads. Shapes are (batch, heads, stretch, size)."""
+        """Trade the slices for a share of the heads, call `attend` on the whole length, and trade back.
+
+        The tensors have the shape (batch, heads, slice, size).
+        """
         if query.size(1) % self.size:
             raise ValueError(f"{self.size} ranks do not divide {query.size(1)} attention heads.")
         # Each rank needs whole key heads, and those that its queries use.

@@ -29,7 +29,7 @@ class _Sequences(NamedTuple):
     split: SequenceSplit | None
 
 
-# transformers hands the function that makes masks none of the model's arguments.
+# transformers does not pass the model's arguments to its mask function, so they travel in this variable.
 _current: ContextVar[_Sequences | None] = ContextVar("sequences", default=None)
 
 
@@ -88,7 +88,10 @@ def _end_call(*_: Any) -> None:
 
 
 class _Mask:
-    """What a kind of layer gets in place of a mask. It lasts until backward has recomputed the layer."""
+    """The object that attention layers get in place of a mask tensor. It says what each query may attend to.
+
+    It holds all that a layer needs, so recomputation in backward works after the model's call has ended.
+    """
 
     def __init__(self, allows: Callable[..., Tensor], sequences: _Sequences, device: torch.device) -> None:
         self.allows = allows
@@ -120,7 +123,7 @@ class _Mask:
             places.view(1, 1, -1, 1),
             places.view(1, 1, 1, -1),
         )
-        # The rule sees places within the document, as it would if that were alone.
+        # The rule gets positions within the document, as it would if the document were alone in its row.
         starts = 0 if self.positions is None else queries - self.positions[:, None, :, None]
         return self.allows(first, first, queries - starts, keys - starts) & (keys >= starts)
 
@@ -133,7 +136,10 @@ def _make_mask(*, mask_function: Callable[..., Tensor], device: torch.device, **
 
 
 def _limits_of(rule: Any) -> tuple[int, int] | None:
-    """The window and the chunk size of one of transformers' three causal rules, or None for any other."""
+    """Return the (window, chunk size) of one of transformers' three causal mask rules, or None for any other.
+
+    A size of 0 means no limit.
+    """
     from transformers import masking_utils as known
 
     def captured(function: Any, like: Any, name: str) -> Any:
