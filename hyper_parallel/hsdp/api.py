@@ -37,7 +37,7 @@ def fully_shard(
     bucket_bytes: int | None = None,
     shard_over_replicas: bool = False,
 ) -> Any:
-    """Make `module`, or a list of modules, one unit, in place, and return it.
+    """Shard `module`, or a list of modules, in place, as one unit that is gathered and reduced together.
 
     Its parameters become DTensors, except those of units within it, so shard from the inside out.
     Every rank of the mesh calls this for the same modules, in the same order.
@@ -88,7 +88,7 @@ fully_shard.state = lambda module: unit_of(module).state if isinstance(module, F
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
-    """Treat another method of `module`, such as `generate`, as a forward. Other modules are left alone."""
+    """Make a method of `module`, such as `generate`, unshard as forward does. Non-units are left alone."""
     if not isinstance(module, FSDPModule):
         return
     if not hasattr(module, method_name):

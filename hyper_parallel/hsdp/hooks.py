@@ -1,4 +1,4 @@
-"""The hooks that say which unit is needed now: on the forward, autograd, optimizers and state dicts."""
+"""The hooks that drive a unit from its forward, from autograd, from optimizers and from `state_dict`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ class Unit:
             by_holder[param.slots[0][0]].append(index)
             for holder, _ in param.slots:
                 compat.set_parameter_table(holder, _WatchedParameters)
-        # On the holders, since peft's `merge_and_unload` returns a model without the root around it.
+        # These hooks go on the modules that hold the parameters, since peft's `merge_and_unload` drops the
+        # root.
         for holder, indices in by_holder.items():
             holder.register_state_dict_pre_hook(partial(_compare_copies, weakref.ref(group), indices))
 
@@ -66,7 +67,10 @@ class Unit:
 
 
 class UnitForward:
-    """A context around one call of a unit. `torch.compile` sees only what is called within it."""
+    """The context around one call of a unit: FSDP2's pre- and post-forward hooks, and cleanup after an error.
+
+    `torch.compile` skips its methods, and compiles only the module's own forward.
+    """
 
     @compat.never_compiled
     def __init__(self, unit: Unit, module: nn.Module) -> None:
@@ -110,7 +114,8 @@ class UnitForward:
                 self._hooks = _SavedTensorHooks(call, compat.current_saved_tensor_hooks())
                 self._watched_before, _watched.call = _watched.call, call
             elif torch.is_grad_enabled():
-                # As under `torch.func.grad`. Nothing would tell us when this graph reads a weight.
+                # Saved-tensor hooks are off, as under `torch.func.grad`, so nothing would tell us when this
+                # graph reads a weight.
                 group.pin()
         return args, kwargs
 
@@ -139,7 +144,7 @@ class UnitForward:
         if self._hooks:
             compat.pop_saved_tensor_hooks()
             _watched.call = self._watched_before
-        # An error that is on its way says more than one from the cleaning up would.
+        # If the forward raised, an error from the cleanup must not hide that one.
         with _untransformed(), NOTHING if error is None else suppress(Exception):
             try:
                 if self._call:
@@ -156,14 +161,17 @@ class UnitForward:
         group, watched = self._unit.group, _in_graph(output)
         is_weight = storage_address(watched) in group.scope.context.unit_of_storage
         if is_weight and group.all_gather.index_of(watched) is not None:
-            # A view of a weight would be freed under its user.
+            # The output is a view of a weight, whose memory resharding would free.
             watched = _in_graph(output := output.clone())
         if watched.requires_grad and (self._hooks or watched is output):
             self._has_backward |= self._hook_node_of(watched)
         return output
 
     def _hook_node_of(self, made: torch.Tensor) -> bool:
-        """Have the backward of `made` announce itself. Return False unless this call has computed it."""
+        """Hook the autograd node of `made`, so that backward unshards this unit first.
+
+        Return False, and hook nothing, if this call did not compute `made`.
+        """
         is_hooked = False
         # An in-place change of a view takes its node out of the graph, but not its base's.
         for tensor in (made, compat.view_base(made)):
@@ -175,7 +183,7 @@ class UnitForward:
 
 
 def _untransformed() -> AbstractContextManager[Any]:
-    """Step out of `torch.func`, under which our own buffers would not stay ordinary tensors."""
+    """Return a context that suspends `torch.func`'s transforms, which would wrap our own buffers."""
     return compat.outside_transforms() if compat.is_transforming() else NOTHING
 
 
@@ -199,7 +207,7 @@ def _before_node(call: ForwardCall, _: object) -> None:
 
 
 def _announce(call: ForwardCall, needs_weights: bool, also: ParamGroup | None = None) -> None:
-    """Tell the backward that a node of `call` is about to run, which may `also` read another unit."""
+    """Unshard the unit of `call`, and the unit `also`, before an autograd node that reads them runs."""
     task, model = backward_id(), call.model
     is_ready = call.is_running or (call.served_in == task and call.group.state >= UNSHARDED)
     if task != -1 and (also or not (is_ready or model.needs_no_pass())):
@@ -214,7 +222,9 @@ def _on_grad(ref: weakref.ref[Unit], index: int, _: torch.Tensor) -> None:
 
 
 class _SavedTensorHooks:
-    """Announces a call's backward whenever a tensor that the call saved is unpacked. Making one pushes it.
+    """Saved-tensor hooks that unshard a unit whenever backward unpacks a tensor that its forward saved.
+
+    The constructor pushes them on autograd's stack.
 
     Backward usually enters through an output. It can also enter through a loss kept in an attribute, or a
     feature taken by a hook. But no node can read a weight without unpacking a saved tensor.
@@ -225,7 +235,10 @@ class _SavedTensorHooks:
         enclosing = getattr(outer[0], "__self__", None) if outer else None
         is_ours = isinstance(enclosing, _SavedTensorHooks) and enclosing.call in call.chain
         self.outer: Hooks | None = enclosing.outer if enclosing and is_ours else outer
-        """Other people's hooks, such as a checkpoint's. Only the innermost pair runs, so ours call them."""
+        """The enclosing hooks that are not ours, such as a checkpoint's.
+
+        Autograd runs only the innermost pair, so ours call them.
+        """
         self._versions: dict[ParamGroup, list[int]] = {}
         """The versions of each unit's shards, when one of its weights was first saved."""
         self._unchanged: tuple[int, ParamGroup] | None = None
@@ -265,7 +278,10 @@ class _SavedTensorHooks:
         return self._provide(owner, self.outer[1](theirs))
 
     def _owner(self, address: int) -> ParamGroup | None:
-        """Find the unit of a saved weight. That may be another, which left its weight in an attribute."""
+        """Return the unit that owns a saved weight.
+
+        It may be another unit, which left the weight in an attribute.
+        """
         group, unit = self.call.group, self._unit_of_storage[address]
         owner = group if unit == group.id else group.registry.units.get(unit)
         if owner is not None and owner not in self._versions:
@@ -273,7 +289,10 @@ class _SavedTensorHooks:
         return owner
 
     def _provide(self, owner: ParamGroup | None, tensor: torch.Tensor) -> torch.Tensor:
-        """Have the weights gathered. If `tensor` is one of `owner`, raise if its shard has changed since."""
+        """Unshard what backward needs, and return `tensor`.
+
+        Raise if it is a weight whose shard changed since forward.
+        """
         call, task = self.call, backward_id()
         if owner is not None or call.group.settings.unshard_in_backward:
             _announce(call, True, None if owner is call.group else owner)
@@ -295,7 +314,7 @@ _watched = _Watched()
 
 
 class _WatchedParameters(dict[str, Any]):
-    """A module's table of parameters, which notices hooks that other people push within a unit.
+    """A module's `_parameters` dict, which notices saved-tensor hooks that other code pushes within a unit.
 
     Those would hide what is saved from ours. So when a weight is read under them, a pair of ours takes their
     place on autograd's stack and calls them, until their own context pops it.
@@ -324,7 +343,7 @@ def _modified(what: str) -> RuntimeError:
 
 
 class _OptimizerHooks:
-    """Tells units when any torch optimizer steps them, since some change weights without leaving a trace."""
+    """Global hooks that tell units of an optimizer's step, since some optimizers bump no version counter."""
 
     def __init__(self, registry: Registry[ParamGroup]) -> None:
         self._registry = registry
@@ -395,12 +414,12 @@ def _refuse_unsharded(optimizer: Optimizer, groups: list[ParamGroup]) -> None:
 def _register_shards(model: Model, *_: Any) -> None:
     model.recover()
     model.root.register_shards_if_idle()
-    # A load into the tensors of a state dict may leave no trace.
+    # A load into the tensors of a state dict may not bump their version counters.
     model.root.all_gather.working_copy.is_for_backward_only = True
 
 
 def _compare_copies(ref: weakref.ref[ParamGroup], indices: list[int], *_: Any) -> None:
-    """Warn if a whole weight was written through `.data`, which a state dict of the shards would lack."""
+    """Warn if an unsharded parameter was written through `.data`, since a state dict would lack that."""
     group = ref()
     if group is None or group.state < KEPT or group.gathered_versions != group.versions():
         return

@@ -44,13 +44,13 @@ Placements = tuple[Placement, ...]
 
 @dataclass(frozen=True)
 class DataMesh:
-    """The axes that gradients are reduced over."""
+    """The data-parallel mesh of a parameter: the axes that its gradient is reduced over."""
 
     mesh: DeviceMesh
     """The axes are (shard,) or (replicate, shard), or (replicate,) if `shards` is False."""
     shards: bool = True
     full: DeviceMesh | None = None
-    """With `dp_mesh_dims`, the mesh that the parameters are DTensors on."""
+    """The mesh that the parameters are DTensors on, if `dp_mesh_dims` was given."""
     dims: DataParallelMeshDims | None = None
 
     @property
@@ -109,6 +109,10 @@ def _moved(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
 def _describe(
     roots: Sequence[nn.Module], unit: int, unit_name: str, options: Options, platform: Platform
 ) -> list[tuple[ShardedParam, nn.Parameter, ShardedParam | None]]:
+    """Plan each parameter's sharding, and change nothing.
+
+    Return its record, the original, and an earlier unit's record.
+    """
     ignored, replicated = (
         {id(p) for p in params} for params in (options.ignored_params, options.replicate_params)
     )
@@ -181,7 +185,7 @@ def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Opti
 
 
 def _over_replicas(name: str, sharding: Sharding, data: DataMesh, dim: int, spec: ParamSpec) -> Sharding:
-    """Let the replicas cut each shard too, where DTensor has an exact placement for that."""
+    """Extend `sharding` so that the replicas cut each shard too, if DTensor has a placement for that."""
     if data.replica_count == 1:
         return sharding
     names = data.dims.replicate_names if data.dims else ()
@@ -228,7 +232,7 @@ def _summary(param: ShardedParam, original: nn.Parameter) -> str:
 
 
 def find_blocks(model: nn.Module, class_names: Sequence[str] = ()) -> list[nn.Module]:
-    """Find what to make units of: the outermost modules of those classes, or else the layers of lists."""
+    """Find the modules to make units of: the outermost of `class_names`, or else the layers in lists."""
 
     def is_block(child: nn.Module, parent: nn.Module) -> bool:
         if class_names:
@@ -270,7 +274,7 @@ _values = operator.methodcaller("values")
 
 
 class Structure:
-    """A unit's modules, as they were when it was sharded."""
+    """Remembers a unit's parameters as they were at `fully_shard`, to detect any that are added later."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._roots = roots
@@ -401,7 +405,7 @@ def _sharding_on(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardi
 
 
 def _data_axes(param: torch.Tensor, data: DataMesh) -> tuple[tuple[int, ...], int]:
-    """Find the data-parallel axes of the parameter's own mesh, and the first that shards, or else -1."""
+    """Return the data-parallel axes of the parameter's own mesh, and the first of them that shards, or -1."""
     if data.full is None or data.dims is None:
         return (), -1
     if isinstance(param, DTensor) and param.device_mesh != data.full:

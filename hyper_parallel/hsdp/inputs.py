@@ -36,7 +36,7 @@ def cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
 
 
 class CastInputs:
-    """Casts a forward's inputs. It gets copies of containers, since the caller's keep their precision."""
+    """Casts the inputs of one forward. It copies containers, so the caller's tensors keep their dtype."""
 
     def __init__(self, dtype: torch.dtype | None, device: torch.device | None) -> None:
         self._dtype, self._device = dtype, device
@@ -54,7 +54,8 @@ class CastInputs:
         for original, twin in walk.replaced():
             self._originals[id(twin)] = (twin, original)
             if isinstance(twin, torch.Tensor):
-                # The first is the activation, which its caller is done with.
+                # The first argument is the activation. Its caller is done with it, so a change in place loses
+                # nothing.
                 if not (args and twin is args[0]) and not twin.is_inference():
                     self._watched.append(twin)
             elif not isinstance(twin, tuple):
@@ -62,7 +63,10 @@ class CastInputs:
         return args, kwargs
 
     def write_back(self, output: Any, unit: str) -> Any:
-        """Do to the caller's containers what the forward did to the copies. It may have returned them too."""
+        """Repeat on the caller's containers what the forward did to their copies, and return `output`.
+
+        Where `output` holds a changed copy, the caller's container takes its place.
+        """
         if any(map(compat.version, self._watched)):
             warnings.warn(
                 f"{unit} changed an input in place, but that was a cast copy, so its caller sees no change. "
@@ -77,7 +81,10 @@ class CastInputs:
         return _Walk(lambda tensor: tensor, changed).visit(output, 0) if changed else output
 
     def _may_change(self, item: Any) -> bool:
-        """Rule out the usual inputs of an inner unit quickly: plain values, and tensors in the dtype."""
+        """Whether casting may change `item`.
+
+        This quickly rules out plain values, and tensors in the right dtype.
+        """
         if type(item) is torch.Tensor:
             return self._device is not None or (item.dtype != self._dtype and item.is_floating_point())
         return any(map(self._may_change, item)) if type(item) is tuple else not isinstance(item, _LEAVES)
@@ -119,14 +126,17 @@ class CastInputs:
 
 
 class _Walk:
+    """Applies a function to each tensor in a nested value, and copies the containers in which one changed."""
+
     def __init__(self, change: Change, substitutes: dict[int, Any] | None = None) -> None:
         """Prepare to apply `change`. `substitutes` take the place of the items with those ids."""
         self._change = change
-        # By id, with the item itself to keep that id taken. A tensor passed twice stays one tensor.
+        # Each entry keeps its item alive, so that the id is not reused. A tensor that is passed twice stays
+        # one tensor.
         self._seen: dict[int, tuple[Any, Any]] = {key: (new, new) for key, new in (substitutes or {}).items()}
 
     def replaced(self) -> list[tuple[Any, Any]]:
-        """Each item that was changed or copied, with what took its place."""
+        """List each item that was changed or copied, with what took its place."""
         return [(old, new) for old, new in self._seen.values() if new is not old]
 
     def visit(self, item: Any, depth: int) -> Any:

@@ -18,7 +18,8 @@ from hyper_parallel.hsdp.param_group import HELD, HELD_AS_ROOT, KEPT, ParamGroup
 from hyper_parallel.hsdp.registry import Registry
 from hyper_parallel.hsdp.runtime import Model
 
-# These take a state dict's tensors for whole ones. They would fail deep within, or write one rank's shards.
+# These functions assume that a state dict has whole tensors. They would fail obscurely, or save one rank's
+# shards.
 _SAVERS = {
     ("accelerate", "save_model"): "On every rank, call accelerator.save(dict(hyper_parallel.whole_weights("
     "model, to_rank=0)), file, safe_serialization=True)",
@@ -54,13 +55,14 @@ def show_to_other_libraries(unit: Unit) -> None:
 
 
 def between_backwards(root: Unit) -> None:
-    """Serve a pipeline, which sets the gradient sync before each backward and once more after the last.
+    """Collect gradients and restore unsharded weights between a pipeline's backwards.
 
-    It unshards a stage by hand. Its zero-bubble schedules then call `autograd.grad` on `parameters()`, and
-    add to the whole weights' `.grad` themselves.
+    A pipeline calls `set_requires_gradient_sync` before each backward and once more after the last, and that
+    calls this. It unshards a stage by hand. Its zero-bubble schedules then call `autograd.grad` on
+    `parameters()`, and add to the unsharded parameters' `.grad` themselves.
     """
     for unit in (root, *root.inner) if root.group.state >= HELD else ():
-        # Held by us, the sum is in the reduce dtype.
+        # Once we hold the gradients, they accumulate in the reduce dtype.
         unit.group.collect_grads()
         if root.group.state is HELD_AS_ROOT and root.group.stays_held and unit.group.state < HELD:
             # A loss may have resharded the head, as torchtitan's chunked one does.
@@ -105,6 +107,7 @@ class _UnwrappingHook:
 
 
 def _keep_merge(group: ParamGroup, holders: set[nn.Module]) -> None:
+    """Copy what peft merged into the unsharded parameters of `holders` back to their shards."""
     indices = [at for at, param in enumerate(group.params) if any(each in holders for each, _ in param.slots)]
     for index in indices:
         if not group.is_exact_copy(index):
@@ -133,7 +136,7 @@ def _refuse_savers(module: nn.Module, *_: Any) -> None:
 
 
 class _NotPrepared:
-    """A false flag that accelerate's `prepare_model` reads first. It raises if DDP would come next."""
+    """A false `_is_accelerate_prepared` that raises if accelerate reads it just before adding DDP."""
 
     def __bool__(self) -> bool:
         caller = cast(Any, inspect.currentframe()).f_back

@@ -26,7 +26,7 @@ from hyper_parallel.hsdp.schedule.replay import Pass
 from hyper_parallel.hsdp.schedule.steps import Kind, Step
 
 PATIENCE_AFTER_FAILURE = timedelta(seconds=10)
-"""The limit on each wait of a rank that has raised. The others may be stuck in the model's own collective."""
+"""The timeout of each wait on a rank that has raised. Others may be stuck in the model's own collective."""
 _ADVICE = (
     " If only some ranks ran a unit, and the model has collectives of its own, ranks may be waiting in two "
     "places. set_schedule_replay(False) on the root makes them meet at every unit."
@@ -75,12 +75,15 @@ class UnitPass:
                 self.scope.agreement.fall_out_of_step(error, "a pass")
 
     def orders(self, group: ParamGroup) -> bool:
-        """Whether a gather of `group` that the caller asks for now must be a step of this pass."""
+        """Whether a gather of `group` that the caller asks for now must become a step of this pass."""
         is_within = group.root_id == self.launcher.root.root_id or threading.get_ident() in self._threads
         return self.scope.covers(group.scope) and (is_within or group.scope is self.scope)
 
     def prefetch_listed(self, group: ParamGroup) -> bool:
-        """Prefetch a unit of a prefetch list. Return False if it has other ranks than this pass."""
+        """Prefetch a unit that the user listed.
+
+        Return False if it lies on other ranks, and so was no step of this pass.
+        """
         if not self.scope.covers(group.scope):
             prefetch(group)
             return False
@@ -89,7 +92,10 @@ class UnitPass:
         return True
 
     def close(self, flag: bool = False) -> tuple[bool, list[nn.Parameter]]:
-        """Hold the closing meeting. Return whether any rank has `flag`, and who has received a gradient."""
+        """Hold the closing meeting.
+
+        Return whether any rank set `flag`, and the parameters that got a gradient.
+        """
         with self as steps:
             outcome = steps.close({"flag": flag})
             received = self.launcher.attach_grads(outcome)
@@ -97,7 +103,7 @@ class UnitPass:
         return bool(outcome["flag"]), received
 
     def fail(self, error: BaseException, spoiled: Collection[int] = ()) -> Collection[int]:
-        """Leave no other rank in a collective, and have them all raise too.
+        """Launch the rest of the schedule after `error`, so that no rank hangs, and make all raise.
 
         `spoiled` are the ids of the roots whose gradients a backward has left half done on this rank. Return
         those of all ranks. What the pass has reduced of other models still reaches their shards.
@@ -126,9 +132,10 @@ class UnitPass:
 
     @contextmanager
     def _impatient(self) -> Iterator[None]:
+        """Shorten the timeouts of meetings and collectives to `PATIENCE_AFTER_FAILURE` in this context."""
         with ExitStack() as stack:
             stack.enter_context(self.scope.agreement.waiting_at_most(PATIENCE_AFTER_FAILURE))
-            # Elsewhere, a wait for a collective does not block the host.
+            # Only on the CPU does a wait for a collective block the host.
             units = (
                 filter(None, self.launcher.units.values()) if self.scope.context.device.type == "cpu" else ()
             )
@@ -140,12 +147,12 @@ class UnitPass:
 
 
 class UnitLauncher:
-    """The `Launcher` of one pass. `schedule/steps.py` says what each method is for."""
+    """Carries out one pass's steps on this rank's units. `schedule.steps.Launcher` documents the methods."""
 
     def __init__(
         self, groups: Sequence[ParamGroup], scope: Scope, thread: int, is_backward: bool, training: bool
     ) -> None:
-        """`groups` are the units of a model, and the root comes first."""
+        """Prepare a pass over `groups`, which are the units of a model with the root first."""
         self.groups, self.root = groups, groups[0]
         self.scope, self.thread, self.is_backward = scope, thread, is_backward
         self.units: dict[int, ParamGroup | None] = {}
@@ -228,7 +235,7 @@ class UnitLauncher:
         self._unfilled = set(units)
         for group in self.groups if units else ():
             if group.id in self._unfilled:
-                # If this pass does not fill it, no later one may take it for as new as the others.
+                # If this pass does not fill the copy, a later pass must still see that it is stale.
                 group.expire_working_copy()
 
     def needs_refill(self, unit: int) -> bool:
@@ -243,7 +250,7 @@ class UnitLauncher:
         return [unit * _MOST_NEIGHBOURS + piece.ranks for unit, piece in self._pieces.items()]
 
     def agree_on_pieces(self, pieces: list[int]) -> None:
-        # Held here, a piece lasts until its step, whatever becomes of its unit.
+        # This reference keeps a piece alive until its step, even if its unit is freed before.
         self._pieces = {unit: self._pieces[unit] for unit in (each // _MOST_NEIGHBOURS for each in pieces)}
 
     def wait(self, unit: int) -> None:
@@ -300,7 +307,7 @@ class UnitLauncher:
         facts = defaultdict(list)
         for group in filter(None, map(self._find, units)):
             if not self.can_launch(group):
-                # Unlike any other rank's, so that all look into it.
+                # This line differs from every other rank's, so all ranks compare the unit in full and raise.
                 line = f"broken on rank {dist.get_rank()}"
             else:
                 reduction = group.reduce_facts(self.reduce_settings(group)) if self.is_backward else ""
@@ -314,7 +321,7 @@ class UnitLauncher:
         return group is None or group.settings.schedule_replay
 
     def outcome(self) -> dict[str, int]:
-        """Give a mask for each mesh of the parameters that this rank used, one reduced unit after another."""
+        """Return for each mesh the joined masks of the parameters that this rank used in each unit."""
         used: dict[str, int] = defaultdict(int)
         for _, group in sorted(self._reduced.items(), reverse=True):
             for mesh, mask in group.by_ranks.items():
@@ -331,7 +338,10 @@ class UnitLauncher:
     # The rest is for the runtime.
 
     def attach_grads(self, outcome: dict[str, int], spoiled: Collection[int] = ()) -> list[nn.Parameter]:
-        """Set `.grad` by all ranks' `outcome`, except below `spoiled` roots. Return who has received one."""
+        """Set `.grad` on the parameters that some rank used, except under `spoiled` roots.
+
+        Return those parameters.
+        """
         received = []
         with outside_autograd():
             for _, group in sorted(self._reduced.items()):
@@ -359,7 +369,7 @@ class UnitLauncher:
         return self._is_sound[group.id]
 
     def holding(self) -> list[ParamGroup]:
-        """List the units within the pass's reach that have gradients which the shards still lack."""
+        """List the units that this pass may touch, and whose gradients have not reached their shards."""
         return [
             group for group in self._registry.alive() if group.grads.is_holding and self._may_touch(group)
         ]
@@ -388,7 +398,7 @@ def prefetch(group: ParamGroup) -> None:
 
 
 def gather_within_pass(group: ParamGroup) -> bool:
-    """During a pass, make a gather a step of its schedule like any other. Return False outside one."""
+    """If a pass is open, gather `group` as a step of it. Return False if the caller must gather it."""
     group.refresh()
     for current in list(_open_passes()):
         if current.orders(group):

@@ -26,7 +26,7 @@ _Module = nn.Module if TYPE_CHECKING else object
 
 
 class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-type]
-    """A module that is, or is part of, a unit. Methods without `recurse` act on this unit alone."""
+    """The methods that `fully_shard` adds to a module. Those without `recurse` act on this unit alone."""
 
     _hsdp_unit: Unit
     _unsharded_class: ClassVar[type[nn.Module]]
@@ -56,20 +56,23 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         self._hsdp_unit.group.reshard()
 
     def reset_iter_state(self) -> None:
-        """Reshard all units below, and drop their unreduced gradients. Not needed after an exception."""
+        """Reshard this unit and nested ones, and drop their unreduced gradients.
+
+        Unlike in FSDP2, this is not needed after an exception.
+        """
         for group in self._hsdp_groups(recurse=True):
             group.discard_grads()
             group.reshard()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As `nn.Module.zero_grad`, and also drop gradients that were accumulated without being reduced."""
+        """Clear the gradients, including those that were accumulated without being reduced."""
         for group in self._hsdp_groups(recurse=True):
             group.discard_grads()
             group.register_shards_if_idle()
         super().zero_grad(set_to_none)
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
+        """Turn gradient reduction on or off. While it is off, each rank accumulates whole gradients."""
         for group in self._hsdp_groups(recurse):
             group.settings.change_reduce(
                 sync=bool(requires_gradient_sync), all_reduce=bool(requires_gradient_sync)
@@ -77,37 +80,46 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         between_backwards(self._hsdp_unit)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """While False, gradients are reduce-scattered, but not yet summed over replicas or put in `.grad`."""
+        """Turn the replicas' all-reduce on or off.
+
+        While off, gradients are reduce-scattered but not put in `.grad`.
+        """
         for group in self._hsdp_groups(recurse):
             group.settings.change_reduce(all_reduce=bool(requires_all_reduce))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """While False, reductions that do not end in `.grad` may still be running when backward returns."""
+        """Say whether the next backward is the step's last.
+
+        If not, reductions that set no `.grad` may outlast it.
+        """
         for group in self._hsdp_unit.model.groups:
             group.settings.is_last_backward = bool(is_last_backward)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        """Change `fully_shard`'s argument of that name."""
+        """Set whether the unsharded parameters are freed after forward, and gathered again for backward."""
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"set_reshard_after_forward takes True or False, not {reshard_after_forward!r}.")
         for group in self._hsdp_groups(recurse):
             group.settings.reshard_after_forward = reshard_after_forward
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
-        """While False, the next forward reuses the gathered weights, unless they have been updated."""
+        """Set whether backward frees the unsharded parameters.
+
+        If not, forwards reuse them until they are updated.
+        """
         for group in self._hsdp_groups(recurse):
             group.settings.reshard_after_backward = bool(reshard_after_backward)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
-        """While False, backward gathers this unit only if it turns out to read a weight."""
+        """Set whether backward always gathers this unit. If not, it does so only when it reads a weight."""
         self._hsdp_unit.group.settings.unshard_in_backward = bool(unshard_in_backward)
 
     def set_modules_to_forward_prefetch(self, modules: Iterable[fsdp.FSDPModule]) -> None:
-        """Gather these when this unit's forward begins, in place of the unit that came next last time."""
+        """Prefetch `modules` when this unit's forward begins, in place of the recorded next unit."""
         self._hsdp_unit.group.settings.forward_prefetch = [unit_of(each).group for each in modules]
 
     def set_modules_to_backward_prefetch(self, modules: Iterable[fsdp.FSDPModule]) -> None:
-        """Gather these when this unit's backward begins, in place of the unit that ran before it."""
+        """Prefetch `modules` when this unit's backward begins, in place of the unit that ran before it."""
         self._hsdp_unit.group.settings.backward_prefetch = [unit_of(each).group for each in modules]
 
     def set_gradient_divide_factor(self, factor: float) -> None:
@@ -119,12 +131,12 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
-        """True requires, and False allows, that collectives only sum. Ours always only sum."""
+        """Do nothing. FSDP2 has this switch, but our collectives always use a plain sum."""
 
     def set_reduce_scatter_unused_params(
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
-        """While True, backward through a unit gives zeros, not None, to parameters that no rank used."""
+        """Set whether backward gives zeros, in place of None, to parameters that no rank used."""
         for group in self._hsdp_groups(recurse):
             group.settings.change_reduce(zeros_for_unused=bool(reduce_scatter_unused_params))
 
@@ -148,7 +160,10 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         self._hsdp_unit.group.settings.post_optim_event = event
 
     def set_schedule_replay(self, enabled: bool) -> None:
-        """While False, ranks meet at each unit of a pass that has this unit, or one below it."""
+        """Turn schedule replay on or off for passes through this unit or nested ones.
+
+        While off, ranks meet at each unit.
+        """
         if not isinstance(enabled, bool):
             raise ValueError(f"set_schedule_replay takes True or False, not {enabled!r}.")
         for group in self._hsdp_groups(recurse=True):
@@ -170,16 +185,19 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         group.settings.change_reduce(custom=CustomComm(comm, group.scope.context.platform))
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
-        """Not offered."""
+        """Raise `NotImplementedError`, since NCCL's symmetric memory is not supported."""
         _refuse("set_symm_mem_for_comm")
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
-        """Not offered: only False is accepted."""
+        """Accept False, and raise `NotImplementedError` for True, which needs NCCL's own allocator."""
         if enable:
             _refuse("set_allocate_memory_from_process_group_for_comm")
 
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
-        """Give reduce-scatters their own process group, so that they overlap with gathers. A collective."""
+        """Give reduce-scatters their own process group, so that they overlap with gathers.
+
+        Every rank calls this.
+        """
         for group in self._hsdp_groups(recurse):
             if enable:
                 group.scope.agreement.meet(f"set_separate_reduce_scatter_group of {group}")
@@ -201,6 +219,7 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
 
 
 def unit_of(module: object) -> Unit:
+    """Return the `Unit` that `fully_shard` attached to `module`."""
     if not isinstance(module, FSDPModule):
         raise ValueError(f"This {type(module).__name__} is not a unit. Call fully_shard on it first.")
     return vars(module)[UNIT_ATTRIBUTE]
@@ -221,7 +240,7 @@ def as_forward(module: FSDPModule, method: Callable[..., Any]) -> Callable[..., 
 
 @contextmanager
 def fixed_weights(model: FSDPModule) -> Iterator[None]:
-    """Promise that no weight of `model` changes within, so that its forwards fill each working copy once."""
+    """Promise that no weight of `model` changes in this context, so its forwards share a working copy."""
     groups = unit_of(model).model.groups
     for group in groups:
         group.expire_working_copy()

@@ -16,7 +16,7 @@ PackKind = Literal["identity_dim0", "same_dim_strided_identity_dim0", "chunk_cat
 
 @dataclass(frozen=True)
 class ReduceScatterPlan:
-    """Row r of `packed_shape` is rank r's `torch.chunk` along `shard_dim`, zero-padded and flattened."""
+    """Says how a tensor is packed: row r is rank r's `torch.chunk` on `shard_dim`, padded and flattened."""
 
     pack_kind: PackKind
     shard_dim: int
@@ -60,7 +60,7 @@ def build_rs_plan(
 def pack_for_reduce_scatter(
     tensor: torch.Tensor, plan: ReduceScatterPlan, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`tensor` as `plan.packed_shape`: a view where one exists, unless `out` is given.
+    """Return `tensor` packed into `plan.packed_shape`. Without `out`, the result is a view where possible.
 
     `out` may have another dtype, and may be some columns of a wider buffer.
     """
@@ -83,7 +83,7 @@ def pack_for_reduce_scatter(
 def unpack_from_all_gather(
     packed: torch.Tensor, plan: ReduceScatterPlan, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """The inverse of `pack_for_reduce_scatter`. `packed` may also be flat, as all-gather leaves it."""
+    """Undo `pack_for_reduce_scatter`. `packed` may also be flat, as an all-gather leaves it."""
     if packed.shape == (math.prod(plan.packed_shape),):
         packed = packed.reshape(plan.packed_shape)
     _check_shape("packed", packed, plan.packed_shape)
@@ -103,7 +103,7 @@ def packs_as_view(plan: ReduceScatterPlan) -> bool:
 
 
 def shard_of(tensor: torch.Tensor, plan: ReduceScatterPlan, rank: int) -> torch.Tensor:
-    """A view of the part of `tensor` that `rank` holds. It may be empty."""
+    """Return a view of the part of `tensor` that `rank` holds. It may be empty."""
     if plan.world_size == 1:
         return tensor
     start, length = _extent(plan, rank)
@@ -111,7 +111,7 @@ def shard_of(tensor: torch.Tensor, plan: ReduceScatterPlan, rank: int) -> torch.
 
 
 def shard_in_row(row: torch.Tensor, plan: ReduceScatterPlan, rank: int) -> torch.Tensor:
-    """A view of `rank`'s shard, without its padding, in that rank's packed `row`."""
+    """Return a view of the shard in the packed `row` of `rank`, without its padding."""
     if plan.world_size == 1:
         return row.view(plan.unpacked_shape)
     chunk = row.view(_chunk_shape(plan.unpacked_shape, plan.shard_dim, plan.world_size))

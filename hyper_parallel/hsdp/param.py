@@ -27,6 +27,8 @@ _BY_NAME = "_hsdp_params"
 
 
 class InRow(NamedTuple):
+    """The shape and strides of a shard within its padded row of a packed buffer."""
+
     shape: torch.Size
     strides: tuple[int, ...]
     length: int
@@ -35,7 +37,10 @@ class InRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a parameter is cut. Under tensor parallelism, `pack` cuts this rank's block."""
+    """Says how a parameter is sharded.
+
+    Under tensor parallelism, `pack` cuts this rank's tensor-parallel block.
+    """
 
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
@@ -51,16 +56,16 @@ class Sharding:
     data_mesh: DeviceMesh = field(compare=False)
     """The ranks that the gradient is reduced over."""
     data_axes: tuple[int, ...]
-    """With `dp_mesh_dims`, the axes of `tensor_mesh` that are data-parallel."""
+    """The axes of `tensor_mesh` that are data-parallel, if `dp_mesh_dims` was given."""
     plain_grad: tuple[Placement, ...] | None
-    """If the forward computes with a plain block on `tensor_mesh`, how that block's gradient is placed."""
+    """The gradient's placements on `tensor_mesh`, if the forward uses a plain tensor and not a DTensor."""
     replica_pack: ReduceScatterPlan | None = None
     """How the replicas cut this rank's shard into pieces. None if each of them stores all of it."""
     replica: int = 0
 
     @property
     def owned(self) -> tuple[ReduceScatterPlan, int]:
-        """The last cut, which leaves what this rank stores, and this rank's row in it."""
+        """The plan of the last cut, which gives what this rank stores, and this rank's row in that plan."""
         return (self.replica_pack, self.replica) if self.replica_pack else (self.pack, self.rank)
 
     @cached_property
@@ -77,7 +82,7 @@ class Sharding:
         return shard_of(shard, self.replica_pack, self.replica) if self.replica_pack else shard
 
     def block_of(self, grad: DTensor) -> torch.Tensor:
-        """Return this rank's term in the gradient of its block, not yet summed over data-parallel axes."""
+        """Return the gradient of this rank's tensor-parallel block, before any data-parallel sum."""
         wanted = list(self.tensor_placements)
         for axis in self.data_axes:
             wanted[axis] = grad.placements[axis]
@@ -93,7 +98,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class ShardDevice:
-    """Where the shards live."""
+    """The device on which a unit stores its shards."""
 
     where: torch.device
     offloaded: bool
@@ -102,7 +107,10 @@ class ShardDevice:
 
 @dataclass(eq=False, kw_only=True)
 class ShardedParam:
-    """A parameter within one unit. A weight that two units share has one in each, with the same `sharded`."""
+    """One parameter of one unit, like FSDP2's `FSDPParam`.
+
+    A weight that two units share has one of these in each, with the same `sharded`.
+    """
 
     name: str
     unit: int
@@ -110,7 +118,7 @@ class ShardedParam:
     sharding: Sharding
     device: ShardDevice
     settings: str
-    """What a unit that shares the weight must have in common with this one."""
+    """The unit's mesh and policies as text. Another unit that shares this weight must have the same."""
     sharded: nn.Parameter = field(init=False)
     local: torch.Tensor = field(init=False)
     spec: compat.DTensorSpec = field(init=False)
@@ -120,11 +128,11 @@ class ShardedParam:
     is_unsharded: bool = False
     """Whether the modules hold `unsharded`."""
     requires_grad: bool = False
-    """The flag that `unsharded` was last given, so that a user's change of it shows."""
+    """The `requires_grad` that we last gave `unsharded`. If they differ, the user has changed it."""
     tied: list[ShardedParam] = field(default_factory=list)
-    """The same weight in other units."""
+    """The records of the same weight in other units."""
     first_values: torch.Tensor | None = None
-    """The whole shard that the replicas cut their pieces from, until `fully_shard` has made them agree."""
+    """The shard before the replicas cut it. It is kept until `fully_shard` has broadcast replica 0's."""
     _follows_in_backward: bool = False
 
     @staticmethod
@@ -162,7 +170,10 @@ class ShardedParam:
             )
 
     def follow_module(self) -> bool:
-        """Take up what `to`, `to_empty` or `load_state_dict` put in the module. True if that was new."""
+        """Adopt the parameter that `to`, `to_empty` or `load_state_dict` put in the module.
+
+        Return whether it was new.
+        """
         module, name = self.slots[0]
         found: Any = compat.own_parameters(module).get(name)
         if found is not self.sharded and any(
@@ -192,7 +203,7 @@ class ShardedParam:
             )
 
     def set_unsharded(self, block: torch.Tensor) -> None:
-        """Make the leaf that the forward computes with."""
+        """Make `block` the unsharded parameter, which is the autograd leaf that the forward computes with."""
         if self.sharding.tensor_mesh is not None and self.sharding.plain_grad is None:
             mesh, placements = self.sharding.tensor_mesh, self.sharding.tensor_placements
             block = compat.wrap_local(
@@ -202,7 +213,7 @@ class ShardedParam:
         self.requires_grad = self._follows_in_backward = False
 
     def follow_requires_grad(self) -> bool:
-        """Give the unsharded parameter the sharded one's flag, and return it."""
+        """Copy `requires_grad` from the sharded parameter to the unsharded one, and return it."""
         unsharded = self.unsharded
         if unsharded is None:
             return self.sharded.requires_grad
@@ -210,7 +221,8 @@ class ShardedParam:
             self._keep_users_flag()
         if self.sharded.requires_grad != self.requires_grad:
             if self.requires_grad and not self._follows_in_backward:
-                # A graph may hold it, and autograd reads the flag only when the gradient arrives.
+                # A graph may already hold this parameter, and autograd reads the flag only when the gradient
+                # arrives.
                 unsharded.register_hook(partial(_follow_in_backward, weakref.ref(self)))
                 self._follows_in_backward = True
             self.requires_grad = unsharded.requires_grad = self.sharded.requires_grad
@@ -239,7 +251,7 @@ class ShardedParam:
                 other.to_unsharded()
 
     def equalise_replicas(self, platform: Platform, lock: AbstractContextManager[Any]) -> None:
-        """Give every copy of the shard the first one's values, whatever seed each rank had."""
+        """Broadcast the first replica's shard, since ranks may have initialised with different seeds."""
         shard = self.first_values if self.sharding.replica_pack else self.local
         for part in compat.plain_tensors(shard) if self.sharding.replica_groups and shard is not None else ():
             if not part.numel():
@@ -307,7 +319,7 @@ def _in_row(pack: ReduceScatterPlan, rank: int) -> InRow:
 
 
 def _replacements() -> WeakIdKeyDictionary:
-    """The parameters that shards have replaced. A later unit may still find a tied weight's original."""
+    """Return the map from original parameters to their records, by which a later unit finds a tied weight."""
     return owned_by(None, _replacements, WeakIdKeyDictionary)
 
 

@@ -39,11 +39,11 @@ from hyper_parallel.platform import Event, Platform
 
 
 class ShardedState(IntEnum):
-    """Where a unit's weights are. The later the state, the nearer the whole weights are to the user."""
+    """The state of a unit's weights. States are ordered from sharded to fully unsharded, so they compare."""
 
     SHARDED = 0
     SHARDED_POST_FORWARD = 1
-    """This rank also has a piece of the unsharded parameters, which its neighbours complete."""
+    """This rank also keeps a piece of the whole weights, since `reshard_after_forward` is a number."""
     GATHERING = 2
     GATHERED = 3
     """The unsharded parameters have their bytes, but the modules hold the sharded ones."""
@@ -53,7 +53,10 @@ class ShardedState(IntEnum):
     HELD = 6
     """The user called `unshard()`."""
     HELD_AS_ROOT = 7
-    """The user called `unshard()` on every nested unit too. All then stay so through training forwards."""
+    """The user called `unshard()` on every nested unit too.
+
+    They all stay unsharded through training forwards.
+    """
 
 
 SHARDED, SHARDED_POST_FORWARD, GATHERING, GATHERED, KEPT, UNSHARDED, HELD, HELD_AS_ROOT = ShardedState
@@ -61,7 +64,7 @@ SHARDED, SHARDED_POST_FORWARD, GATHERING, GATHERED, KEPT, UNSHARDED, HELD, HELD_
 
 @dataclass
 class Settings:
-    """What `fully_shard` and the module's setters choose for a unit."""
+    """A unit's settings, from `fully_shard` and from the `set_*` methods of `FSDPModule`."""
 
     mp_policy: MixedPrecisionPolicy
     bucket_bytes: int | None
@@ -86,7 +89,7 @@ class Settings:
 
 
 class ParamGroup:
-    """The parameters of one unit, which are gathered, freed and reduced together."""
+    """A unit's parameters, which are gathered, freed and reduced together, like FSDP2's `FSDPParamGroup`."""
 
     def __init__(
         self,
@@ -113,7 +116,7 @@ class ParamGroup:
             *(each for mesh in self.meshes for each in mesh.get_all_groups()),
         }
         self.by_ranks = _by_ranks(params)
-        """A mask of the parameters that each set of ranks shares, by a digest of that set."""
+        """For each set of ranks, by its digest, the mask of the parameters that lie on those ranks."""
         self.has_working_copy = any(param.sharding.replica_pack for param in params)
 
         self.state = SHARDED
@@ -123,7 +126,10 @@ class ParamGroup:
         self.all_gather = AllGather(unit, (), (), settings.mp_policy, scope.context)
         self.piece: Piece | None = None
         self.gathered_versions: list[int] | None = None
-        """The shards' versions at the last gather. None if they may have changed since, without a trace."""
+        """The shards' version counters at the last gather.
+
+        None if they may have changed without a bump since.
+        """
         self.times_freed = 0
         """How often the weights were freed, or would have been but for a prefetch."""
         self.running = 0
@@ -132,21 +138,24 @@ class ParamGroup:
         self._is_checked = False
         """Whether the buffers fit the sharded parameters, and those are on their device."""
         self._is_for_backward_only = False
-        """Whether a new forward must gather again, since a write through `.data` leaves no trace."""
+        """Whether a new forward must gather again, since a write through `.data` bumps no version counter."""
         self._is_pinned = False
         self._members_run: dict[nn.Module, object] = {}
-        """The modules of a list that have run so far, each with its call."""
+        """For a unit made from a list, the modules that have run so far, each with its forward call."""
         self._awaiting_backward: weakref.WeakSet[object] = weakref.WeakSet()
-        """The calls that left the bytes in place, and whose backward is still to come."""
+        """The forward calls that kept the unsharded parameters, and whose backward is still to come."""
         self._was_equalised = self._was_gathered = False
 
         self.grads = Gradients(params, scope.context, settings.bucket_bytes)
         self.trainable = 0
         """A mask of the parameters that require gradients."""
         self.grad_hook: Callable[[int, torch.Tensor], None] | None = None
-        """The hook that autograd is to call with an index and its unsharded parameter, for each gradient."""
+        """The hook that autograd calls for each gradient, with the parameter's index and its tensor."""
         self.held_in: object = None
-        """A token of the last backward that left gradients here without reducing them."""
+        """Identifies the last backward that left gradients here unreduced.
+
+        Units that share it accumulate together.
+        """
         self.is_half_differentiated = False
         """Whether an `autograd.grad` that kept the graph has gone through the unit since its last step."""
         self.is_missed_by_pipeline = False
@@ -157,7 +166,7 @@ class ParamGroup:
         return self.label
 
     def enclose_in(self, root_id: int, place: int, paths: dict[nn.Module, str]) -> None:
-        """Become part of a model, and take the names that modules have there."""
+        """Nest this unit in the root `root_id`, and name it and its parameters by their paths there."""
         self.root_id, self.place = root_id, place
         self.name = "+".join(paths.get(module, type(module).__name__) for module in self.modules)
         self.label = f"unit {self.id} ({self.name})"
@@ -187,7 +196,10 @@ class ParamGroup:
         copy.versions, copy.is_for_backward_only = self.versions(), False
 
     def start_gather(self, piece: Piece | None = None, has_met: bool = True) -> None:
-        """Launch the all-gather. `has_met` says that all ranks are known to be here, each with a `piece`."""
+        """Launch the all-gather. With a `piece`, gather from the neighbours' pieces and not from the shards.
+
+        `has_met` says that a meeting has shown all ranks to be here.
+        """
         if not self._is_checked:
             self.refresh()
         if self.state is GATHERING:
@@ -211,12 +223,12 @@ class ParamGroup:
         self.registry.gathering[self.id] = self
         before, self.state = self.state, GATHERING
         if before >= KEPT or self._is_pinned:
-            # Another rank needed it. Here the bytes may be read at any moment.
+            # Another rank needed the gather. This rank may read the weights at any moment, so it waits now.
             self.finish_gather()
             self.state = max(before, GATHERED)
 
     def finish_gather(self, unpack: bool = True) -> None:
-        """Order the caller's stream after the gather, if one is in flight."""
+        """Make the caller's stream wait for the gather, if one is in flight."""
         if self.state is not GATHERING:
             return
         self.state = GATHERED
@@ -250,7 +262,7 @@ class ParamGroup:
         self.state = min(self.state, UNSHARDED)
 
     def to_sharded(self, keep_attribute: bool = False) -> None:
-        """Register the sharded parameters. The bytes stay."""
+        """Register the sharded parameters, but keep the memory of the unsharded ones."""
         target = KEPT if keep_attribute else GATHERED
         if self.state is not target and self.state >= KEPT:
             for param in self.params:
@@ -260,8 +272,8 @@ class ParamGroup:
     def free(self, keep: bool = False, piece_for: int = 0) -> None:
         """Register the sharded parameters, and free the unsharded ones.
 
-        `keep` says that a later step of the schedule counts on the bytes. With `piece_for`, they stay spread
-        over that many neighbours.
+        With `keep`, nothing is freed, since a later step of the schedule counts on the weights. With
+        `piece_for`, they stay spread over that many neighbouring ranks.
         """
         self.to_sharded()
         self.times_freed += not self._is_pinned
@@ -277,7 +289,7 @@ class ParamGroup:
         self.state = SHARDED_POST_FORWARD if keeps_piece else SHARDED
 
     def pin(self) -> None:
-        """Keep the bytes until the weights are updated, for a graph whose reads no hook announces."""
+        """Keep the weights gathered until they are updated, for a graph whose reads bypass our hooks."""
         self._is_pinned = True
 
     def reshard(self) -> None:
@@ -299,7 +311,7 @@ class ParamGroup:
     def post_forward(
         self, module: nn.Module, call: object, is_inner: bool, training: bool, keep: bool
     ) -> None:
-        """End a `call` of `module`. `keep` is as for `free`."""
+        """End a `call` of `module`, and reshard once the whole unit has run. `keep` is as in `free`."""
         self.running -= 1
         if self.running:
             return
@@ -312,7 +324,7 @@ class ParamGroup:
         self.reshard_after_forward(training, keep, call)
 
     def post_recompute(self) -> None:
-        """End a forward within a backward. That backward reshards."""
+        """End a recomputation. The unit stays unsharded, since the backward around it will reshard."""
         self.running -= 1
 
     def reshard_after_forward(self, training: bool, keep: bool, call: object = None) -> None:
@@ -334,7 +346,8 @@ class ParamGroup:
         elif calls:
             self.reshard_after_forward(training, keep=False)
         if GATHERING <= self.state < HELD:
-            # Trust kept bytes only if asked to keep them, and no step is due.
+            # The next forward may reuse the gathered weights only if the user asked to keep them, and no step
+            # is due.
             is_kept = self.settings.reshard_after_forward is False
             self._is_for_backward_only = not is_kept or any(p.sharded.grad is not None for p in self.params)
 
@@ -355,7 +368,7 @@ class ParamGroup:
             self.free(keep)
 
     def post_optimizer_step(self) -> None:
-        """Drop the whole weights, since some optimizers change the shards without leaving a trace."""
+        """Free the unsharded parameters after an optimizer's step, which may bump no version counter."""
         self.expire_working_copy()
         if self.running:
             return
@@ -379,7 +392,7 @@ class ParamGroup:
         return self.state >= HELD and not (self.settings.reshard_after_backward or self.settings.reduce.sync)
 
     def is_fresh(self) -> bool:
-        """Whether a forward may use the bytes that are here."""
+        """Whether the weights are gathered or on their way, and current enough for a new forward."""
         trusts = not self._is_for_backward_only or (self.settings.is_pipelined and self._awaiting_backward)
         return bool(self.state >= GATHERING and trusts) and self.gathered_versions == self.versions()
 
@@ -389,6 +402,7 @@ class ParamGroup:
         return versions is not None and versions == self.versions()
 
     def expire_working_copy(self) -> None:
+        """Mark the working copy as stale, so that the next pass fills it again."""
         self.all_gather.working_copy.versions = None
 
     def can_run_alone(self) -> bool:
@@ -403,11 +417,12 @@ class ParamGroup:
         return [compat.version(param.sharded) + compat.version(param.local) for param in self.params]
 
     def refresh(self) -> None:
+        """Catch up with the user's changes to the parameters: replaced tensors, and `requires_grad`."""
         self.refresh_buffers()
         self._follow_requires_grad()
 
     def refresh_buffers(self) -> None:
-        """Take up what `to`, `to_empty` or `load_state_dict` put in the modules."""
+        """Adopt parameters that `to`, `to_empty` or `load_state_dict` replaced, and refit the buffers."""
         if (event := self.settings.post_optim_event) is not None:
             self.scope.context.platform.current_stream().wait_event(event)
             self.settings.post_optim_event = None
@@ -440,6 +455,7 @@ class ParamGroup:
         self.gathered_versions, self._unsharded_versions = self.versions(), self._current_unsharded_versions()
 
     def equalise_replicas(self) -> None:
+        """Broadcast the first replica's shards to the other replicas."""
         if tied := {other.unit for param in self.params for other in param.tied}:
             # Another unit's gather may be reading the shard.
             finish_gathers(self.registry, lambda group: group.id in tied)
@@ -517,7 +533,7 @@ class ParamGroup:
             self.grads.add(index, self.params[index].take_grad())
 
     def reduce_grads(self, bucket: int | None, also: int, settings: ReduceSettings, reducer: Reducer) -> None:
-        """Start reducing one bucket, or else the rest. The parameters in `also` count even if frozen."""
+        """Start reducing `bucket`, or with None all that is left. The mask `also` adds frozen parameters."""
         with (
             self.scope.agreement.in_step(f"the reduce-scatter of {self.label}"),
             profiled("reduce_scatter", self.name),

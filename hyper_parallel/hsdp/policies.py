@@ -17,13 +17,16 @@ class MixedPrecisionPolicy:
     """The dtypes in which a unit computes and reduces. Its sharded parameters keep their own."""
 
     param_dtype: torch.dtype | None = None
-    """Floating parameters are gathered and used in this dtype. None: each in its own."""
+    """Floating parameters are gathered and used in this dtype. With None, each keeps its own."""
     reduce_dtype: torch.dtype | None = None
-    """Gradients are accumulated and summed in this dtype. None: as computed, but float16 in float32."""
+    """Gradients are accumulated and summed in this dtype.
+
+    None means the compute dtype, or float32 for float16.
+    """
     output_dtype: torch.dtype | None = None
     """The forward's floating outputs are cast to this dtype."""
     cast_forward_inputs: bool = True
-    """Cast the forward's floating inputs to `param_dtype`."""
+    """Whether the forward's floating inputs are cast to `param_dtype`."""
 
     def __post_init__(self) -> None:
         for name, dtype in vars(self).items():
@@ -35,7 +38,7 @@ class MixedPrecisionPolicy:
 
 
 def leave_uncast(module: nn.Module, name: str) -> None:
-    """Have a parameter of `module` gathered and used in its own dtype, whatever its unit's `param_dtype`."""
+    """Mark a parameter of `module` to be gathered and used in its own dtype, and not in `param_dtype`."""
     vars(module).setdefault(_UNCAST, set()).add(name)
 
 
@@ -44,13 +47,13 @@ def is_uncast(module: nn.Module, name: str) -> bool:
 
 
 def policy_for(slots: Iterable[tuple[nn.Module, str]], policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
-    """The policy of the parameter that modules hold under these names, in a unit with `policy`."""
+    """Return the unit's `policy` for the parameter at `slots`, without `param_dtype` if it is uncast."""
     return replace(policy, param_dtype=None) if any(is_uncast(*slot) for slot in slots) else policy
 
 
 @dataclass(frozen=True)
 class OffloadPolicy:
-    """No offloading."""
+    """The default policy, which keeps the shards on the device."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,15 @@ class CPUOffloadPolicy(OffloadPolicy):
     """Keep sharded parameters and gradients, and so the optimizer's state, in host memory."""
 
     pin_memory: bool = True
-    """Pin that memory, where the platform can, so that copies overlap with computation."""
+    """Whether to pin the host memory, where the platform can, so that copies overlap with computation."""
 
 
 @dataclass(frozen=True)
 class DataParallelMeshDims:
-    """Names the data-parallel axes of a mesh that the parameters are DTensors on. Several count as one."""
+    """Names the data-parallel axes of the parameters' own mesh.
+
+    Several axes in one role are flattened into one.
+    """
 
     shard: str | tuple[str, ...] | None = None
     replicate: str | tuple[str, ...] | None = None
@@ -75,17 +81,17 @@ class DataParallelMeshDims:
 
     @property
     def shard_names(self) -> tuple[str, ...]:
-        """`shard` as a tuple."""
+        """The names of the axes that shard, as a tuple."""
         return _as_names(self.shard)
 
     @property
     def replicate_names(self) -> tuple[str, ...]:
-        """`replicate` as a tuple."""
+        """The names of the axes that replicate, as a tuple."""
         return _as_names(self.replicate)
 
 
 def as_our_policy(argument: str, policy: Any, *kinds: type) -> Any:
-    """`policy`, which may be FSDP2's, as the first of `kinds` whose name its class has or inherits."""
+    """Convert `policy`, which may be FSDP2's, to the first of `kinds` named as its class or a base is."""
     for kind in kinds:
         if any(base.__name__ == kind.__name__ for base in type(policy).__mro__):
             return kind(*(getattr(policy, field.name) for field in fields(kind)))

@@ -22,7 +22,10 @@ _TOPIC = "hsdp"
 
 
 class Scope:
-    """The process groups of one mesh, or of all the meshes of a model. Their collectives have one order."""
+    """A set of ranks that launch collectives in one order, with their `Agreement` and `Reducer`.
+
+    It has the process groups of one mesh, or of all the meshes of a model.
+    """
 
     def __init__(
         self,
@@ -33,7 +36,7 @@ class Scope:
     ) -> None:
         self.ranks, self.groups, self.context = ranks, groups, context
         self.parts = parts
-        """The scopes of the meshes that this one joins. That of a single mesh has none."""
+        """The scopes of the meshes that this one joins. It is empty for the scope of a single mesh."""
         self.name = digest([sorted(each) for each in ranks])[:8]
         self.agreement = Agreement(groups, _TOPIC)
         self.reducer = Reducer(context, self.agreement)
@@ -47,14 +50,14 @@ class Scope:
 
 
 class Registry(Generic[Unit]):
-    """The units of a job on one platform. It keeps none alive, except while a gather fills it."""
+    """Holds a job's units on one platform. It keeps none alive, except while a gather is in flight."""
 
     def __init__(self, platform: Platform) -> None:
         self.context = CommContext(platform)
         self.units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         """The units by their ids, which are the same on all ranks of a unit."""
         self.scope_names: dict[int, str] = {}
-        """The name of each unit's scope, by its id. This outlasts the unit."""
+        """The name of each unit's scope, by unit id. An entry stays after its unit has been deleted."""
         self.gathering: dict[int, Unit] = {}
 
     def alive(self) -> list[Unit]:
@@ -65,7 +68,10 @@ class Registry(Generic[Unit]):
         return self._scope((ranks_of(mesh),), [group for group in groups if group.size() > 1] or groups, ())
 
     def scope_over(self, scopes: Iterable[Scope]) -> Scope:
-        """Find the scope that covers all of `scopes`. Of meshes on the same ranks, the first one serves."""
+        """Return the scope that covers all of `scopes`.
+
+        Among meshes on the same ranks, the first one is used.
+        """
         widest: list[Scope] = []
         of_meshes = dict.fromkeys(part for scope in scopes for part in scope.parts or [scope])
         for scope in sorted(of_meshes, key=lambda scope: meeting_order(list(scope.ranks[0]))):

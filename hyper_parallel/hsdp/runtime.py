@@ -27,7 +27,7 @@ from hyper_parallel.hsdp.schedule.record import Schedule
 
 
 class Model:
-    """A unit and the units within it. Every unit has one, for when it is the outermost that is called."""
+    """A unit with its nested units. Every unit has one, which is used when it is called outermost."""
 
     def __init__(self, root: ParamGroup, inner: Sequence[ParamGroup]) -> None:
         self.root, self.inner, self.groups = root, inner, [root, *inner]
@@ -39,7 +39,7 @@ class Model:
         self.thread, self._trained = threading.get_ident(), self.running.this_thread.trained
 
     def claim(self, training: bool) -> None:
-        """Make the model the calling thread's, at the start of an outermost forward."""
+        """Assign the model's units to the calling thread, at the start of an outermost forward."""
         self.thread = threading.get_ident()
         for group in self.groups:
             group.thread = self.thread
@@ -49,16 +49,22 @@ class Model:
 
     @property
     def backward_scope(self) -> Scope:
-        """Where a backward meets. Ranks may enter it through different models, but ran the same forwards."""
+        """The scope in which a backward meets: that of the latest training forward on these ranks.
+
+        Ranks may enter a backward through different models, but they all ran the same forwards.
+        """
         return self._trained.get(self.scope.name, self.scope)
 
     def recover(self) -> None:
-        """Wind down a backward that has raised, in case autograd's own thread has not yet done so."""
+        """Clean up after a backward that has raised, in case autograd's own thread has not yet done so."""
         for backward in list(self.running.backwards):
             backward.recover(in_any_thread=backward is self.backward)
 
     def finish_backward(self) -> None:
-        """Reshard and reduce as the end of a backward does, outside autograd. A pipeline's step ends so."""
+        """Reshard and reduce as the end of a backward does, but outside autograd.
+
+        Pipelines end a step with this.
+        """
         self.recover()
         if self.backward or self.running.forward_on(self):
             raise RuntimeError(
@@ -76,7 +82,7 @@ class Model:
         backward.end()
 
     def needs_no_pass(self) -> bool:
-        """Whether this `autograd.grad` has nothing to gather, free or reduce. A pipeline makes many."""
+        """Whether the running `autograd.grad` has nothing to gather, free or reduce, as in a pipeline."""
         if self.root.state < HELD or compat.backward_fills_grads() or torch.is_grad_enabled():
             return False
         return all(group.stays_held for group in self.groups)
@@ -90,7 +96,7 @@ class Model:
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.trained: weakref.WeakValueDictionary[str, Scope] = weakref.WeakValueDictionary()
-        """The scope of the thread's latest forward with gradients, by the name of its ranks."""
+        """The scope of the thread's latest forward with gradients, for each set of ranks by `Scope.name`."""
 
 
 class _Running:
@@ -108,7 +114,7 @@ class _Running:
 
 
 class ForwardCall:
-    """One run of a unit's forward, as its backward needs to know it."""
+    """The record of one call of a unit's forward, which its backward hooks refer to."""
 
     def __init__(self, group: ParamGroup, model: Model, parent: ForwardCall | None) -> None:
         self.group, self.model = group, model
@@ -122,7 +128,7 @@ class ForwardCall:
 
 
 class Forward:
-    """An outermost forward. Its pass opens when it first needs other ranks, so never on kept weights."""
+    """One outermost forward. It opens a pass only once it needs other ranks, so kept weights need none."""
 
     def __init__(self, model: Model, is_recomputing: bool) -> None:
         self.model, self.thread = model, threading.get_ident()
@@ -135,12 +141,12 @@ class Forward:
         self._launcher: UnitLauncher | None = None
         self._ran: set[ParamGroup] = set()
         self._prefetched: set[ParamGroup] = set()
-        """The units to free at the end, unless they run before."""
+        """The units that the user's lists prefetched. They are freed at the end unless they have run."""
         model.recover()
         if not is_recomputing:
             model.claim(self._training)
         if model.root.state >= HELD:
-            # That is how a pipeline runs a stage, whose `parameters()` must stay the whole weights.
+            # A pipeline unshards its stage by hand, and needs `parameters()` to stay the unsharded ones.
             is_whole = model.root.state is HELD_AS_ROOT or all(group.state >= HELD for group in model.inner)
             model.root.hold(as_root=self._training and is_whole)
         model.running.forwards.append(self)
@@ -218,6 +224,7 @@ class Forward:
             self._is_expected = True
 
     def fail(self, error: BaseException) -> None:
+        """Make the other ranks raise too. If they are waiting at the opening meeting, hold that first."""
         if self._is_expected:
             with (
                 suppress(Exception),
@@ -230,6 +237,7 @@ class Forward:
         self._training = False
 
     def end(self) -> None:
+        """Reshard or free what the forward has left behind. This runs whether or not it raised."""
         self.model.running.forwards.remove(self)
         for group in self._ran:
             group.end_forward_pass(self._training)
@@ -261,10 +269,10 @@ class Forward:
 
 
 class Backward:
-    """One call of autograd, with those that it makes itself, as the units on one set of ranks see it.
+    """One call of autograd, with any nested calls, as the units on one set of ranks see it.
 
-    Nothing here assumes an order. A unit opens when some node needs its weights, and closes when a node of
-    another one runs. The schedule does the rest.
+    Nothing here assumes an order of units. A unit is opened (unsharded) when some node needs its weights, and
+    closed (resharded, and due for reduction) when a node of another unit runs. The schedule does the rest.
     """
 
     def __init__(self, model: Model, purpose: str) -> None:
@@ -316,7 +324,7 @@ class Backward:
         return self
 
     def current_call(self) -> ForwardCall | None:
-        """Return the call whose backward is running."""
+        """Return the forward call whose backward is running now."""
         return self._current.get(compat.backward_id())
 
     def enter(
@@ -367,6 +375,7 @@ class Backward:
                     steps.bucket_filled(group.id, bucket, may_negotiate=is_alone)
 
     def reduce_later(self, group: ParamGroup) -> None:
+        """Note that `group` has new gradients, so that it is reduced when its backward ends."""
         self._reached.add(group.root_id)
         self._pass.steps.with_grads.add(group.id)
 
@@ -395,12 +404,15 @@ class Backward:
                 hook(param)
 
     def recover(self, in_any_thread: bool = False) -> None:
-        """Wind down if the thread that ran the model is outside autograd, since this backward has raised."""
+        """Clean up if this backward has raised, which shows in its thread having left autograd."""
         if compat.backward_id() == -1 and (in_any_thread or threading.get_ident() == self.thread):
             self.fail()
 
     def fail(self, error: BaseException | None = None) -> None:
-        """Have the other ranks raise too, and drop what is half done. Autograd's thread may come here."""
+        """Make the other ranks raise too, and drop half-finished gradients.
+
+        Autograd's own thread may call this.
+        """
         with self._lock:
             if self._is_ending:
                 return
@@ -416,7 +428,10 @@ class Backward:
                     self._leave()
 
     def _drop_spoiled_grads(self, error: BaseException) -> None:
-        """Fail the pass. Only the models that it was giving gradients to lose those that they hold back."""
+        """Fail the pass, and drop the unreduced gradients of the models that it had reached.
+
+        Others keep theirs.
+        """
         groups, holding = self._models[0].root.registry.alive(), self._pass.launcher.holding()
         spoiled = {group.root_id for group in groups if group.trainable} & self._reached
         # Blocks that have no unit around them are models of their own, but accumulate together.
@@ -484,7 +499,10 @@ class Backward:
 
 
 class _Ending:
-    """Autograd calls this when a backward ends, and drops it uncalled when one raises."""
+    """The callback for the end of a backward.
+
+    If backward raises, autograd drops it uncalled, and `__del__` cleans up.
+    """
 
     def __init__(self, backward: Backward) -> None:
         self._backward = backward

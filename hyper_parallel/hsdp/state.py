@@ -27,7 +27,7 @@ from hyper_parallel.platform.lookup import platform_for
 
 
 class UnshardHandle(fsdp.UnshardHandle):
-    """An unshard in flight."""
+    """The handle of `unshard(async_op=True)`. Call `wait` before using the parameters."""
 
     def __init__(self, state: HSDPState) -> None:
         self._state: HSDPState | None = state
@@ -132,7 +132,7 @@ class HSDPState:
             self.unshard()
 
     def set_requires_grad_sync(self, requires_grad_sync: bool) -> None:
-        """While False, gradients accumulate on each rank, whole, and nothing is reduced."""
+        """Turn gradient reduction on or off. While it is off, each rank accumulates whole gradients."""
         self.group.settings.change_reduce(sync=bool(requires_grad_sync), all_reduce=bool(requires_grad_sync))
 
     def set_grad_ready(self, param: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Whole tensors out of a sharded model and back into it, a unit at a time."""
+"""Reading a sharded model's full tensors, and loading full tensors into it, one unit at a time."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def load_whole_weights(
 
 
 def by_unit(model: nn.Module, state: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
-    """Cut `state` wherever its next parameter belongs to another unit of `model`."""
+    """Split `state` into batches, starting a new one wherever a parameter belongs to another unit."""
     units = {id(param.sharded): group.id for group in _groups(model) for param in group.params}
     unit = None
 
@@ -96,7 +96,10 @@ def whole_tensors(
     dtype: torch.dtype | None = None,
     to_rank: int | None = None,
 ) -> Stream:
-    """Do as `whole_weights` does, for any tensors on the ranks of `model`. Two batches are whole at once."""
+    """Do as `whole_weights` for any `batches` of tensors on the model's ranks.
+
+    At most two are in memory at once.
+    """
     stream = _stream(model, batches, dtype, to_rank)
     # Only a generator that has started cleans up when it is dropped.
     next(stream)
@@ -144,7 +147,7 @@ class _Gathers:
         self._in_flight: list[Handle] = []
 
     def advance(self, is_wanted: bool) -> bool:
-        """Let the batch in flight land, and launch the next. Return False once there is neither."""
+        """Wait for the batch in flight, and launch the next. Return False once nothing is left."""
         with self._scope.agreement.in_step("whole_weights"):
             self._wait()
         self.landed, self._coming = self._coming if is_wanted else deque(), deque()
@@ -193,7 +196,10 @@ class _Gathers:
 
 
 def _on_every_rank(scope: Scope, pairs: Iterator[Named], state: Mapping[str, Any]) -> Iterator[Named]:
-    """Yield each pair once all ranks have checked it. The lowest that has it sends it to those without."""
+    """Yield each pair once all ranks have checked it.
+
+    The lowest rank that has it sends it to those that do not.
+    """
     while True:
         with scope.agreement.all_or_none("load_whole_weights", ValueError, combine=_lowest_rank) as meeting:
             tensor, meeting.facts = None, {"": None}
@@ -263,7 +269,10 @@ def _groups(model: nn.Module) -> list[ParamGroup]:
 
 
 def _idle_groups(model: nn.Module) -> list[ParamGroup]:
-    """List the units of `model`, whose `state_dict()` has just registered the shards of the idle ones."""
+    """List the units of `model`, and raise if one is in a forward or backward.
+
+    Call `state_dict()` first, which registers the shards of all the others.
+    """
     for group in (groups := _groups(model)):
         if group.state >= UNSHARDED:
             raise RuntimeError(f"{group} is in a forward or backward. Move whole weights before or after it.")
@@ -271,7 +280,10 @@ def _idle_groups(model: nn.Module) -> list[ParamGroup]:
 
 
 def _scope_of(model: nn.Module) -> Scope:
-    """Find where the ranks of `model` meet. Its passes meet there too, so a rank that strays is noticed."""
+    """Return the scope of all ranks of `model`.
+
+    Its passes meet there too, so a rank that is elsewhere is noticed.
+    """
     if not (groups := _groups(model)):
         raise ValueError(
             f"This {type(model).__name__} has no unit. Call fully_shard on it, or use state_dict()."

@@ -1,1 +1,1 @@
-"""The buffers and collectives of a unit: plans first, then what runs them."""
+"""A unit's buffers and collectives. `plan.py` lays the buffers out, and the rest fill and send them."""

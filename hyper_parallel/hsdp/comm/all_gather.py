@@ -24,7 +24,10 @@ from hyper_parallel.platform import Event, Handle
 
 @dataclass(frozen=True)
 class Piece:
-    """This rank's part of each buffer, of which each `ranks` neighbours hold the whole between them."""
+    """What a rank keeps of each buffer when `reshard_after_forward` is a number.
+
+    `ranks` neighbours hold it all.
+    """
 
     ranks: int
     parts: dict[ParamBuffer, torch.Tensor]
@@ -34,7 +37,10 @@ _NO_PIECE = Piece(1, {})
 
 
 class AllGather:
-    """Makes a unit's unsharded parameters. Autograd holds those, so only their bytes come and go."""
+    """Gathers and frees a unit's unsharded parameters.
+
+    Autograd holds those tensors, so only their storage changes.
+    """
 
     def __init__(
         self,
@@ -61,7 +67,10 @@ class AllGather:
         self._in_flight: list[Handle | Event] = []
 
     def start(self, piece: Piece | None, custom: CustomComm | None) -> None:
-        """Start gathering from the shards, except for what `piece` and those of the neighbours hold."""
+        """Launch the gather.
+
+        Buffers that `piece` covers come from the neighbours' pieces, and the rest from the shards.
+        """
         for view in self.views.values():
             view.attach()
         if not self._filled:
@@ -83,7 +92,8 @@ class AllGather:
             self.working_copy.wait()
             for targets, shards in copies.values():
                 if self._from_host:
-                    # Between devices, not every foreach copy minds dtypes and strides.
+                    # The foreach copies of some backends ignore dtypes and strides when they copy between
+                    # devices.
                     for target, shard in zip(targets, shards, strict=True):
                         target.copy_(shard, non_blocking=True)
                 elif targets:
@@ -100,7 +110,10 @@ class AllGather:
             context.is_reading_host_memory = True
 
     def wait(self, unpack: bool) -> None:
-        """Order the caller's stream after the gather. Without `unpack`, the parameters can only be freed."""
+        """Make the caller's stream wait for the gather.
+
+        Pass `unpack=False` only if the parameters are freed next.
+        """
         while self._in_flight:
             self._in_flight.pop(0).wait()
         self.working_copy.wait()
@@ -120,7 +133,7 @@ class AllGather:
         return Piece(ranks, {b: b.flat.view(ranks, -1)[b.rank % ranks].clone() for b in sharded})
 
     def index_of(self, tensor: torch.Tensor) -> int | None:
-        """Find the unsharded parameter that `tensor` is a view of, if any."""
+        """Return the index of the unsharded parameter that `tensor` is a view of, or None."""
         address = compat.storage_address(tensor)
         starts = [(0, at) for at, each in self.extended.items() if address in each.addresses]
         for at, view in self.views.items():
@@ -193,7 +206,10 @@ class ParamBuffer:
         self.storage.resize_(0)
 
     def prepare_gather(self, copies: Pairs, gathers: Pairs) -> None:
-        """Take the memory for a gather, and add what is to be copied, and then gathered."""
+        """Allocate for a gather.
+
+        Append the copies that must come first to `copies`, and its buffers to `gathers`.
+        """
         plan, (outputs, inputs) = self.plan, gathers
         if plan.packed_row:
             self.staging = staging = self._pool.take(plan.world_size * plan.packed_row * plan.dtype.itemsize)
@@ -220,7 +236,10 @@ class ParamBuffer:
                 inputs.append(own)
 
     def unpack(self) -> None:
-        """Move packed parameters into place. They get room only now, so a prefetch takes their size once."""
+        """Copy packed parameters out of the staging buffer.
+
+        They are allocated only now, to keep a prefetch small.
+        """
         staging, self.staging = self.staging, None
         if staging is None:
             return
@@ -245,7 +264,7 @@ class ParamBuffer:
 
 
 class ShardView:
-    """An unsharded parameter that lies in its shard or working copy, since that is the whole weight."""
+    """An unsharded parameter that needs no gather, since its shard or working copy is the whole weight."""
 
     def __init__(self, unit: int, param: ShardedParam, copy: WorkingCopy, context: CommContext) -> None:
         self._param, self._copy, self._unit, self._unit_of_storage = (

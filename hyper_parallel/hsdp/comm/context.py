@@ -18,7 +18,10 @@ NOTHING = nullcontext()
 
 
 class CommContext:
-    """HSDP's streams. The caller's stream allocates and frees all memory, and these borrow it."""
+    """HSDP's communication streams.
+
+    The caller's stream allocates and frees all memory, and these only borrow it.
+    """
 
     def __init__(self, platform: Platform) -> None:
         self.platform, self.device = platform, platform.device
@@ -27,7 +30,10 @@ class CommContext:
         self.replica_stream = platform.new_comm_stream()
         """The stream of the replicas' collectives: their sums in backward, and their gathers in forward."""
         self.launch_lock = threading.Lock() if self.device.type == "cpu" else NOTHING
-        """Threads take turns to start collectives on the host, where all groups share their segments."""
+        """Makes threads launch CPU collectives one at a time.
+
+        All groups share state there that is made at first use.
+        """
         self.pool = Pool(self.device)
         self.unit_of_storage: dict[int, int] = {}
         """The id of the unit whose unsharded parameters lie at each `storage_address`."""
@@ -35,18 +41,19 @@ class CommContext:
         """Whether the all-gather stream has copies from offloaded shards in its queue."""
 
     def lend_to(self, stream: Stream) -> AbstractContextManager[Any]:
-        """Work on `stream`, after all that the caller's stream has allocated and written so far."""
+        """Return a context that runs on `stream`, after all that the caller's stream has queued so far."""
         stream.wait_stream(self.platform.current_stream())
         return self.platform.stream(stream)
 
     def finish_reading_host_memory(self) -> None:
+        """Block the host until queued copies from offloaded shards are done, so that those may change."""
         if self.is_reading_host_memory:
             self.is_reading_host_memory = False
             self.all_gather_stream.synchronize()
 
 
 class Staging:
-    """Some bytes on the device, with the views of them that earlier users made."""
+    """A staging buffer on the device, with a cache of the views that earlier users made of it."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -62,16 +69,16 @@ class Flat:
     loan: tuple[Pool, Staging] | None = None
 
     def release(self) -> None:
-        """Give a borrowed tensor back. A second call does nothing."""
+        """Return a borrowed tensor to its pool. A second call does nothing."""
         loan, self.loan = self.loan, None
         if loan:
             loan[0].give_back(loan[1])
 
 
 class Pool:
-    """Staging buffers, which the caller's stream gives back once it has waited for their last use.
+    """A pool of staging buffers. The caller's stream gives one back once it has waited for its last use.
 
-    An idle one has no memory, which would add to the peak. The device's allocator caches that.
+    An idle buffer's storage is resized to 0, so that it adds nothing to the peak. Only its views are kept.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -105,6 +112,7 @@ def profiled(stage: str, unit: str) -> AbstractContextManager[Any]:
 
 
 def outside_autograd() -> AbstractContextManager[Any]:
+    """Return a context without grad mode or inference mode, for work on our own buffers."""
     if torch.is_inference_mode_enabled():
         return _outside_inference_mode()
     return torch.set_grad_enabled(False) if torch.is_grad_enabled() else NOTHING

@@ -24,7 +24,7 @@ def has_extension(shard: torch.Tensor) -> bool:
 
 
 class ExtendedBuffer:
-    """The storages of a parameter whose shard says itself what is sent, and what the forward then gets.
+    """Gathers one parameter through its tensor subclass's `fsdp_pre_all_gather` and `fsdp_post_all_gather`.
 
     torchao's float8 weights send one byte for each element in this way. The unsharded parameter is made at
     the first gather, and then refilled.
@@ -48,11 +48,14 @@ class ExtendedBuffer:
         self._outputs: list[torch.Tensor] = []
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
         self._in_flight: tuple[list[torch.Tensor], list[torch.Tensor], Any] | None = None
-        """What was sent, where it lands, and the extension's metadata."""
+        """The running gather's inputs, its output buffers, and the extension's metadata."""
         param.unsharded = None
 
     def prepare_gather(self, outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        """Add to a gather's buffers. All ranks call this together, since the extension may communicate."""
+        """Append this parameter's buffers to a gather.
+
+        All ranks call this together, as the extension may communicate.
+        """
         pack = self._param.sharding.pack
         shard = self._shard.to(self._context.device) if self._param.device.offloaded else self._shard
         more = (torch.Size(self._block), self._strides, self._param.slots[0][0], self._policy)
@@ -103,7 +106,7 @@ class ExtendedBuffer:
         return self._param.local
 
     def _padded(self, sent: torch.Tensor) -> torch.Tensor:
-        """Pad `sent`, so that all ranks send equally much. Each raises alike if that cannot be had."""
+        """Pad `sent`, so that all ranks send equally much. Raise if its shape does not allow that."""
         pack, shard = self._param.sharding.pack, self._shard
         is_uneven = pack.world_size > 1 and self._block[0] % pack.world_size and not pack.shard_dim
         if not is_uneven and not pack.shard_dim:
@@ -136,7 +139,10 @@ class ExtendedBuffer:
                 weakref.finalize(self, self._context.unit_of_storage.pop, address, None)
 
     def _allocate(self, count: int) -> None:
-        """Give the first `count` storages their bytes. The outputs' come before the extension's own."""
+        """Allocate the first `count` storages.
+
+        The gather's outputs come first, then the extension's own tensors.
+        """
         for storage, nbytes in self._storages[:count]:
             if storage.nbytes() != nbytes:
                 storage.resize_(nbytes)
@@ -163,7 +169,7 @@ class CustomComm:
         self._comm, self._platform = comm, platform
 
     def __repr__(self) -> str:
-        # Ranks compare this.
+        # Ranks compare this text to check that they use the same collective.
         return type(self._comm).__name__
 
     def all_gather_coalesced(

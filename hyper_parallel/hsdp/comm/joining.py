@@ -39,7 +39,10 @@ class _Join:
 
 
 class Joining:
-    """A tensor on its way to being whole. With `to_rank`, a rank stops once its part has been passed on."""
+    """Gathers one DTensor into a full tensor, with an all-gather for each mesh axis that shards it.
+
+    With `to_rank`, a rank stops once its part has been passed on towards that rank.
+    """
 
     def __init__(
         self, tensor: torch.Tensor, dtype: torch.dtype, device: torch.device, to_rank: int | None
@@ -60,7 +63,7 @@ class Joining:
         self._copy = None if self.joins else like.new_empty(local.shape).copy_(local)
 
     def add_gather(self, left: int, by_group: dict[dist.ProcessGroup, Pairs]) -> None:
-        """Add the all-gather that is `left` from the end. Those before it have landed."""
+        """Add the `left`th all-gather from the end to `by_group`. The earlier ones must have finished."""
         at = len(self.joins) - left
         if at < 0 or (join := self.joins[at]) is None:
             return

@@ -18,14 +18,14 @@ from hyper_parallel.hsdp.policies import MixedPrecisionPolicy
 from hyper_parallel.platform import Capabilities
 
 SUMMED_ON_THE_WIRE = (torch.float32, torch.bfloat16, torch.float16)
-"""Every platform sums these. Others (fp64, complex) travel as they are, and are summed on arrival."""
+"""The dtypes that every platform can sum in a collective. Others (fp64, complex) are summed on arrival."""
 SLACK_BYTES = 256 * 2**20
 """How much memory reductions may hold on to, before the caller's stream waits early to get it back."""
 
 
 @dataclass(frozen=True)
 class ParamSpec:
-    """What planning needs to know of one parameter. A replicated one has a pack plan for one rank."""
+    """The facts about a parameter that buffers are planned from. A replicated one's `pack` has one rank."""
 
     pack: ReduceScatterPlan
     master_dtype: torch.dtype
@@ -61,7 +61,7 @@ class ParamSpec:
 
     @property
     def most_padding(self) -> float:
-        """The factor by which the replicas' pieces may be padded, and send no more than an all-reduce."""
+        """The largest padding factor at which `shard_over_replicas` sends no more than an all-reduce."""
         return 2 * self.reduce_dtype.itemsize / (self.reduce_dtype.itemsize + self.compute_dtype.itemsize)
 
     @property
@@ -72,7 +72,7 @@ class ParamSpec:
 
 @dataclass(frozen=True, eq=False)
 class GatherPlan:
-    """One parameter buffer. Parameters are named by their index in the unit."""
+    """The layout of one buffer of unsharded parameters. `members` are their indices in the unit."""
 
     dtype: torch.dtype
     world_size: int
@@ -85,7 +85,7 @@ class GatherPlan:
 
 @dataclass(frozen=True, eq=False)
 class CopyPlan:
-    """One buffer of a working copy. Each member has a row for each replica in it."""
+    """The layout of one buffer of a working copy. Each member has one row in it for each replica."""
 
     dtype: torch.dtype
     numel: int
@@ -117,7 +117,7 @@ class GradBucket:
 
 @dataclass(frozen=True, eq=False)
 class GradPlan:
-    """One gradient buffer. `members` lie in it one after the other, in the order of the buckets."""
+    """The layout of one flat buffer of sharded gradients. `members` lie in it in the order of the buckets."""
 
     dtype: torch.dtype
     master_dtype: torch.dtype
@@ -214,22 +214,25 @@ class UnitSummary:
 
     gathered_bytes: int
     prefetched_bytes: int
-    """Until a unit runs, its packed parameters lie only in the staging buffer."""
+    """The bytes that a prefetch allocates in place.
+
+    Packed parameters stay in the staging buffer until the unit runs.
+    """
     gather_staging_bytes: int
     grad_bytes: int
-    """The flat buffers that the sharded gradients are views of, with their padding."""
+    """The bytes of the flat buffers that the sharded gradients are views of, with their padding."""
     whole_grad_bytes: int
-    """Unsharded gradients that wait for their bucket to fill."""
+    """The most bytes of unsharded gradients that wait for their bucket to fill."""
     reduce_staging_bytes: int
     all_gathers: tuple[int, ...]
     reduce_scatters: tuple[int, ...]
-    """Each bucket is one reduce-scatter."""
+    """The bytes of each reduce-scatter. There is one for each bucket."""
     shard_all_reduces: tuple[int, ...]
     """The all-reduces over the shards' group, which parameters that are not sharded need."""
     replica_all_reduces: tuple[int, ...]
     working_copy_bytes: int
     held_grad_bytes: int
-    """The sums over the shards that wait for the last micro-batch, where the replicas then cut them."""
+    """Under `shard_over_replicas`, the bytes of reduce-scattered sums that wait for the last micro-batch."""
     replica_all_gathers: tuple[int, ...]
     replica_reduce_scatters: tuple[int, ...]
 
@@ -249,7 +252,7 @@ def summarize_unit(
     pieces = sum(s.replica_pack.packed_shape[1] * s.compute_dtype.itemsize for s in specs if s.replica_pack)
     sharded = [spec for spec in specs if spec.pack.world_size > 1]
     gathered = sum(spec.row * spec.compute_dtype.itemsize for spec in sharded)
-    # What is sent, and a result that is then added to an earlier one.
+    # Each bucket holds what it sends, and a result that is then added to an earlier one.
     in_flight = [size * (1 + plan.world_size * (plan.world_size > 1)) for plan, size in results]
     return UnitSummary(
         gathered_bytes=sum(plan.numel * plan.dtype.itemsize for plan in gathers),
@@ -276,7 +279,7 @@ def _as_shard_sum(spec: ParamSpec) -> ParamSpec:
 
 
 def _sends_as_is(spec: ParamSpec) -> bool:
-    # float16 is scaled on its way.
+    # float16 is divided before it is sent, which needs a copy.
     is_unchanged = spec.compute_dtype == spec.reduce_dtype and spec.reduce_dtype != torch.float16
     is_sent = spec.pack.world_size > 1 and spec.reduce_dtype in SUMMED_ON_THE_WIRE
     return is_sent and is_unchanged and packs_as_view(spec.pack)

@@ -1,4 +1,8 @@
-"""A unit's gradients on their way to the shards: sum over the shards and then the replicas, divide, add."""
+"""Reducing a unit's gradients: sum over the shards, sum over the replicas, divide, and add to `.grad`.
+
+`Gradients` holds them, `GradBuffer` reduce-scatters them, and `AllReduce` finishes the sum. `Reducer`
+launches the collectives, and moves every reduction on by one *stage* for each unit's backward.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +36,15 @@ from hyper_parallel.platform import Event, Handle, Stream
 Stages = Generator[None, None, None]
 """A generator that starts something, yields while it runs, and waits for it in a `finally`."""
 NewGrads = list[tuple[int, torch.Tensor]]
-"""Shards that wait to learn whether any rank used their parameter, each with that parameter's index."""
+"""Pairs of a parameter's index and its new sharded gradient, kept until some rank is known to use it."""
 
 
 @dataclass(frozen=True)
 class ReduceSettings:
-    """How a unit reduces. Ranks must agree on these, and a backward keeps to those that it began with."""
+    """The settings of a unit's reduction.
+
+    Ranks must agree on them, and a backward keeps those that it began with.
+    """
 
     divisor: float | None = None
     """The sum is divided by this. None stands for the number of ranks in each parameter's mesh."""
@@ -45,11 +52,11 @@ class ReduceSettings:
     all_reduce: bool = True
     zeros_for_unused: bool = False
     depth: int = 1
-    """For how many stages a reduce-scatter may be in flight."""
+    """The number of units' backwards during which a reduce-scatter may stay in flight."""
     custom: CustomComm | None = None
     separate_group: bool = False
     trainable: int = 0
-    """The parameters that require gradients. Like every mask here, it has a bit for each parameter."""
+    """A mask of the parameters that require gradients, with one bit for each parameter of the unit."""
 
     @functools.cached_property
     def text(self) -> str:
@@ -84,13 +91,13 @@ class Gradients:
     ) -> None:
         self.specs: tuple[ParamSpec, ...] = ()
         self.held = 0
-        """The parameters whose whole gradients this rank holds."""
+        """A mask of the parameters whose unsharded gradients this rank holds."""
         self.used = 0
-        """The parameters for which this rank has given a gradient to the sums that await `attach`."""
+        """A mask of the parameters for which this rank put a gradient into the sums that await `attach`."""
         self.bucket_bytes = bucket_bytes
         self._params, self._context = params, context
         self._arrived = 0
-        """The parameters whose gradients have arrived since the unit's backward began."""
+        """A mask of the parameters whose gradients have arrived since the unit's backward began."""
         self._planned: tuple[tuple[ParamSpec, ...], int] = ((), 0)
         self._buckets: list[tuple[GradBuffer, GradBucket]] = []
         self._sent_early: set[GradBucket] = set()
@@ -99,6 +106,7 @@ class Gradients:
 
     @property
     def is_holding(self) -> bool:
+        """Whether there are gradients that have not been reduced, or only over the shards."""
         return bool(self.held or self._unfinished)
 
     def can_reduce(self, settings: ReduceSettings) -> bool:
@@ -106,7 +114,7 @@ class Gradients:
 
     @property
     def contributed(self) -> int:
-        """The parameters whose gradients this rank holds, or has given to unfinished sums."""
+        """A mask of the parameters whose gradients this rank holds, or has put into unfinished sums."""
         return functools.reduce(
             operator.or_, (buffer.sum.used for buffer in self._unfinished if buffer.sum), self.held
         )
@@ -124,7 +132,10 @@ class Gradients:
             self.held |= 1 << index
 
     def bucket_filled_by(self, index: int, trainable: int) -> int | None:
-        """Return the bucket that a gradient has just filled. The last one goes with its unit instead."""
+        """Return the bucket that the gradient at `index` has just filled, or None.
+
+        A unit's last gradient gives None, since its bucket is reduced when the unit's backward ends.
+        """
         if self._arrived >> index & 1:
             return None
         self._arrived |= 1 << index
@@ -142,10 +153,11 @@ class Gradients:
         self._arrived = 0
 
     def reduce_bucket(self, at: int, settings: ReduceSettings, reducer: Reducer, unit: str) -> None:
+        """Start the reduce-scatter of a full bucket, while its unit's backward goes on."""
         self._plan(settings.trainable)
         if settings.sync and at < len(self._buckets):
             self._sent_early.add(self._buckets[at][1])
-            # Its own unit's end is a stage too.
+            # The end of the bucket's own unit counts as a stage too, so it gets one more.
             self._reduce_scatter(
                 *self._buckets[at], replace(settings, depth=settings.depth + 1), reducer, unit
             )
@@ -153,7 +165,10 @@ class Gradients:
     def reduce(
         self, also: int, settings: ReduceSettings, hook: AllReduceHook | None, reducer: Reducer, unit: str
     ) -> None:
-        """Start the buckets that have not gone early, then the all-reduce. `also` count even if frozen."""
+        """Start reducing the remaining buckets, and then the all-reduce.
+
+        The mask `also` adds frozen parameters.
+        """
         sent_early, self._sent_early = self._sent_early, set()
         if not settings.sync:
             return
@@ -173,7 +188,7 @@ class Gradients:
             self._unfinished.clear()
 
     def attach(self, used: int) -> list[torch.nn.Parameter]:
-        """Give their new gradients to the parameters that some rank `used`, and return all of those."""
+        """Put the new gradients in `.grad` of the parameters in the mask `used`, and return those."""
         for index, shard in self._new_grads:
             param = self._params[index]
             grad = param.sharded.grad
@@ -232,7 +247,7 @@ def _key(plan: GradPlan) -> tuple[object, ...]:
 
 @dataclass
 class ShardSum:
-    """What has been reduce-scattered since the last all-reduce."""
+    """The flat sum of all that a `GradBuffer` has reduce-scattered since the last all-reduce."""
 
     plan: GradPlan
     params: Sequence[ShardedParam]
@@ -260,7 +275,10 @@ class GradBuffer:
     def reduce_scatter(
         self, bucket: GradBucket, held: int, reducer: Reducer, unit: str, settings: ReduceSettings
     ) -> None:
-        """Launch one bucket. A gradient that this rank lacks counts as zeros, and those in `held` as used."""
+        """Launch one bucket's reduce-scatter.
+
+        A missing gradient counts as zeros, and those in `held` are marked used.
+        """
         plan, pool, group = self.plan, self._context.pool, self._sharding.shard_group
         finishing, depth = settings.all_reduce, settings.depth
         if self.sum is None:
@@ -360,7 +378,7 @@ def _predivisor(ranks: int) -> int:
 
 @dataclass
 class AllReduce:
-    """Takes a sum over the shards' group to the sharded parameters' gradients.
+    """Finishes a `ShardSum`: sums it over the replicas, divides it, and adds it to the sharded gradients.
 
     All that may launch a collective, the hook too, happens at stages that are the same on every rank.
     """
@@ -376,6 +394,7 @@ class AllReduce:
     _sent: list[Flat] = field(default_factory=list)
 
     def stages(self, depth: int) -> Stages:
+        """Do the work as a generator, which `Reducer` advances once for each unit's backward."""
         total, plan, context = self.total, self.total.plan, self.reducer.context
         for _ in range(depth if plan.world_size > 1 else 0):
             yield
@@ -403,7 +422,7 @@ class AllReduce:
         self._release(result)
 
     def _cut_for_replicas(self, plan: GradPlan) -> ShardSum:
-        """Lay the sum out for the replicas' reduce-scatter, and make its result the sum to go on with."""
+        """Pack the sum for the replicas' reduce-scatter, and make its output the new `total`."""
         before, pool = self.total, self.reducer.context.pool
         params = dict(zip(before.plan.members, before.params, strict=True))
         shards = dict(
@@ -435,7 +454,7 @@ class AllReduce:
         return self.total
 
     def _on_the_replica_stream(self, result: Flat, host: torch.Tensor | None) -> Stages:
-        """Sum, divide and offload on the replicas' stream, which has the buffers until `done`."""
+        """Sum, divide and offload on the replicas' stream, which owns the buffers until the event `done`."""
         reducer, stream = self.reducer, self.reducer.context.replica_stream
         done, is_over = None, False
         try:
@@ -444,7 +463,7 @@ class AllReduce:
             done = reducer.latest_copy = stream.record_event()
             is_over = yield from reducer.until_ended(done, self._freed_bytes(result))
             if host is not None and not is_over and not reducer.is_draining:
-                # The device's memory is wanted back, but the host need not wait for that.
+                # The device memory is needed back, so the caller's stream waits. The host does not have to.
                 self._order_after(done)
                 self._release(result)
                 is_over = yield from reducer.until_ended(done, 0)
@@ -463,7 +482,8 @@ class AllReduce:
     def _sum_over_replicas(self, result: Flat) -> Stages:
         reducer, context, flat = self.reducer, self.reducer.context, self.total.flat.tensor
         groups = self.total.params[0].sharding.replica_groups if flat.numel() else ()
-        # A host that blocks in a wait should do so late, unless that holds on to memory.
+        # Where a wait blocks the host, it should come at the end of backward, unless that would hold on to
+        # memory.
         can_wait_for_the_end = not self.hook and not self._freed_bytes(result)
         for group in groups:
             if self._scatter:
@@ -509,7 +529,10 @@ class AllReduce:
         return sum(flat.tensor.nbytes for flat in (self._sent if stays else [*self._sent, self.total.flat]))
 
     def _hand_over(self, result: Flat) -> None:
-        """Add to the gradients that exist at once, so that accumulating takes no second set of them."""
+        """Add `result` to existing `.grad`s now, so that accumulation needs no second set.
+
+        The rest await `attach`.
+        """
         total, existing, additions = self.total, [], []
         shards = _views(result, [param.sharding.owned_in_row for param in total.params])
         for index, param, shard in zip(total.plan.members, total.params, shards, strict=True):
@@ -532,20 +555,25 @@ class AllReduce:
 
 @dataclass(eq=False)
 class PendingScatter:
+    """A reduce-scatter in flight, which is waited for after `stages_left` more stages."""
+
     unit: str
     nbytes: int
     stages_left: int
     finish: Callable[[], None] | None
 
     def complete(self) -> None:
-        """Order the caller's stream after the reduce-scatter, and free its input. It does so only once."""
+        """Make the caller's stream wait for the reduce-scatter, and free its input.
+
+        A second call does nothing.
+        """
         finish, self.finish = self.finish, None
         if finish is not None:
             finish()
 
 
 class Reducer:
-    """The reductions that are in flight among some ranks.
+    """Launches and advances the gradient reductions of one `Scope`.
 
     They advance by one stage for each unit's backward, so all ranks launch theirs in one order.
     """
@@ -554,7 +582,7 @@ class Reducer:
         self.context = context
         self.is_draining = False
         self.latest_copy: Event | None = None
-        """An event after all that is on the replicas' stream, so one wait of the host serves every unit."""
+        """The latest event on the replicas' stream. One wait for it covers every unit's offload."""
         self._lent_bytes = 0
         """The size of the sums that other streams are working on, and that will be freed."""
         self._agreement = agreement
@@ -566,7 +594,11 @@ class Reducer:
         self._unit_has_begun = True
 
     def advance(self, only_after_unit: bool = False) -> None:
-        """Move on by one stage. Once a unit's backward has been queued, waiting for that stalls nothing."""
+        """Advance every reduction by one stage.
+
+        With `only_after_unit`, do nothing unless a unit has begun since the last such call. That unit's
+        backward is then already queued, so waiting for earlier reductions does not stall the device.
+        """
         if only_after_unit:
             if not self._unit_has_begun:
                 return
@@ -611,7 +643,10 @@ class Reducer:
                 stages.close()
 
     def until_ended(self, event: Event, nbytes: int) -> Generator[None, None, bool]:
-        """Yield until `event` is seen to have happened. Return False if `nbytes` are wanted back sooner."""
+        """Yield until `event` has happened, and return True.
+
+        Return False early if its `nbytes` are needed back.
+        """
         self._lent_bytes += nbytes
         try:
             while not event.query():
@@ -629,7 +664,10 @@ class Reducer:
         group: dist.ProcessGroup,
         settings: ReduceSettings,
     ) -> Handle:
-        """Start a reduce-scatter over the shards. The buffers are lent until the handle is waited for."""
+        """Start a reduce-scatter over the shards.
+
+        Keep the buffers alive until the handle has been waited for.
+        """
         context, stream = self.context, self.context.reduce_scatter_stream
         group = separate_group(group) if settings.separate_group else group
         if not settings.custom:
@@ -645,7 +683,10 @@ class Reducer:
         group: dist.ProcessGroup,
         scratch: list[torch.Tensor],
     ) -> Handle:
-        """Start a reduce-scatter. What is added to `scratch` is lent too, as the buffers are."""
+        """Start a reduce-scatter on `stream`.
+
+        Keep the buffers and `scratch` alive until the handle has been waited for.
+        """
         context, collectives = self.context, self.context.platform.collectives
         if outputs[0].dtype in SUMMED_ON_THE_WIRE:
             with context.lend_to(stream), context.launch_lock:
@@ -657,7 +698,7 @@ class Reducer:
             return _summing(collectives.all_to_all(parts, rows, splits, splits, group), parts, output)
 
     def all_reduce(self, flat: torch.Tensor, group: dist.ProcessGroup, scratch: list[torch.Tensor]) -> Handle:
-        """Start summing `flat`. What is added to `scratch` must be kept for as long as `flat` is lent."""
+        """Start an all-reduce of `flat`. Keep it and `scratch` alive until the handle has been waited for."""
         context, collectives = self.context, self.context.platform.collectives
         if flat.dtype in SUMMED_ON_THE_WIRE:
             with context.lend_to(context.replica_stream), context.launch_lock:

@@ -38,10 +38,10 @@ class _Landing:
 
 
 class WorkingCopy:
-    """This rank's shards of the parameters that are sharded over the replicas too, in the compute dtype.
+    """This rank's shards in the compute dtype, gathered from the replicas under `shard_over_replicas`.
 
-    Its memory lasts, so a fill may run far ahead of the compute. Under offload it lies on the host, and a
-    fill borrows device memory until its unit's gather has ended.
+    Its memory is never freed, so a fill may run far ahead of the compute. Under offload it lies on the host,
+    and a fill borrows device memory until its unit's gather has ended.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class WorkingCopy:
         self.shards: dict[ShardedParam, torch.Tensor] = {}
         """The shards that lie in the copy as contiguous tensors."""
         self.scattered: dict[ShardedParam, torch.Tensor] = {}
-        """The rows of the others, which the replicas have cut along a dim other than 0."""
+        """The packed rows of the shards that the replicas cut along a dim other than 0."""
         self.flats: list[torch.Tensor] = []
         self._params, self._context = params, context
         self._landings: list[_Landing] = []
@@ -77,7 +77,10 @@ class WorkingCopy:
                     )
 
     def start_fill(self) -> None:
-        """Launch the replicas' all-gather. The caller's stream must have waited for all who read the copy."""
+        """Launch the replicas' all-gather.
+
+        The caller's stream must already have waited for all readers of the copy.
+        """
         self.wait()
         context = self._context
         if not self.is_offloaded:
@@ -96,7 +99,7 @@ class WorkingCopy:
             self._launch()
 
     def wait(self) -> None:
-        """Order the current stream after the fill, if one is in flight."""
+        """Make the current stream wait for the fill, if one is in flight."""
         if not self._in_flight:
             return
         while self._in_flight:
@@ -112,7 +115,10 @@ class WorkingCopy:
             self._borrowed.pop().release()
 
     def add_copies(self, params: list[ShardedParam], targets: list[torch.Tensor], copies: Pairs) -> None:
-        """Add to `copies` what puts each shard into its target, from the working copy if it lies there."""
+        """Append to `copies` a copy of each shard into its target.
+
+        The source is the working copy if it has the shard.
+        """
         if not self.scattered:
             copies[0].extend(targets)
             return copies[1].extend([self.shards.get(param, param.local) for param in params])

@@ -1,4 +1,4 @@
-"""Off the schedule, each rank says what it needs next, and all serve the most urgent need.
+"""Ordering the steps that no schedule covers: ranks say what they need, and all serve the most urgent.
 
 The order only saves work. The result is right in any order, since a rank gets what it needs before it goes
 on, and a reduction is a sum: a rank gives zeros for a gradient that it lacks, and one that comes late is
@@ -19,18 +19,21 @@ class Need(NamedTuple):
     urgency: list[int]
     step: Sequence[Any]
     running: list[int]
-    """The units in whose backward the rank is. That of any other unit is over, on every rank."""
+    """The units whose backward is running on this rank.
+
+    Once this need is served, all other units get reduced.
+    """
     upcoming: list[int]
-    """A unit to prefetch, or none."""
+    """The id of a unit to prefetch, as a list of one or none."""
 
 
 class Vote(NamedTuple):
-    """What one rank brings to a meeting, or all ranks together. Keys are strings and masks hex, for JSON."""
+    """One rank's facts for a meeting, or all ranks' merged. For JSON, keys are strings and masks hex."""
 
     need: Sequence[Any]
     held: list[int]
     signatures: dict[str, Any]
-    """Digests of the units that all ranks name and see alike. Any other is compared in full before use."""
+    """The digests of units on which all ranks agree. Any other unit is compared in full before it is used."""
     unreduced: dict[str, str]
     outcome: dict[str, str]
 
@@ -51,18 +54,23 @@ class Vote(NamedTuple):
 
 
 class Negotiation:
+    """Runs the steps of a pass that its schedule lacks, with one meeting for each."""
+
     def __init__(
         self, place: str, compared: Collection[int], launcher: Launcher, taken: Taken, meet: Meeting
     ) -> None:
         self.has_served = False
         """Whether some rank has left the schedule."""
         self.ahead: int | None = None
-        """The unit that was prefetched."""
+        """The id of the unit that was prefetched and has not begun yet, or None."""
         self._place, self._compared = place, set(compared)
         self._launcher, self._taken, self._meet = launcher, taken, meet
 
     def ask(self, need: Need, closed: Collection[int]) -> set[int]:
-        """Serve others until `need` is served. `closed` have gradients to reduce. Returns those reduced."""
+        """Serve all ranks' needs until `need` has been served. Return the units that were reduced meanwhile.
+
+        `closed` are the units whose backward has ended on this rank, so that their gradients can be reduced.
+        """
         need = need._replace(step=list(need.step))
         reduced: set[int] = set()
         while True:
@@ -74,7 +82,7 @@ class Negotiation:
                 return reduced
 
     def close(self, outcome: dict[str, int]) -> dict[str, int]:
-        """Serve others until none needs anything. Returns the OR of all ranks' outcomes."""
+        """Serve the other ranks until none needs anything. Return the OR of all ranks' outcomes."""
         while True:
             vote = self._vote(None, self._launcher.unreduced(), outcome | self._launcher.outcome())
             if not vote.need and not vote.unreduced:
@@ -90,7 +98,8 @@ class Negotiation:
         named = {*unreduced, *([step.unit, *need.upcoming] if step and need else [])} - self._compared
         own = Vote(
             need or [],
-            # Saying less only costs a gather, and a steady pass ends with none.
+            # Leaving out a held unit only costs a gather, and a pass that followed its schedule needs no more
+            # gathers.
             launcher.held() if need or self.has_served else [],
             {str(unit): sorted(launcher.signatures([unit]).values()) for unit in named},
             {str(unit): hex(bits) for unit, bits in unreduced.items()},

@@ -1,4 +1,4 @@
-"""A schedule covers what any rank ran lately: each rank's own steps are a subsequence of it."""
+"""Recording a schedule. It covers what any rank ran lately: each rank's own steps are a subsequence of it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ _LONGEST_EXACT_MATCH = 2000
 
 @dataclass(eq=False)
 class Schedule:
+    """The recorded steps of one kind of pass, such as a training forward, which `purpose` names."""
+
     purpose: str
     number: int
-    """The schedule's number is the same on every rank."""
+    """An id that is the same on every rank."""
     steps: list[Step] = field(default_factory=list)
     idle: list[int] = field(default_factory=list)
-    """For each step, the passes since a rank used it."""
+    """For each step, the number of passes since any rank used it."""
     layouts: dict[int, Hashable] = field(default_factory=dict)
     """This rank's settings of each unit, when the steps were recorded."""
 
@@ -32,7 +34,7 @@ class Schedule:
         return all(step in rest for step in trace)
 
     def cover(self, trace: Sequence[Step]) -> None:
-        """Add what is missing of `trace`, each step where it fits in best."""
+        """Insert the steps of one rank's `trace` that the schedule lacks, each where it fits best."""
         matcher = SequenceMatcher(None, self.steps, trace, autojunk=len(trace) > _LONGEST_EXACT_MATCH)
         descending = _descends(self.steps)
         merged: list[tuple[Step, int]] = []
@@ -49,6 +51,7 @@ class Schedule:
         self.idle = [0 if used >> at & 1 else idle + 1 for at, idle in enumerate(self.idle)]
 
     def forget_idle(self) -> bool:
+        """Drop the steps that no rank has used for `FORGET_AFTER` passes. Return whether any were."""
         kept = [at for at, idle in enumerate(self.idle) if idle < FORGET_AFTER]
         forgets = len(kept) < len(self.steps)
         if forgets:

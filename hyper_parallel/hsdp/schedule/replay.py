@@ -23,6 +23,8 @@ _FILLS_FOR_EACH_GATHER = 3
 
 
 class _Opening(NamedTuple):
+    """One rank's facts for the opening meeting of a pass, or all ranks' merged."""
+
     purpose: str | None
     number: int | None
     """The number of the schedule that fits this rank's settings."""
@@ -50,6 +52,11 @@ class _Opening(NamedTuple):
 
 
 class Pass:
+    """One forward or backward on one rank.
+
+    It replays a schedule as far as that fits, and negotiates the rest.
+    """
+
     def __init__(
         self,
         place: str,
@@ -59,9 +66,10 @@ class Pass:
         launcher: Launcher,
         meet: Meeting,
     ) -> None:
-        """Hold the opening meeting. All raise unless they name one `place`. Later meetings are at `ending`.
+        """Hold the opening meeting at `place`, and pick a schedule. Later meetings are at `ending`.
 
-        `schedules` are the root's, the latest first. Ranks whose `purpose` differs negotiate.
+        `schedules` are the root's, the latest first. If ranks give different `purpose`s, the whole pass is
+        negotiated.
         """
         self._place, self._schedules, self._launcher, self._meet = ending, schedules, launcher, meet
         self._own = next(filter(self._fits, [each for each in schedules if each.purpose == purpose]), None)
@@ -106,7 +114,10 @@ class Pass:
         looks_ahead: bool = True,
         needs_weights: bool = True,
     ) -> None:
-        """Begin `unit`. The backward of any unit but those `running` is over."""
+        """Begin `unit`, and gather it if it `needs_weights`.
+
+        Units that are not `running` become due for reduction.
+        """
         if self.with_grads:
             self._end_backward_of(self.with_grads.difference(running))
         self._need = Need(urgency, (), running, [])
@@ -121,24 +132,30 @@ class Pass:
                 self._fetch(unit)
 
     def prefetch(self, unit: int) -> None:
-        """Have `unit` gathered, without waiting for it."""
+        """Start gathering `unit`, without waiting for it."""
         if unit not in self._taken:
             self._fetch(unit)
 
     def bucket_filled(self, unit: int, bucket: int, may_negotiate: bool) -> None:
-        """Reduce a full bucket now. One that the schedule lacks goes with the rest of its unit."""
+        """Reduce a full bucket now.
+
+        If the schedule lacks that step, the bucket may wait for the end of its unit.
+        """
         self._trace.append(step := Step(Kind.BUCKET, unit, bucket))
         if not self._replay.advance_to(step) and self._replay.is_finished and may_negotiate:
             self._negotiate(step)
 
     def close(self, outcome: dict[str, int]) -> dict[str, int]:
-        """Hold the closing meeting, and record. Returns the OR of all ranks' and launchers' outcomes."""
+        """Hold the closing meeting, and update the schedule.
+
+        Return the OR of all ranks' and launchers' outcomes.
+        """
         replay = self._replay
         self._end_backward_of(set(self.with_grads))
         replay.finish()
         late = sorted(self._launcher.unreduced())
         if late and self.is_replaying and self._schedule and self._schedule.covers(self._trace):
-            # They came after their bucket's step, or in an earlier backward.
+            # These gradients came after their bucket's step, or in an earlier backward.
             self._trace = [*self._schedule.steps, *(Step(Kind.REDUCE, unit) for unit in late)]
         outcome = self._negotiation.close(outcome | {_USED_STEPS: replay.used})
         if self._schedule:
@@ -146,7 +163,7 @@ class Pass:
         return outcome
 
     def fail(self, error: BaseException) -> None:
-        """Launch the rest, so that nobody is left in a collective. The others then raise at the meeting."""
+        """Launch the remaining steps, so that no rank hangs, and bring `error` to the closing meeting."""
         self._replay.finish()
         self._meet(self._place, error=error)
 
@@ -172,7 +189,7 @@ class Pass:
         self._replay.due -= self._negotiation.ask(need, self._replay.due)
 
     def _upcoming(self, step: Step) -> list[int]:
-        """The unit that was gathered after `step` last time."""
+        """Return the unit that was gathered after `step` last time, as a list of one or none."""
         steps = self._own.steps if self._own and step.looks_ahead else []
         later = steps[steps.index(step) + 1 :] if step in steps else []
         return [each.unit for each in later if each.kind == Kind.GATHER][:1]
@@ -208,9 +225,9 @@ class Replay:
         launcher: Launcher,
         taken: Taken,
     ) -> None:
-        """Prepare to replay `steps`. The units in `held` skip a gather, since all ranks have them.
+        """Prepare to replay `steps`. The units in `held` skip their first gather, since all ranks have them.
 
-        The working copies of the `unfilled` are filled ahead of their gathers.
+        The working copies of the units in `unfilled` are filled ahead of their gathers.
         """
         self.position = 0
         self.used = 0
@@ -221,7 +238,7 @@ class Replay:
         """The units whose backward has ended on this rank since they were last reduced."""
         self._steps, self._launcher, self._taken = steps, launcher, taken
         self._unlaunched: list[int] = []
-        """The places of the gathers that are still to be launched, last first."""
+        """The indices in `steps` of the gathers that are still to be launched, last first."""
         self._ahead_at = -1
         self.is_finished = not steps
         first_gather_is_spared = set(held)
@@ -235,7 +252,10 @@ class Replay:
         self._unlaunched.reverse()
 
     def advance_to(self, step: Step) -> bool:
-        """Launch the steps up to and including the next `step`. Launch nothing if it is not to come."""
+        """Launch the steps up to and including the next `step`.
+
+        If there is none, launch nothing and return False.
+        """
         try:
             target = self._steps.index(step, self.position)
         except ValueError:
@@ -243,7 +263,8 @@ class Replay:
         if step.kind == Kind.BUCKET and any(
             s.kind < Kind.BUCKET for s in self._steps[self.position : target]
         ):
-            # It is for a later run of the unit, and this rank may need what lies between.
+            # That step belongs to a later run of the unit, and this rank may need the gathers that lie
+            # between.
             return False
         while self.position < target:
             self._run(mine=False)
@@ -281,7 +302,7 @@ class Replay:
         if step.kind != Kind.PREFETCH:
             launcher.begin_unit()
         upcoming = self._choose_ahead() if step.looks_ahead and self.ahead is None else None
-        # Both come before the prefetch, which can then use the same memory.
+        # Resharding and waiting both free memory, so they come before the prefetch, which can then reuse it.
         if not mine:
             self._taken.pass_by(step.unit, keep=step.unit == self.ahead)
         elif step.kind == Kind.GATHER:

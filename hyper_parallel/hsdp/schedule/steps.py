@@ -1,4 +1,4 @@
-"""The steps that a schedule is made of, and what it asks of those who carry them out."""
+"""The steps that a schedule is made of, and the `Launcher` interface that carries them out."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ class Kind(IntEnum):
     ENTER = 1
     """A unit begins that has its weights already, or needs none."""
     PREFETCH = 2
-    """A gather that was asked for at this very point."""
+    """A unit is gathered at this very point, as a prefetch list or `unshard()` asks."""
     BUCKET = 3
     """One bucket of gradients is full, while its unit's backward goes on."""
     REDUCE = 4
-    """A unit's backward is over: its other buckets go, and then its sum over the replicas."""
+    """A unit's backward is over.
+
+    Its remaining buckets are reduce-scattered, and then summed over the replicas.
+    """
 
 
 class Step(NamedTuple):
@@ -25,9 +28,9 @@ class Step(NamedTuple):
     unit: int
     bucket: int = 0
     looks_ahead: bool = False
-    """The next unit is prefetched when this one begins."""
+    """Whether the next unit is prefetched when this one begins."""
     refills: bool = False
-    """A prefetch fills the working copy again, since the parameters have changed within the pass."""
+    """Whether this prefetch fills the working copy again, since the parameters changed within the pass."""
 
 
 class Meeting(Protocol):
@@ -45,21 +48,21 @@ class Meeting(Protocol):
 
 
 class Launcher(Protocol):
-    """One rank's units. For a unit that this rank lacks, as on another mesh, nothing happens."""
+    """Carries out steps on one rank's units. A unit that this rank lacks, as on another mesh, is ignored."""
 
     # These involve other ranks, so all ranks call them in one order.
 
     def gather(self, unit: int, refill: bool = False) -> None:
-        """Gather the unit. Its working copy is filled first, with `refill` even if this pass may use it."""
+        """Start gathering the unit, after filling its working copy if that is stale or if `refill` is set."""
 
     def fill_ahead(self, unit: int) -> None:
         """Fill the unit's working copy now for a later gather, if that takes no memory."""
 
     def reduce(self, unit: int, bucket: int | None, also: int = 0) -> None:
-        """Reduce one bucket, or else the rest. `also` has bits for parameters to include even if frozen."""
+        """Start reducing `bucket`, or with None all that is left. The mask `also` adds frozen parameters."""
 
     def begin_unit(self) -> None:
-        """Some unit begins. Reductions move on by one stage for each."""
+        """Note that a unit begins. Reductions in flight advance by one stage for each unit."""
 
     def drain(self) -> None:
         """Finish the reductions that were started."""
@@ -68,60 +71,70 @@ class Launcher(Protocol):
         """Raise on every rank unless all would launch the same collectives for `unit`."""
 
     def agree_on_unfilled(self, units: list[int]) -> None:
-        """Fill the working copies of `units`, which are all ranks' `unfilled()`, before they are gathered."""
+        """Mark the working copies of `units` to be filled before their gathers.
+
+        They are all ranks' `unfilled()`.
+        """
 
     def agree_on_pieces(self, pieces: list[int]) -> None:
-        """Keep only these of this rank's `pieces()`, which all ranks have."""
+        """Restrict this rank's `pieces()` to `pieces`, which all ranks have."""
 
-    # These are each rank's own business.
+    # These involve no other rank.
 
     def wait(self, unit: int) -> None:
-        """Order the caller's stream after the unit's gather."""
+        """Make the caller's stream wait for the unit's gather."""
 
     def pass_by(self, unit: int, keep: bool) -> None:
-        """Another rank needed this unit. Reshard it as if it had run here, unless it is in use."""
+        """Reshard a unit that only other ranks needed, as if it had run here, unless it is in use."""
 
     def holds(self, unit: int) -> bool:
         """Whether the unit's weights are gathered, or being gathered, and good for this pass."""
 
     def times_freed(self, unit: int) -> int:
-        """How often the unit's weights were freed, or would have been but for a prefetch."""
+        """Count how often the unit's weights were freed, or would have been but for a prefetch."""
 
     def held(self) -> list[int]:
-        """The units for which `holds` is true."""
+        """List the units for which `holds` is true."""
 
     def unfilled(self) -> list[int]:
-        """The units with a working copy that this pass may not use as it is."""
+        """List the units whose working copy must be filled before this pass may use it."""
 
     def needs_refill(self, unit: int) -> bool:
         """Whether the unit's parameters have changed since its working copy was found good for this pass."""
 
     def pieces(self) -> list[int]:
-        """A number for each unit that this rank could regather from its neighbours."""
+        """List a code for each unit that this rank could gather again from its neighbours' pieces."""
 
     def unreduced(self) -> dict[int, int]:
-        """For each unit with gradients that could be reduced now, their parameters' bits."""
+        """Map each unit whose gradients could be reduced now to the mask of those parameters."""
 
-    def has_unreduced(self, unit: int) -> bool: ...
+    def has_unreduced(self, unit: int) -> bool:
+        """Whether the unit has gradients that could be reduced now."""
 
     def layout(self, unit: int) -> Hashable:
-        """The settings under which a recorded schedule is worth replaying."""
+        """Return the unit's settings that shape its steps.
+
+        A schedule is replayed only while they stay the same.
+        """
 
     def signatures(self, units: Collection[int]) -> dict[str, str]:
-        """For each mesh, a digest of what its ranks must agree on to launch the same for `units`."""
+        """Return for each mesh a digest of the settings of `units` that its ranks must agree on."""
 
-    def allows_replay(self, unit: int) -> bool: ...
+    def allows_replay(self, unit: int) -> bool:
+        """Whether `set_schedule_replay` is on for the unit."""
 
     def outcome(self) -> dict[str, int]:
-        """Bits for the closing meeting to OR together."""
+        """Return the masks that the closing meeting ORs over all ranks."""
 
-    def describe(self, step: Step | None) -> str: ...
+    def describe(self, step: Step | None) -> str:
+        """Name `step` for an error message. None stands for the end of the pass."""
 
 
 class Taken:
-    """The units that a rank has asked for in a pass, and has not resharded since.
+    """The set of units that this rank has asked for in a pass, and has not resharded since.
 
-    Weights that other passes, ranks or prefetches leave behind do not count, so a model's steps never vary.
+    Weights that are gathered only thanks to another pass, rank or prefetch do not count. So the steps that a
+    model asks for do not depend on them.
     """
 
     def __init__(self, launcher: Launcher) -> None:
