@@ -167,7 +167,10 @@ def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Opti
             "fsdp_post_all_gather. If it is frozen, put it in ignored_params, which reduces no gradient."
         )
     if isinstance(param, DTensor) and param.device_mesh.mesh_dim_names is None:
-        raise ValueError(f"{name}'s mesh has no axis names. Slice both meshes from one with names.")
+        raise ValueError(
+            f"{name} is a DTensor on a mesh with no axis names. Slice that mesh, and the one for "
+            "fully_shard, from one mesh that has mesh_dim_names."
+        )
     is_cut = param.dim() > 0 and not is_replicated
     choice = options.shard_placement_fn(param) if options.shard_placement_fn and is_cut else None
     data, dim = _chosen_place(name, choice, options.data)
@@ -348,7 +351,9 @@ def _chosen_place(name: str, choice: Any, default: DataMesh) -> tuple[DataMesh, 
         if info.mesh.ndim > 2 or info.shard_mesh_dim not in (None, info.mesh.ndim - 1):
             raise ValueError(f"The mesh of {name} must be (shard,) or (replicate, shard), not {info}.")
         if info.mesh.ndim == 2 and None in (info.shard_mesh_dim, info.replicate_mesh_dim):
-            raise ValueError(f"The mesh of {name} has an axis without a use: {info}. Slice it off.")
+            raise ValueError(
+                f"An axis of the mesh of {name} neither shards nor replicates: {info}. Slice it off."
+            )
         if info.mesh.device_type != default.mesh.device_type:
             raise ValueError(f"The mesh of {name} is on {info.mesh.device_type}, unlike that of its unit.")
     if placement is not None and not isinstance(placement, Shard):

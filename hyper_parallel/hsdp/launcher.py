@@ -65,7 +65,7 @@ class UnitPass:
 
     def __enter__(self) -> Pass:
         if self._failure:
-            raise RuntimeError(f"This pass cannot go on, after {self._failure}")
+            raise RuntimeError(f"This forward or backward cannot go on, after {self._failure}")
         return self.steps
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

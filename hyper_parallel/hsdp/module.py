@@ -174,8 +174,8 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         group = self._hsdp_unit.group
         if type(group.settings.reshard_after_forward) is int:
             raise ValueError(
-                "With a number as reshard_after_forward, the regather is no all-gather, and would pass by "
-                "a custom one. Use True or False."
+                "A custom all-gather does not work with a number as reshard_after_forward, since backward "
+                "then gathers by an all-to-all. Use True or False."
             )
         group.settings.all_gather = CustomComm(comm, group.scope.context.platform)
 

@@ -153,4 +153,4 @@ def matching_views(
 
 def _check_shape(role: str, tensor: torch.Tensor, expected: tuple[int, ...]) -> None:
     if tensor.shape != expected:
-        raise ValueError(f"The plan is for a {role} of shape {expected}, but got {tuple(tensor.shape)}.")
+        raise ValueError(f"This plan needs `{role}` to have the shape {expected}, not {tuple(tensor.shape)}.")

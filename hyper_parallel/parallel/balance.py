@@ -30,7 +30,7 @@ class RouterBalance:
         found = find_experts(model).items()
         self._layers = [_Layer(name, model.get_submodule(name.rpartition(".")[0]), e) for name, e in found]
         if not self._layers or len({layer.experts for layer in self._layers}) > 1:
-            raise ValueError("Balancing needs layers of stacked experts, equally many in each.")
+            raise ValueError("Balancing needs layers of stacked experts, with equally many in each layer.")
         self._group = context_group
         self._loads: Tensor | None = None
 

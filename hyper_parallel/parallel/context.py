@@ -59,8 +59,8 @@ def _check_length(limit: int, model: Any, args: Any, kwargs: dict[str, Any]) -> 
     """Refuse sequences of `limit` tokens or more, where the model would scale queries by the wrong index."""
     if (args[0] if args else kwargs["input_ids"]).size(1) >= limit:
         raise ValueError(
-            f"{type(model).__name__} scales its queries by their place, so only sequences that are shorter "
-            f"than its floor_scale of {limit} can be split."
+            f"{type(model).__name__} scales its queries by their index, which splitting changes. Only "
+            f"sequences that are shorter than its floor_scale of {limit} can be split."
         )
 
 
@@ -76,16 +76,25 @@ def check_context(model: Any, ranks: int, is_tried: bool = False) -> None:
     ]
     if others:
         raise ValueError(
-            f"{name} mixes positions outside attention, in {others[0]}, so they cannot be split."
+            f"{name} mixes positions outside attention, in {others[0]}, so its sequences cannot be split."
         )
     if getattr(config, "attn_logit_softcapping", None):
-        raise ValueError(f"{name} caps its attention's logits, which scaled_dot_product_attention cannot.")
+        raise ValueError(
+            f"{name} caps its attention's logits, so its sequences cannot be split. Context parallelism "
+            "uses scaled_dot_product_attention, which has no cap."
+        )
     if not (model.is_backend_compatible() and model._supports_sdpa):
-        raise ValueError(f"{name} has an attention of its own, which is not scaled_dot_product_attention.")
+        raise ValueError(
+            f"{name} has an attention of its own, so its sequences cannot be split. Context parallelism "
+            "needs a model that takes its attention from transformers' AttentionInterface."
+        )
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     if kinds & {"dynamic", "longrope"} and not is_tried:
-        raise ValueError(f"{name} scales its rotations by the length that it sees, so that cannot be split.")
+        raise ValueError(
+            f"{name} scales its rotary embeddings by the length that it sees, so its sequences cannot be "
+            "split. Use a rope_type other than dynamic or longrope."
+        )
     check_heads(config.num_attention_heads, ranks)
 
 

@@ -20,7 +20,10 @@ class SequenceSplit:
     def stretch(self, tensor: Tensor, dim: int = 1) -> Tensor:
         length, rest = divmod(tensor.size(dim), self.size)
         if rest:
-            raise ValueError(f"{self.size} ranks do not divide a length of {tensor.size(dim)}. Pad it.")
+            raise ValueError(
+                f"{self.size} ranks do not divide a length of {tensor.size(dim)}. "
+                f"Pad the sequences to a multiple of {self.size}."
+            )
         return tensor.narrow(dim, self._group.rank() * length, length)
 
     def around(self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -163,7 +163,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     needs = [what for name, what in _BEYOND_THE_KERNEL.items() if options.get(name) is not None]
     if needs or not isinstance(attention_mask, _Mask):
-        raise ValueError(f"{type(module).__name__} needs {[*needs, 'a mask of its own'][0]}.")
+        lacking = [*needs, "a mask of its own"][0]
+        raise ValueError(f"{type(module).__name__} needs {lacking}, which hyper_parallel's attention lacks.")
     attend = partial(attention_mask.attend, scale=options.get("scaling"), dropout=options.get("dropout", 0.0))
     split = attention_mask.split
     mixed = split.around(attend, query, key, value) if split else attend(query, key, value)
