@@ -80,18 +80,12 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         between_backwards(self._hsdp_unit)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        """Turn the replicas' all-reduce on or off.
-
-        While off, gradients are reduce-scattered but not put in `.grad`.
-        """
+        """Turn the replicas' all-reduce on or off. While off, sharded sums accumulate outside `.grad`."""
         for group in self._hsdp_groups(recurse):
             group.settings.change_reduce(all_reduce=bool(requires_all_reduce))
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
-        """Say whether the next backward is the step's last.
-
-        If not, reductions that set no `.grad` may outlast it.
-        """
+        """Say whether backward is the step's last. If not, reductions that set no `.grad` may outlast it."""
         for group in self._hsdp_unit.model.groups:
             group.settings.is_last_backward = bool(is_last_backward)
 
@@ -103,10 +97,7 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
             group.settings.reshard_after_forward = reshard_after_forward
 
     def set_reshard_after_backward(self, reshard_after_backward: bool, *, recurse: bool = True) -> None:
-        """Set whether backward frees the unsharded parameters.
-
-        If not, forwards reuse them until they are updated.
-        """
+        """Set whether backward frees the whole weights. If not, forwards reuse them until an update."""
         for group in self._hsdp_groups(recurse):
             group.settings.reshard_after_backward = bool(reshard_after_backward)
 
@@ -160,10 +151,7 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
         self._hsdp_unit.group.settings.post_optim_event = event
 
     def set_schedule_replay(self, enabled: bool) -> None:
-        """Turn schedule replay on or off for passes through this unit or nested ones.
-
-        While off, ranks meet at each unit.
-        """
+        """Turn replay on or off for passes through this unit or nested ones. Off, ranks meet at each unit."""
         if not isinstance(enabled, bool):
             raise ValueError(f"set_schedule_replay takes True or False, not {enabled!r}.")
         for group in self._hsdp_groups(recurse=True):
@@ -194,10 +182,7 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
             _refuse("set_allocate_memory_from_process_group_for_comm")
 
     def set_separate_reduce_scatter_group(self, enable: bool = True, *, recurse: bool = True) -> None:
-        """Give reduce-scatters their own process group, so that they overlap with gathers.
-
-        Every rank calls this.
-        """
+        """Give reduce-scatters their own process group, to overlap with gathers. Every rank calls this."""
         for group in self._hsdp_groups(recurse):
             if enable:
                 group.scope.agreement.meet(f"set_separate_reduce_scatter_group of {group}")

@@ -66,10 +66,7 @@ class CPUOffloadPolicy(OffloadPolicy):
 
 @dataclass(frozen=True)
 class DataParallelMeshDims:
-    """Names the data-parallel axes of the parameters' own mesh.
-
-    Several axes in one role are flattened into one.
-    """
+    """Names the data-parallel axes of the parameters' own mesh. Several in one role are flattened."""
 
     shard: str | tuple[str, ...] | None = None
     replicate: str | tuple[str, ...] | None = None

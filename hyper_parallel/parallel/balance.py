@@ -21,7 +21,7 @@ from hyper_parallel.platform.lookup import platform_for
 
 
 class RouterBalance:
-    """Records the routers' choices in `model`, for a load-balancing loss and for updating their biases.
+    """Records the routers' choices in `model`, for a load-balancing loss and to update their biases.
 
     Under context parallelism, give the `context_group` of ranks that share the same sequences.
     """
@@ -45,9 +45,7 @@ class RouterBalance:
 
     @contextmanager
     def recording(self, is_real: Tensor) -> Iterator[None]:
-        """Record the forward in this context.
-
-        Keep backward outside, so that recomputation does not count again.
+        """Record the forward in this context. Keep backward outside, or recomputation counts again.
 
         `is_real` is (sequences, length), and false for padding.
         """

@@ -21,10 +21,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class ContextParallel:
-    """Splits sequences over the 1-D `mesh`.
-
-    Give its ranks the same batch, and shard the weights over them too.
-    """
+    """Splits sequences over the 1-D `mesh`. Give its ranks one batch, and shard the weights over them too."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
         if mesh.ndim != 1:
@@ -36,10 +33,7 @@ class ContextParallel:
         return self._split.stretch(tensor, dim)
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """Run `scaled_dot_product_attention` on slices shaped (batch, heads, slice, size).
-
-        A mask covers the whole length.
-        """
+        """Run `scaled_dot_product_attention` on (batch, heads, slice, size). A mask covers all slices."""
         return self._split.around(partial(plain_attention, **options), query, key, value)
 
     def apply(self, model: Any) -> None:
