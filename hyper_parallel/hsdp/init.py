@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat
-from math import prod
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from hyper_parallel.hsdp.policies import (
     as_our_policy,
     policy_for,
 )
+from hyper_parallel.layout import shard_placement
 from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.platform import Platform
 
@@ -44,13 +44,13 @@ Placements = tuple[Placement, ...]
 
 @dataclass(frozen=True)
 class DataMesh:
-    """The axes that gradients are reduced over."""
+    """The data-parallel mesh of a parameter: the axes that its gradient is reduced over."""
 
     mesh: DeviceMesh
     """The axes are (shard,) or (replicate, shard), or (replicate,) if `shards` is False."""
     shards: bool = True
     full: DeviceMesh | None = None
-    """With `dp_mesh_dims`, the mesh that the parameters are DTensors on."""
+    """The mesh that the parameters are DTensors on, if `dp_mesh_dims` was given."""
     dims: DataParallelMeshDims | None = None
 
     @property
@@ -109,6 +109,10 @@ def _moved(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
 def _describe(
     roots: Sequence[nn.Module], unit: int, unit_name: str, options: Options, platform: Platform
 ) -> list[tuple[ShardedParam, nn.Parameter, ShardedParam | None]]:
+    """Plan each parameter's sharding, and change nothing.
+
+    Return its record, the original, and an earlier unit's record.
+    """
     ignored, replicated = (
         {id(p) for p in params} for params in (options.ignored_params, options.replicate_params)
     )
@@ -163,7 +167,10 @@ def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Opti
             "fsdp_post_all_gather. If it is frozen, put it in ignored_params, which reduces no gradient."
         )
     if isinstance(param, DTensor) and param.device_mesh.mesh_dim_names is None:
-        raise ValueError(f"{name}'s mesh has no axis names. Slice both meshes from one with names.")
+        raise ValueError(
+            f"{name} is a DTensor on a mesh with no axis names. Slice that mesh, and the one for "
+            "fully_shard, from one mesh that has mesh_dim_names."
+        )
     is_cut = param.dim() > 0 and not is_replicated
     choice = options.shard_placement_fn(param) if options.shard_placement_fn and is_cut else None
     data, dim = _chosen_place(name, choice, options.data)
@@ -181,7 +188,7 @@ def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Opti
 
 
 def _over_replicas(name: str, sharding: Sharding, data: DataMesh, dim: int, spec: ParamSpec) -> Sharding:
-    """Let the replicas cut each shard too, where DTensor has an exact placement for that."""
+    """Extend `sharding` so that the replicas cut each shard too, if DTensor has a placement for that."""
     if data.replica_count == 1:
         return sharding
     names = data.dims.replicate_names if data.dims else ()
@@ -228,7 +235,7 @@ def _summary(param: ShardedParam, original: nn.Parameter) -> str:
 
 
 def find_blocks(model: nn.Module, class_names: Sequence[str] = ()) -> list[nn.Module]:
-    """Find what to make units of: the outermost modules of those classes, or else the layers of lists."""
+    """Find the modules to make units of: the outermost of `class_names`, or else the layers in lists."""
 
     def is_block(child: nn.Module, parent: nn.Module) -> bool:
         if class_names:
@@ -270,7 +277,7 @@ _values = operator.methodcaller("values")
 
 
 class Structure:
-    """A unit's modules, as they were when it was sharded."""
+    """Remembers a unit's parameters as they were at `fully_shard`, to detect any that are added later."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._roots = roots
@@ -344,7 +351,9 @@ def _chosen_place(name: str, choice: Any, default: DataMesh) -> tuple[DataMesh, 
         if info.mesh.ndim > 2 or info.shard_mesh_dim not in (None, info.mesh.ndim - 1):
             raise ValueError(f"The mesh of {name} must be (shard,) or (replicate, shard), not {info}.")
         if info.mesh.ndim == 2 and None in (info.shard_mesh_dim, info.replicate_mesh_dim):
-            raise ValueError(f"The mesh of {name} has an axis without a use: {info}. Slice it off.")
+            raise ValueError(
+                f"An axis of the mesh of {name} neither shards nor replicates: {info}. Slice it off."
+            )
         if info.mesh.device_type != default.mesh.device_type:
             raise ValueError(f"The mesh of {name} is on {info.mesh.device_type}, unlike that of its unit.")
     if placement is not None and not isinstance(placement, Shard):
@@ -371,14 +380,10 @@ def _sharding_on(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardi
     pack, rank = build_rs_plan(block, 1), 0
     if dim is not None and data.shards:
         dim = build_rs_plan(block, 1, dim).shard_dim
-        # The axes after ours have cut first, which is not DTensor's order.
-        splits = prod(
-            tensor_mesh.size(axis)
-            for axis, split in enumerate(tensor_placements)
-            if tensor_mesh and axis > shard_axis and _cuts(split, dim)
-        )
-        placement = compat.StridedShard(dim, split_factor=splits) if splits > 1 else Shard(dim)
-        pack = build_rs_plan(block, data.shard_count, dim, strided=splits > 1 and dim == 0)
+        tensor_axes = list(zip(tensor_mesh.shape if tensor_mesh else (), tensor_placements, strict=True))
+        placement = shard_placement(dim, tensor_axes[shard_axis + 1 :])
+        is_strided = isinstance(placement, compat.StridedShard)
+        pack = build_rs_plan(block, data.shard_count, dim, strided=is_strided and dim == 0)
         rank = mesh.get_local_rank(mesh.ndim - 1)
     if data_axes:
         whole_mesh, placements = _on_full_mesh(data, tensor_placements, placement, shard_axis)
@@ -405,7 +410,7 @@ def _sharding_on(param: torch.Tensor, data: DataMesh, dim: int | None) -> Shardi
 
 
 def _data_axes(param: torch.Tensor, data: DataMesh) -> tuple[tuple[int, ...], int]:
-    """Find the data-parallel axes of the parameter's own mesh, and the first that shards, or else -1."""
+    """Return the data-parallel axes of the parameter's own mesh, and the first of them that shards, or -1."""
     if data.full is None or data.dims is None:
         return (), -1
     if isinstance(param, DTensor) and param.device_mesh != data.full:
@@ -437,10 +442,6 @@ def _on_full_mesh(
             meshes.append(full[name])
             placements.append(before[axis])
     return _joined(meshes), tuple(placements)
-
-
-def _cuts(placement: Placement, dim: int) -> bool:
-    return isinstance(placement, Shard | compat.StridedShard) and placement.dim == dim
 
 
 def _joined(meshes: list[DeviceMesh]) -> DeviceMesh:
