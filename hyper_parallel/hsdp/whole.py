@@ -1,4 +1,4 @@
-"""Whole tensors out of a sharded model and back into it, a unit at a time."""
+"""Reading a sharded model's full tensors, and loading full tensors into it, one unit at a time."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hyper_parallel import _torch_compat as compat
-from hyper_parallel.distributed.agreement import RankFailed
-from hyper_parallel.hsdp.comm.joining import Joining, own_part, sharded_like
+from hyper_parallel.hsdp.comm.joining import Joining
 from hyper_parallel.hsdp.comm.working_copy import Pairs
 from hyper_parallel.hsdp.module import FSDPModule, unit_of
 from hyper_parallel.hsdp.param_group import UNSHARDED, ParamGroup
 from hyper_parallel.hsdp.registry import Scope
+from hyper_parallel.layout import own_part, sharded_like
 from hyper_parallel.platform import Handle
 
 Named = tuple[str, torch.Tensor]
@@ -79,7 +79,7 @@ def load_whole_weights(
 
 
 def by_unit(model: nn.Module, state: Mapping[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
-    """Cut `state` wherever its next parameter belongs to another unit of `model`."""
+    """Split `state` into batches, starting a new one wherever a parameter belongs to another unit."""
     units = {id(param.sharded): group.id for group in _groups(model) for param in group.params}
     unit = None
 
@@ -96,7 +96,10 @@ def whole_tensors(
     dtype: torch.dtype | None = None,
     to_rank: int | None = None,
 ) -> Stream:
-    """Do as `whole_weights` does, for any tensors on the ranks of `model`. Two batches are whole at once."""
+    """Do as `whole_weights` for any `batches` of tensors on the model's ranks.
+
+    At most two are in memory at once.
+    """
     stream = _stream(model, batches, dtype, to_rank)
     # Only a generator that has started cleans up when it is dropped.
     next(stream)
@@ -144,7 +147,7 @@ class _Gathers:
         self._in_flight: list[Handle] = []
 
     def advance(self, is_wanted: bool) -> bool:
-        """Let the batch in flight land, and launch the next. Return False once there is neither."""
+        """Wait for the batch in flight, and launch the next. Return False once nothing is left."""
         with self._scope.agreement.in_step("whole_weights"):
             self._wait()
         self.landed, self._coming = self._coming if is_wanted else deque(), deque()
@@ -157,16 +160,14 @@ class _Gathers:
 
     @torch.no_grad()
     def _launch(self, batch: Mapping[str, Any], is_wanted: bool) -> bool:
-        scope, coming, failure = self._scope, [], None
-        try:
+        scope = self._scope
+        # The buffers come before the meeting, so that it also reports a rank that ran out of memory. If no
+        # rank wants the batch they were in vain, but the batch in flight has been dropped to make room.
+        with scope.agreement.all_or_none("whole_weights") as meeting:
             coming = [(name, self._prepare(name, tensor)) for name, tensor in batch.items()]
-        except Exception as error:
-            failure = error
-        try:
-            if not scope.agreement.meet("whole_weights", is_wanted, error=failure):
-                return False
-        except RankFailed as told:
-            raise failure or told from None
+            meeting.facts = is_wanted
+        if not meeting.facts:
+            return False
         joinings = [each for _, each in coming if isinstance(each, Joining)]
         with scope.agreement.in_step("whole_weights"):
             # The last all-gathers are the largest, and stay in flight.
@@ -195,21 +196,18 @@ class _Gathers:
 
 
 def _on_every_rank(scope: Scope, pairs: Iterator[Named], state: Mapping[str, Any]) -> Iterator[Named]:
-    """Yield each pair once all ranks have checked it. The lowest that has it sends it to those without."""
+    """Yield each pair once all ranks have checked it.
+
+    The lowest rank that has it sends it to those that do not.
+    """
     while True:
-        told: dict[str, Any] = {"": None}
-        tensor, failure = None, None
-        try:
+        with scope.agreement.all_or_none("load_whole_weights", ValueError, combine=_lowest_rank) as meeting:
+            tensor, meeting.facts = None, {"": None}
             if pair := next(pairs, None):
                 _check_fit(*pair, state)
                 name, tensor = pair
-                told = {name: [dist.get_rank(), str(tensor.dtype).removeprefix("torch.")]}
-        except Exception as error:
-            failure = error
-        try:
-            told = scope.agreement.meet("load_whole_weights", told, _lowest_rank, error=failure)
-        except RankFailed as failed:
-            raise failure or ValueError(str(failed)) from None
+                meeting.facts = {name: [dist.get_rank(), compat.dtype_name(tensor.dtype)]}
+        told = meeting.facts
         is_lacking = told.pop("", False) is None
         if not told:
             return
@@ -271,7 +269,10 @@ def _groups(model: nn.Module) -> list[ParamGroup]:
 
 
 def _idle_groups(model: nn.Module) -> list[ParamGroup]:
-    """List the units of `model`, whose `state_dict()` has just registered the shards of the idle ones."""
+    """List the units of `model`, and raise if one is in a forward or backward.
+
+    Call `state_dict()` first, which registers the shards of all the others.
+    """
     for group in (groups := _groups(model)):
         if group.state >= UNSHARDED:
             raise RuntimeError(f"{group} is in a forward or backward. Move whole weights before or after it.")
@@ -279,7 +280,10 @@ def _idle_groups(model: nn.Module) -> list[ParamGroup]:
 
 
 def _scope_of(model: nn.Module) -> Scope:
-    """Find where the ranks of `model` meet. Its passes meet there too, so a rank that strays is noticed."""
+    """Return the scope of all ranks of `model`.
+
+    Its passes meet there too, so a rank that is elsewhere is noticed.
+    """
     if not (groups := _groups(model)):
         raise ValueError(
             f"This {type(model).__name__} has no unit. Call fully_shard on it, or use state_dict()."

@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, product
 from math import prod
 
-from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.layout.blocks import Block, Shape
 
 Run = tuple[int, int]
-"""(start, length) along one dim."""
+"""A range of indices along one dim, as (start, length)."""
 
 
 @dataclass(frozen=True)
 class Split:
-    """One mesh axis cuts `dim` as `torch.chunk` does, after `factor` - 1 other cuts if it is strided."""
+    """Says that a mesh axis cuts `dim` as `torch.chunk` does.
+
+    `factor` is the `split_factor` of a strided shard.
+    """
 
     dim: int
     factor: int = 1
 
+    @property
+    def placement(self) -> Shard | StridedShard:
+        return StridedShard(self.dim, split_factor=self.factor) if self.factor > 1 else Shard(self.dim)
+
 
 @dataclass(frozen=True)
 class Layout:
-    """How a tensor of `shape` lies on a mesh. An axis without a split replicates it."""
+    """Says how a tensor of `shape` is sharded on a mesh. An axis whose split is None replicates it."""
 
     shape: Shape
     mesh_shape: Shape = ()
     splits: tuple[Split | None, ...] = ()
+
+    @classmethod
+    def of(cls, tensor: DTensor) -> Layout:
+        return cls.from_placements(tensor.shape, tensor.device_mesh.shape, tensor.placements)
 
     @classmethod
     def from_placements(
@@ -50,16 +61,22 @@ class Layout:
         return cls(tuple(shape), tuple(mesh_shape), tuple(splits))
 
     def runs(self, dim: int, coordinate: Shape, cuts: int | None = None) -> list[Run]:
-        """The indices along `dim` that a rank holds, in its local order; or held after the first `cuts`."""
+        """Return the indices along `dim` that the rank at `coordinate` holds, in its local order.
+
+        With `cuts`, return what it holds after only that many of the dim's cuts.
+        """
         return self._runs_after(self._cuts[dim][:cuts], dim, coordinate)
 
     def runs_in_mesh_order(self, dim: int, coordinate: Shape) -> list[Run]:
-        """The indices that DTensor's checkpoints take a rank to hold. They cut in the order of the axes."""
+        """Return the indices that torch's checkpoints assume a rank holds.
+
+        They cut in the order of the mesh axes.
+        """
         cuts = [(axis, split.factor) for axis, split in enumerate(self.splits) if split and split.dim == dim]
         return self._runs_after(cuts, dim, coordinate)
 
     def chunk_of_runs(self, dim: int, coordinate: Shape, axis: int) -> list[Run]:
-        """The indices that a rank would hold if `axis` then cut what it holds now."""
+        """Return the indices that a rank would hold if `axis` cut its present shard once more along `dim`."""
         return self._runs_after([*self._cuts[dim], (axis, 1)], dim, coordinate)
 
     def _runs_after(self, cuts: Sequence[tuple[int, int]], dim: int, coordinate: Shape) -> list[Run]:
@@ -68,14 +85,17 @@ class Layout:
             length = sum(n for _, n in runs)
             kept = []
             for part in range(factor):
-                part_start, part_length = _chunk(length, factor, part)
-                start, n = _chunk(part_length, self.mesh_shape[axis], coordinate[axis])
+                part_start, part_length = chunk_run(length, factor, part)
+                start, n = chunk_run(part_length, self.mesh_shape[axis], coordinate[axis])
                 kept += _select(runs, part_start + start, n)
             runs = kept
         return [run for run in runs if run[1]]
 
     def cuts_to_undo(self, coordinate: Shape) -> Iterator[tuple[int, Split, Shape]]:
-        """Yield each cut's axis and split, and the shape that it cut. Outer axes come first if they can."""
+        """Yield each cut's axis, split and earlier shape, in the order in which all-gathers undo them.
+
+        Outer axes come first where there is a choice.
+        """
         left = [len(cuts) for cuts in self._cuts]
         while any(left):
             axis, factor, dim = min((*self._cuts[dim][n - 1], dim) for dim, n in enumerate(left) if n)
@@ -84,10 +104,11 @@ class Layout:
             yield axis, Split(dim, factor), tuple(lengths)
 
     def holds_one_run(self, dim: int) -> bool:
+        """Whether each rank's indices along `dim` are contiguous."""
         return all(factor == 1 for _, factor in self._cuts[dim])
 
     def axes_cutting_only_at(self, dim: int, bounds: Set[int]) -> tuple[int, ...]:
-        """The axes of the first cuts of `dim`, for as long as all shards begin and end at `bounds`."""
+        """Return the axes of the first cuts of `dim`, while all their shards begin and end at `bounds`."""
         axes: list[int] = []
         for axis, factor in self._cuts[dim]:
             sizes = [size if at in (*axes, axis) else 1 for at, size in enumerate(self.mesh_shape)]
@@ -101,7 +122,7 @@ class Layout:
         return tuple(sum(n for _, n in self.runs(dim, coordinate)) for dim in range(len(self.shape)))
 
     def blocks(self, coordinate: Shape) -> list[Block]:
-        """Everything that the rank at `coordinate` holds."""
+        """List the boxes of the whole tensor that the rank at `coordinate` holds."""
         by_dim = []
         for dim in range(len(self.shape)):
             runs = self.runs(dim, coordinate)
@@ -129,8 +150,24 @@ class Layout:
         return cuts
 
 
-def _chunk(length: int, chunks: int, index: int) -> Run:
-    full = -(-length // chunks)
+def shard_placement(dim: int, later_axes: Iterable[tuple[int, Placement]]) -> Shard | StridedShard:
+    """Return the placement of a mesh axis that shards `dim` of what the axes after it have left.
+
+    `later_axes` gives the size and placement of each of those, such as that of tensor parallelism. DTensor
+    cuts in the order of the axes, so the placement is strided if one of them shards `dim` too.
+    """
+    sizes = (size for size, each in later_axes if isinstance(each, Shard | StridedShard) and each.dim == dim)
+    return Split(dim, prod(sizes)).placement
+
+
+def chunk_length(length: int, chunks: int) -> int:
+    """Return the length of the first of `torch.chunk`'s pieces, to which shards are padded."""
+    return -(-length // chunks)
+
+
+def chunk_run(length: int, chunks: int, index: int) -> Run:
+    """Return the start and length of piece `index` of `torch.chunk`. The last pieces may be empty."""
+    full = chunk_length(length, chunks)
     start = min(length, full * index)
     return start, min(full, length - start)
 

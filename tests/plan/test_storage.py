@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 
-from hyper_parallel.train.checkpoint.tensors import read_metadata
+from hyper_parallel.train.checkpoint.manifest import checkpoint_name
+from hyper_parallel.train.checkpoint.retention import Retention
+from hyper_parallel.train.checkpoint.tensors import Damaged, read_metadata
 from hyper_parallel.train.forecast.report import make_report
 from hyper_parallel.train.models import initial
 from hyper_parallel.train.models.build import open_model
@@ -53,6 +55,22 @@ def test_a_run_writes_what_was_planned(tmp_path, ranks, overrides):
     # A background save copies to the host just what the rank then writes.
     of_rank_0 = sum(size for file, size in pieces if file == "__0_0.distcp")
     assert report.host_memory_bytes.checkpoint_copy_estimate == pytest.approx(of_rank_0, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("every", "keep_every", "keep"), [(0, 0, 3), (10, 0, 3), (10, 25, 2), (0, 30, 1), (7, 1, 5)]
+)
+def test_the_disk_holds_the_most_checkpoints_that_the_run_keeps(tmp_path, every, keep_every, keep):
+    words = (
+        f"checkpoint.every={every} checkpoint.keep_every={keep_every} checkpoint.keep={keep} train.steps=95"
+    )
+    config, names, most = Workspace(tmp_path).config(*words.split()), [], 0
+    retention = Retention(keep, keep_every, mock.Mock(side_effect=Damaged))
+    for step in (step for step in range(1, 96) if step == 95 or config.checkpoint.saves_after(step)):
+        names.insert(0, checkpoint_name(step))
+        most, expired = max(most, len(names)), retention.expired(names)
+        names = [name for name in names if name not in expired]
+    assert make_report(config, 1).checkpoint.most_on_disk == most
 
 
 def test_the_initial_weights_are_the_largest_share_that_a_rank_draws(tmp_path):

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from hyper_parallel._torch_compat import StridedShard
 from hyper_parallel.hsdp.policies import is_uncast
-from hyper_parallel.layout import Layout, divisors
+from hyper_parallel.layout import Layout, divisors, shard_placement
 from hyper_parallel.layout.blocks import Shape
 from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.optim import MatrixView
@@ -63,14 +63,12 @@ class Weight:
         return expert_shard_dim(self.shape[0], mesh["shard"] * mesh["tensor"]) if is_divided else 0
 
     def placed_on(self, mesh: Mapping[str, int]) -> dict[str, Placement]:
-        """Return the placement that `fully_shard` would give it on each axis of its own mesh.
-
-        `fully_shard` needs real process groups, so its rule is repeated here. Tests hold the two together.
-        """
+        """Return the placement that `fully_shard` would give it on each axis of its own mesh."""
         placements: dict[str, Placement] = {"replicate": self.replica_cut or Replicate()}
-        placements["shard"] = Shard(self.shard_dim(mesh)) if self.shape else Replicate()
-        if self.cut == placements["shard"] == Shard(0):
-            placements["shard"] = StridedShard(0, split_factor=mesh["tensor"])
+        tensor_axis = [] if self.cut is None else [(mesh["tensor"], self.cut)]
+        placements["shard"] = (
+            shard_placement(self.shard_dim(mesh), tensor_axis) if self.shape else Replicate()
+        )
         return placements if self.cut is None else placements | {"tensor": self.cut}
 
     def layout(self, mesh: Mapping[str, int]) -> Layout:

@@ -9,12 +9,15 @@ from functools import cache
 from math import prod
 
 from hyper_parallel.optim.matrices import Matrices
+from hyper_parallel.train.checkpoint.retention import is_due
+from hyper_parallel.train.checkpoint.store import CheckpointConfig
 from hyper_parallel.train.forecast.memory import STATE_BYTES, Memory, moments, row_vectors
 from hyper_parallel.train.forecast.outline import Weight
 from hyper_parallel.train.forecast.plans import Plans
 
 # These are measured with torch 2.13, as docs/scaling.md describes. A piece is one rank's shard of one tensor.
 _FILE_BYTES_PER_PIECE = 1_750
+_FILE_BYTES_PER_TENSOR = 320
 _JOINING_BYTES_PER_PIECE = 800
 _LOADING_BYTES_PER_PIECE = 1_300
 _PROCESS_BYTES = 512 * 2**20
@@ -29,7 +32,7 @@ class Checkpoint:
     bytes_estimate: int
     """The size of one checkpoint's folder, with each piece's header and metadata."""
     most_on_disk: int
-    """The most checkpoints that the run has at once, with the one that it is writing."""
+    """The most checkpoints that the run has at once, with its milestones and the one being written."""
     disk_bytes_estimate: int
 
 
@@ -70,9 +73,8 @@ class _Saved:
 def forecast_checkpoint(plans: Plans) -> Checkpoint:
     tensors, config = list(_saved_tensors(plans)), plans.config
     size, pieces = sum(t.numel * t.itemsize for t in tensors), sum(t.pieces for t in tensors)
-    on_disk, most = size + pieces * _FILE_BYTES_PER_PIECE, config.checkpoint.keep + 1
-    if steps := config.train.steps:
-        most = min(most, -(-steps // (config.checkpoint.every or steps)))
+    on_disk = size + pieces * _FILE_BYTES_PER_PIECE + len(tensors) * _FILE_BYTES_PER_TENSOR
+    most = _most_on_disk(config.checkpoint, config.train.steps)
     return Checkpoint(size, pieces, on_disk, most, most * on_disk)
 
 
@@ -80,9 +82,9 @@ def forecast_host_memory(
     plans: Plans, memory: Memory, checkpoint: Checkpoint, devices_per_node: int
 ) -> HostMemory:
     config, shares, world_size = plans.config, plans.outline.drawn_shares, prod(plans.mesh.values())
-    ranks, every = min(devices_per_node, world_size), config.checkpoint.every
+    ranks = min(devices_per_node, world_size)
     # The last save is never in the background.
-    has_copy = config.checkpoint.background and every and every < (config.train.steps or every + 1)
+    has_copy = config.checkpoint.background and checkpoint.most_on_disk > 1
     copy = _written_by_rank_0(plans) if has_copy else 0
     saving = checkpoint.pieces_estimate * _JOINING_BYTES_PER_PIECE
     loading = checkpoint.pieces_estimate * _LOADING_BYTES_PER_PIECE
@@ -107,6 +109,16 @@ def forecast_host_memory(
         peak_per_host_estimate=ranks * lasting
         + max(starters * initial, ranks * loading, ranks * copy + saving),
     )
+
+
+def _most_on_disk(config: CheckpointConfig, steps: int | None) -> int:
+    """Count the checkpoints while the last is written. A run of unknown length counts no milestones."""
+    periods = [period for period in (config.every, config.keep_every) if period]
+    if steps is None:
+        return 1 + config.keep * bool(periods)
+    recent = {step for period in periods for step in range(period, steps, period)[-config.keep :]}
+    others = sum(not is_due(step, config.keep_every) for step in sorted(recent)[-config.keep :])
+    return 1 + others + ((steps - 1) // config.keep_every if config.keep_every else 0)
 
 
 def _written_by_rank_0(plans: Plans) -> int:
