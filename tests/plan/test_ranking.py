@@ -118,7 +118,7 @@ def mixture(tmp_path):
     pytest.importorskip("transformers")
     sizes = {
         "hidden_size": 64,
-        "moe_intermediate_size": 32,
+        "moe_intermediate_size": 64,
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
     }

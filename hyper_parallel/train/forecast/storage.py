@@ -18,8 +18,8 @@ from hyper_parallel.train.forecast.plans import Plans
 # These are measured with torch 2.13, as docs/scaling.md describes. A piece is one rank's shard of one tensor.
 _FILE_BYTES_PER_PIECE = 1_750
 _FILE_BYTES_PER_TENSOR = 320
-_JOINING_BYTES_PER_PIECE = 800
-_LOADING_BYTES_PER_PIECE = 1_300
+_JOINING_BYTES_PER_PIECE = 620
+_LOADING_BYTES_PER_PIECE = 1_000
 _PROCESS_BYTES = 512 * 2**20
 
 
