@@ -234,7 +234,7 @@ class _InStep:
 def before_any_meeting() -> list[Callable[[], None]]:
     """Return the list of callbacks that this rank runs before every meeting, of any `Agreement`.
 
-    A failed backward registers one, to launch the collectives that other ranks still wait for.
+    Each backward adds one while it runs. If it raises, that launches the collectives that others wait for.
     """
     return owned_by(None, before_any_meeting, list)
 

@@ -43,18 +43,18 @@ def fully_shard(
     Every rank of the mesh calls this for the same modules, in the same order.
 
     Args:
-        mesh: (shard,) or (replicate, shard). By default all ranks shard.
-        reshard_after_forward: Free the weights until backward. None: all units but the root do. A number:
-            keep them spread over that many neighbouring ranks.
+        mesh: The axes are (shard,) or (replicate, shard). By default all ranks shard.
+        reshard_after_forward: Whether to free the whole weights until backward. None means True, except for
+            the root. A number keeps them spread over that many neighbouring ranks.
         shard_placement_fn: Gives a parameter's `Shard(dim)`, or None for dim 0. In FSDP2's
             `ShardPlacementResult`, it may give a mesh too.
         mp_policy: The dtypes to compute and reduce in.
         offload_policy: `CPUOffloadPolicy()` keeps the shards in host memory.
-        ignored_params: Left as they are, and their gradients are not reduced.
+        ignored_params: These are not sharded, and their gradients are not reduced.
         dp_mesh_dims: The data-parallel axes of `mesh`, on all of which the parameters are then DTensors.
-        replicate_params: Whole on every rank, with gradients averaged. Scalars always are.
+        replicate_params: These stay whole on every rank, with averaged gradients. Scalars always do.
         bucket_bytes: Reduce gradients in buckets of at most this size, each as soon as it is full.
-            None: one bucket. 0: one per parameter.
+            None means one bucket, and 0 means one for each parameter.
         shard_over_replicas: Shard trainable parameters, their gradients and so the optimizer's state over
             the replicas too. Each forward then gathers a working copy of the shard from them.
     """

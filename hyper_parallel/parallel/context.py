@@ -1,6 +1,6 @@
 """Context parallelism: each rank holds a slice of every sequence (DeepSpeed-Ulysses, arXiv:2309.14509).
 
-Around attention, an all-to-all trades stretches for heads, and another trades them back. So any attention
+Around attention, an all-to-all trades slices for heads, and another trades them back. So any attention
 kernel serves, with any mask.
 """
 

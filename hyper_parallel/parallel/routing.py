@@ -34,9 +34,9 @@ def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Permutation, Tensor]:
 
 
 def regroup_by_expert(counts: Tensor, rows: int) -> Permutation:
-    """Return the permutation that sorts rows by expert which arrived sorted by rank.
+    """Return the permutation that turns rows sorted by rank into rows sorted by expert.
 
-    `counts` is (ranks, experts).
+    `counts` has the shape (ranks, experts).
     """
     ends = counts.flatten().cumsum(0)
     shifts = counts.T.flatten().cumsum(0).view(counts.T.shape).T.flatten() - ends

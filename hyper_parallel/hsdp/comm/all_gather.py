@@ -26,7 +26,7 @@ from hyper_parallel.platform import Event, Handle
 class Piece:
     """What a rank keeps of each buffer when `reshard_after_forward` is a number.
 
-    `ranks` neighbours hold it all.
+    Each set of `ranks` neighbouring ranks holds the whole buffer between them.
     """
 
     ranks: int

@@ -32,7 +32,7 @@ class CommContext:
         self.launch_lock = threading.Lock() if self.device.type == "cpu" else NOTHING
         """Makes threads launch CPU collectives one at a time.
 
-        All groups share state there that is made at first use.
+        The CPU backend makes its sockets and shared memory at first use, for all groups, and without a lock.
         """
         self.pool = Pool(self.device)
         self.unit_of_storage: dict[int, int] = {}

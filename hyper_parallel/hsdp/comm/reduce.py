@@ -76,6 +76,8 @@ class ReduceSettings:
 
 @dataclass(frozen=True)
 class AllReduceHook:
+    """The function that the user gave to `set_all_reduce_hook`, and the stream to run it on."""
+
     function: Callable[[torch.Tensor], None]
     stream: Stream | None
 

@@ -40,7 +40,7 @@ class _Landing:
 class WorkingCopy:
     """This rank's shards in the compute dtype, gathered from the replicas under `shard_over_replicas`.
 
-    Its memory is never freed, so a fill may run far ahead of the compute. Under offload it lies on the host,
+    Its memory stays in place, so a fill may run far ahead of the compute. Under offload it lies on the host,
     and a fill borrows device memory until its unit's gather has ended.
     """
 

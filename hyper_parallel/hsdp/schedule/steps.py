@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Kind(IntEnum):
+    """The kinds of step in a schedule."""
+
     GATHER = 0
     """A unit begins, and its weights must be gathered for it."""
     ENTER = 1
@@ -24,6 +26,8 @@ class Kind(IntEnum):
 
 
 class Step(NamedTuple):
+    """One entry of a schedule: a `Kind` of step for the unit with the id `unit`."""
+
     kind: int
     unit: int
     bucket: int = 0
