@@ -1,1 +1,1 @@
-"""Benchmarks, each beside its peers in the same run: `python -m benchmarks.NAME`."""
+"""Each benchmark measures us beside our peers in the same run. Run `python -m benchmarks.NAME`."""

@@ -1,4 +1,4 @@
-"""Every benchmark that has a target: `make bench`. Those of the trainer need its packages."""
+"""`make bench` runs these benchmarks on 2 ranks. Those of the trainer need its packages."""
 
 from benchmarks.harness import each_of, run
 

@@ -1,4 +1,4 @@
-"""Whether balancing evens the experts' loads on real text.
+"""Measure how evenly the experts are loaded on real text, with and without the balancing loss.
 
 python -m benchmarks.balance [data.path=TEXT and other overrides of configs/tiny_moe.yaml]
 """

@@ -1,4 +1,4 @@
-"""What a step sends between hosts, and how long it takes there, beside FSDP2 with AdamW. It needs root.
+"""Measure a step's bytes between hosts and its time, beside FSDP2 with AdamW. This needs root.
 
 python -m benchmarks.between_hosts [bytes] [unlimited] [500] [150]
 
@@ -53,7 +53,7 @@ class Training:
             shard(module)
         self.optimizer, self.losses = optimizer(self.model), list[float]()
         self.profiles: list[torch.Tensor] = []
-        """For each step, what `_meters` moved by in its forward, its backward and its optimizer's step."""
+        """Each step's change in `_meters()` over its forward, its backward and its optimizer's step."""
         generator = torch.Generator().manual_seed(dist.get_rank())
         self._batches = torch.randint(256, (micro_batches, 1, workload.tokens + 1), generator=generator)
 
@@ -72,7 +72,7 @@ class Training:
 
 
 def _meters() -> tuple[float, float, int]:
-    """The time, this thread's time on a core, and the bytes that this host has sent."""
+    """Read the wall clock, this thread's CPU time, and the count of bytes that this host has sent."""
     return time.perf_counter(), time.thread_time(), bytes_sent()
 
 

@@ -1,4 +1,4 @@
-"""How long training waits for a checkpoint, beside `dcp.save`.
+"""Measure how long training waits for a checkpoint, beside `dcp.save`.
 
 python -m benchmarks.checkpoint
 """
@@ -44,7 +44,7 @@ def measure(mesh: DeviceMesh) -> Iterator[Row]:
             saver.save(trainer.state(), trainer.progress, background)
 
         def steps() -> float:
-            """Three steps, with their turns for the save."""
+            """Time three training steps, and the rest of a background save that runs beside them."""
             began = time.perf_counter()
             for _ in range(3):
                 trainer.step()

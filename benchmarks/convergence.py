@@ -1,4 +1,4 @@
-"""Which rule to choose: validation loss against tokens and against time, beside AdamW.
+"""Compare Muon's rules and AdamW by validation loss, against tokens and against time.
 
 python -m benchmarks.convergence [--plot FILE.png] [data.path=TEXT and other overrides of configs/tiny.yaml]
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _CONFIG = Path(__file__).parent.parent / "configs" / "tiny.yaml"
-# Each is run at every rate given, or else at plain Muon's best.
+# A rule runs at each learning rate that is listed, or else at plain Muon's best one.
 _RULES: dict[str, tuple[list[str], tuple[float, ...]]] = {
     "AdamW": (["name=adamw"], (1e-3, 3e-3, 1e-2)),
     "Muon": ([], (3e-3, 1e-2, 3e-2)),
@@ -39,7 +39,7 @@ class Curve:
     lr: float
     tokens: list[int]
     seconds: list[float]
-    """Of training steps alone, without start-up and validation."""
+    """The time spent in training steps so far, without start-up and validation."""
     losses: list[float]
 
 

@@ -1,4 +1,4 @@
-"""What an accelerator's short time should measure, the most valuable first: `python -m benchmarks.device`.
+"""Run the benchmarks for an accelerator, the most valuable first: `python -m benchmarks.device`.
 
 Name parts to run only those. Without an accelerator the same steps run at tiny sizes, as a rehearsal.
 """
@@ -39,7 +39,7 @@ def muon(mesh: DeviceMesh) -> Iterator[Row]:
 
 
 def symmetric(mesh: DeviceMesh) -> Iterator[Row]:
-    """Each symmetric product beside the library's full one, which on CUDA is cuBLAS's."""
+    """Time each symmetric-product kernel beside `torch.bmm`, which on CUDA is cuBLAS."""
     platform, choices = get_platform(), _kernel_choices()
     sizes = [(16, 576, 1536), (8, 1024, 4096), (4, 2048, 2048), (2, 2048, 8192), (1, 4096, 14336)]
     for count, size, inner in sizes if has_accelerator() else [(2, 32, 64)]:
@@ -75,7 +75,7 @@ def hsdp(mesh: DeviceMesh) -> Iterator[Row]:
 
 
 def attention(mesh: DeviceMesh) -> Iterator[Row]:
-    """Forward and backward of attention alone, on one packed sequence and on its documents as a batch."""
+    """Time attention's forward and backward on one packed sequence, and on its documents as a batch."""
     platform = get_platform()
     (tokens, heads, size), lengths = (
         ((2**15, 32, 128), (256, 4096)) if has_accelerator() else ((64, 4, 8), (16,))

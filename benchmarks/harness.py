@@ -1,4 +1,4 @@
-"""What all benchmarks share: the launch, a timer under which contestants take turns, counters, the rows."""
+"""The benchmarks' shared tools launch ranks, time contestants in turns, count calls and print rows."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _QUIET_RANKS = {"OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
 
 @dataclass(frozen=True)
 class Row:
-    """One figure. `detail` gives what it was computed from."""
+    """A row is one measured figure and its target. `detail` gives the numbers that it was computed from."""
 
     what: str
     value: float
@@ -80,7 +80,7 @@ def run(measure: Measure, nproc: int = 2) -> None:
 
 
 def each_of(*parts: Measure | str) -> Measure:
-    """Run all parts, whatever comes of the others, and fail at the end if one has failed.
+    """Join `parts` into one benchmark, which runs them all and fails at its end if one has failed.
 
     A part that is given as `module:function` is imported only then. One that lacks a package says so.
     """
@@ -104,7 +104,7 @@ def each_of(*parts: Measure | str) -> Measure:
 
 
 def is_another_package(module: str) -> bool:
-    """Whether a module that is missing is neither torch's nor this project's, whose absence is a fault."""
+    """Whether `module` is a third party's. A missing module of torch or of this project is a fault."""
     return not module.startswith(("torch.", "hyper_parallel", "benchmarks", "tests"))
 
 
@@ -124,15 +124,15 @@ def _machine() -> str:
 
 
 def barrier() -> None:
-    """Until every rank's device is idle."""
+    """Wait until every rank's device is idle."""
     get_platform().synchronize()
     HostChannel([dist.group.WORLD], "benchmark").union(0)
 
 
 def take_turns(steps: Mapping[str, Step], rounds: int = 7, before: Step | None = None) -> dict[str, float]:
-    """The median seconds of each step, between barriers. A first round is run and dropped.
+    """Run the steps in turns, between barriers, and return each one's median seconds.
 
-    `before` runs ahead of each step, untimed.
+    A first round is run and dropped. `before` runs ahead of each step, untimed.
     """
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
@@ -148,7 +148,7 @@ def take_turns(steps: Mapping[str, Step], rounds: int = 7, before: Step | None =
 
 
 def in_fast_dtype(step: Step) -> Step:
-    """Other Muons always multiply in bf16. Where that is emulated, and far slower, let them use fp32."""
+    """Make a peer's Muon `step` multiply in fp32 where its bf16 would be emulated, and far slower."""
     if get_platform().capabilities.matmul_dtype == torch.bfloat16:
         return step
 
@@ -160,7 +160,7 @@ def in_fast_dtype(step: Step) -> Step:
 
 
 def count_calls(step: Step) -> tuple[int, int]:
-    """(operators, collectives) that one call of `step` issues on this rank.
+    """Count the operators and the collectives that one call of `step` issues on this rank.
 
     Operators are the outermost ones that compute, so a foreach kernel is one and a view is none: about
     the launches on an accelerator. A collective that a backend builds from sends and receives is one.
@@ -202,7 +202,7 @@ def count_calls(step: Step) -> tuple[int, int]:
 
 
 def peak_bytes(step: Step) -> int:
-    """The most device memory that one call of `step` holds beyond what was held before it."""
+    """Return the peak device memory of one call of `step`, beyond what was held before it."""
     device = get_platform().device.type
     # Earlier garbage that is freed within the step would lower its peak.
     gc.collect()

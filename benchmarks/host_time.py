@@ -1,4 +1,4 @@
-"""Forward and backward as an accelerator's host sees them, on a job of 1,024 ranks.
+"""Measure the host's time in forward and backward, as on accelerators in a job of 1,024 ranks.
 
     python -m benchmarks.host_time
 

@@ -1,4 +1,4 @@
-"""Several hosts on one Linux machine, with a real network between them. Making them needs root.
+"""Make several hosts of one Linux machine, with a real network between them. This needs root.
 
 Each host has its own namespaces for the network, its name and its processes, and one link to a bridge. So
 shared memory stays within a host, TCP crosses the link, and no packet can leave these hosts. A host's
@@ -20,7 +20,7 @@ from typing import IO
 
 _ROOT = Path(__file__).parents[1]
 _LINK = "eth0"
-# Reserved for examples, so it is no real host's.
+# This subnet is reserved for examples, so no real host has it.
 _SUBNET = "198.51.100"
 
 
@@ -87,17 +87,17 @@ class Host:
         return process
 
     def cut(self) -> None:
-        """Drop all packets to and from this host. It is not told: its own link stays up."""
+        """Drop all packets to and from this host. The host sees no error, since its own link stays up."""
         self._switch.run(f"ip link set {self._port} nomaster")
 
     def lose_power(self) -> None:
-        """End all its processes, with no word to their peers."""
+        """End all of this host's processes, so that their peers get no notice of it."""
         self.cut()
         self._own.close()
 
 
 class Network(ExitStack):
-    """A context in which to add hosts. They end with it, or after `seconds` at the latest."""
+    """This context manager holds test hosts. They end when it exits, or after `seconds` at the latest."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__()
@@ -119,20 +119,20 @@ class Network(ExitStack):
         return self.hosts[-1]
 
     def torchrun(self, node: int, nodes: int, workers: int, restarts: int = 0) -> list[str]:
-        """Python's arguments for one host's launcher. The first host has the rendezvous."""
+        """Return Python's arguments that start torchrun on one host. The first host has the rendezvous."""
         options = {"nnodes": nodes, "node-rank": node, "nproc-per-node": workers, "max-restarts": restarts}
         options |= {"master-addr": self.hosts[0].address, "master-port": 29500}
         return ["-m", "torch.distributed.run", *(f"--{name}={value}" for name, value in options.items())]
 
 
 def bytes_sent() -> int:
-    """On a test host: the kernel's count of what it has sent to the others, with the packets' headers."""
+    """Return the kernel's count of the bytes that this test host has sent, with the packets' headers."""
     lines = (line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines())
     return next(int(fields[9]) for fields in lines if fields[0] == _LINK)
 
 
 def limit_link(mbit_per_s: int | None) -> None:
-    """On a test host: set the rate at which it sends."""
+    """Set the rate at which this test host sends. None lifts the limit."""
     if not os.uname().nodename.startswith(f"{_SUBNET}."):
         raise RuntimeError("This is not a test host, so its link is left alone.")
     queue = f"tbf rate {mbit_per_s}mbit burst 1mb latency 200ms" if mbit_per_s else "pfifo limit 100000"

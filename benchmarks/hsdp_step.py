@@ -1,4 +1,4 @@
-"""Forward and backward, and a whole training step, beside FSDP2.
+"""Measure HSDP's forward and backward, and a whole training step, beside FSDP2.
 
 python -m benchmarks.hsdp_step [smol] [deep] [training] [growth]
 """
@@ -94,11 +94,9 @@ def _assert_same(ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 
 def _peak_mib(workload: Workload, library: object, mesh: DeviceMesh) -> float:
-    """Shards, plus the peak of the first two steps."""
-    model = workload.sharded(library, mesh)
-    if library is fsdp2:
-        # The profiler misses what gloo's threads free.
-        with_our_collectives(model)
+    """Return the size of the model's shards plus the peak memory of its first two steps."""
+    # With gloo's own collectives, the profiler would miss what its threads free.
+    model = with_our_collectives(workload.sharded(library, mesh))
     step = workload.forward_backward(model)
     shards = sum(param.to_local().nbytes for param in model.parameters())
     return (shards + peak_bytes(lambda: (step(), step()))) / 2**20

@@ -1,4 +1,4 @@
-"""The Llama-style workloads, and the ways to shard them."""
+"""These Llama-style workloads can be sharded by HSDP or by FSDP2."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch.distributed.fsdp as fsdp2
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel import get_platform
+from hyper_parallel import FSDPModule, get_platform
 from hyper_parallel.train.models.decoder import Decoder
 
 _VOCABULARY = 256
@@ -27,7 +27,7 @@ class Workload:
     kv_heads: int
     layers: int
     tokens: int
-    """Per rank."""
+    """The number of tokens that each rank has in a step."""
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -37,7 +37,7 @@ class Workload:
             return Decoder(config, _VOCABULARY)
 
     def sharded(self, library: ModuleType, mesh: DeviceMesh) -> Any:
-        """One unit per block, computing in the platform's fast dtype and reducing in fp32."""
+        """Shard a new model by block. It computes in the platform's fast dtype and reduces in fp32."""
         model = self.model()
         policy = library.MixedPrecisionPolicy(get_platform().capabilities.matmul_dtype, torch.float32)
         for module in (*model.layers, model):
@@ -66,7 +66,8 @@ WORKLOADS = {"smol": Workload(576, 1536, 9, 3, 8, 256), "deep": Workload(64, 128
 def with_our_collectives(model: nn.Module) -> nn.Module:
     """Make FSDP2 use the platform's collectives, so that only the two libraries' own work differs."""
     for module in model.modules():
-        if isinstance(module, fsdp2.FSDPModule):
+        # Our units are instances of torch's class too, but they use the platform's collectives already.
+        if isinstance(module, fsdp2.FSDPModule) and not isinstance(module, FSDPModule):
             module.set_custom_all_gather(_AllGather())
             module.set_custom_reduce_scatter(_ReduceScatter())
     return model

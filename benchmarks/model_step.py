@@ -1,4 +1,4 @@
-"""The trainer's step: packed rows beside a batch, each kind of recomputation, and eager beside compiled.
+"""Measure the trainer's step: packed rows beside a batch, recomputation, and eager beside compiled.
 
 python -m benchmarks.model_step [packing] [recomputation] [throughput]
 """
@@ -40,7 +40,10 @@ _WINDOWED = _LLAMA | {"model_type": "mistral", "sliding_window": 64}
 
 
 def packing(mesh: DeviceMesh) -> Iterator[Row]:
-    """The batch of the first comparison runs on torch's plain causal attention."""
+    """Compare rows that are packed into one sequence with the same rows as a batch.
+
+    Without a window, the batch runs on torch's plain causal attention.
+    """
     importlib.import_module("transformers")
     ranks = dist.get_world_size()
     cases = [("packed", _LLAMA, 1, 1.15)] + [("packed, window, context=2", _WINDOWED, 2, 1.3)] * (
@@ -84,7 +87,7 @@ def recomputation(mesh: DeviceMesh) -> Iterator[Row]:
 
 
 def throughput(mesh: DeviceMesh) -> Iterator[Row]:
-    """The decoder of configs/cuda_node.yaml with Muon, on two micro-batches for each rank."""
+    """Measure the tokens a second of configs/cuda_node.yaml, with two micro-batches for each rank."""
     platform, ranks = get_platform(), dist.get_world_size()
     file, micro_batch = ("cuda_node.yaml", 4) if has_accelerator() else ("tiny.yaml", 1)
     variants = {"eager": ""}
@@ -105,7 +108,7 @@ def throughput(mesh: DeviceMesh) -> Iterator[Row]:
 
 
 def _on_rows(folder: Path, model: dict[str, object], sequences: int, length: int, settings: str) -> Trainer:
-    """Each rank's step is one micro-batch of `sequences`, which are filled with rows of `_ROW` tokens."""
+    """Start a trainer whose step on a rank is one micro-batch of `sequences`, of rows of `_ROW` tokens."""
     (folder / "config.json").write_text(json.dumps(model))
     rows = (json.dumps({"text": f"{number:08}" * (_ROW // 8)}) + "\n" for number in range(8 * _ROWS))
     (folder / "rows.jsonl").write_text("".join(rows))
@@ -127,7 +130,7 @@ def _start(file: Path, settings: str) -> Trainer:
     source = open_model(config.model)
     corpus = open_corpus(config.data, source.tokenizer, source.vocab_size, 0, str)
     trainer = Trainer(config, source, corpus, job)
-    # These take as long as any other weights, and are drawn sooner than the model's own.
+    # A step takes as long with any weights, and these are drawn faster than the model's own.
     with torch.no_grad():
         for weight in trainer.model.parameters():
             weight.to_local().normal_(float(weight.dim() < 2), 0.02)
@@ -135,7 +138,7 @@ def _start(file: Path, settings: str) -> Trainer:
 
 
 def _kept_by_blocks(trainer: Trainer) -> int:
-    """The bytes by which the blocks' forward passes raise the memory in use."""
+    """Return the bytes of activations that the blocks' forward passes keep."""
     ranges, hooks = [], []
     for block in trainer.model.model.layers:
         hooks += [

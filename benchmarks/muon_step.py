@@ -1,4 +1,4 @@
-"""Muon's whole step, beside the textbook iteration and other Muons: `python -m benchmarks.muon_step`.
+"""Time Muon's step beside the textbook iteration and other Muons: `python -m benchmarks.muon_step`.
 
 The textbook share is the plain iteration on one rank's share of the matrices, with no communication and
 no update, in the platform's faster dtype: what a perfect distribution of the usual algorithm would cost.
@@ -50,7 +50,7 @@ def optimizers() -> dict[str, Maker]:
 
 
 def accuracy(mesh: DeviceMesh) -> Iterator[Row]:
-    """The error of one update against fp64, on a gradient whose singular values fall as 1 / i."""
+    """Measure the error of one update against fp64, on a gradient whose singular values fall as 1 / i."""
     for rows, columns in [(128, 384), (256, 256), (768, 256)]:
         generator, rank = torch.Generator().manual_seed(1), min(rows, columns)
         u, v = (torch.linalg.qr(torch.randn(n, rank, generator=generator))[0] for n in (rows, columns))
@@ -106,7 +106,7 @@ def speed(name: str, mesh: DeviceMesh, peers: bool = True, shapes: Shapes | None
 
 
 def products() -> Iterator[Row]:
-    """XXᵀ in fp32 on a CPU, by each kernel that can be had. NumPy's is its BLAS's `syrk`."""
+    """Time XXᵀ in fp32 on a CPU with each kernel that is available. NumPy calls its BLAS's `syrk`."""
     import numpy  # `make gpu` uses this file too, and may have none.
 
     optional = get_platform().kernels.optional_products
@@ -125,7 +125,7 @@ def products() -> Iterator[Row]:
 
 
 def host_cost(mesh: DeviceMesh) -> Iterator[Row]:
-    """What carries over to an accelerator. The matrices are so small that the device's work is nothing."""
+    """Measure host time and count calls, which carry over to an accelerator. The matrices are tiny."""
     tiny = layers(16, 32, 16, 32)
     steps = {name: in_fast_dtype(make(parameters(tiny, mesh)).step) for name, make in optimizers().items()}
     each = {name: 1e6 * seconds / len(tiny) for name, seconds in take_turns(steps, rounds=3).items()}
@@ -187,7 +187,7 @@ def measure(mesh: DeviceMesh, parts: Iterable[str] = (), peers: bool = True) -> 
 
 
 def _on_last_axis(tensor: torch.Tensor) -> torch.Tensor:
-    """The same shard on a 1-D mesh, the only kind that muon-fsdp2 takes."""
+    """Return the same shard on a 1-D mesh, the only kind that muon-fsdp2 takes."""
     mesh = tensor.device_mesh["shard"]
     return type(tensor).from_local(
         tensor.to_local(), mesh, [Shard(0)], shape=tensor.shape, stride=tensor.stride()

@@ -1,4 +1,4 @@
-"""The matrices that the Muon benchmarks step."""
+"""The Muon benchmarks step these matrices."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def sharded(whole: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 
 def parameters(shapes: Shapes, mesh: DeviceMesh) -> list[torch.nn.Parameter]:
-    """In fp32, with gradients; the same at each call."""
+    """Return sharded fp32 parameters with gradients. Each call gives the same values."""
     torch.manual_seed(0)
     params, device = [], get_platform().device
     for shape in shapes:
@@ -39,7 +39,7 @@ def parameters(shapes: Shapes, mesh: DeviceMesh) -> list[torch.nn.Parameter]:
 
 
 def textbook(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Five plain steps of Newton-Schulz."""
+    """Orthogonalise `matrix` by five plain steps of Newton-Schulz."""
     x = (matrix.T if matrix.size(0) > matrix.size(1) else matrix).to(dtype)
     x = x / x.norm()
     for _ in range(5):

@@ -1,4 +1,4 @@
-"""The share of a slow link's wait that Muon hides, and its peak memory: `python -m benchmarks.overlap`.
+"""Measure how much of a slow link's wait Muon hides, and its peak memory: `python -m benchmarks.overlap`.
 
 Between CPU ranks on one host, communication costs work and no waiting. So it is made to cost time: each
 all-to-all holds a link for its bytes over a rate, chosen so that the serial step waits as long as it works.
@@ -26,7 +26,7 @@ from hyper_parallel.platform import Handle
 
 
 class SlowLink:
-    """Full duplex, one collective at a time, and only once both ends have started it.
+    """This simulated link is full duplex. It carries one collective at a time, once all have started it.
 
     Arrival times are computed. A thread that slept them out would wake late while the cores are busy.
     """

@@ -1,4 +1,4 @@
-"""The first rank's memory under `sharded_trainer`: in a step under `bf16=True`, in saving and in loading.
+"""Measure rank 0's memory under `sharded_trainer`, in a step with `bf16=True`, in saving and in loading.
 
     MALLOC_MMAP_THRESHOLD_=65536 torchrun --nproc-per-node 2 -m benchmarks.sharded_trainer
 

@@ -1,4 +1,4 @@
-"""The chunked loss beside the whole one, experts in parallel beside HSDP alone, and split sequences.
+"""Measure the chunked loss, expert parallelism and context parallelism, each beside a step without it.
 
 python -m benchmarks.trainer_parts
 """
@@ -110,7 +110,7 @@ def _bytes_sent(trainer: Trainer) -> int:
 
 
 def _context(cache: str) -> Iterator[Row]:
-    """One sequence in a micro-batch. The peak above the lasting state is nearly all activations."""
+    """Compare the peak memory of a step on one sequence, which is nearly all activations."""
     ranks, peaks = dist.get_world_size(), []
     for size in (ranks, 1):
         settings = f"data.seq_len=2048 train.global_batch_size={ranks} train.micro_batch_size=1"
