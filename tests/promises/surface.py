@@ -1,7 +1,4 @@
-"""What a program can rely on, as JSON: names, arguments, flags, YAML keys, and the keys of `plan --json`.
-
-At a release: python -m tests.promises.surface > tests/promises/surfaces/COMMIT.json
-"""
+"""What a program can rely on, as JSON: names, arguments, flags, YAML keys, and the keys of `plan --json`."""
 
 import argparse
 import contextlib
@@ -82,20 +79,21 @@ def _yaml():
     return found
 
 
+def types_of(value, path=""):
+    """The type of each leaf of a JSON value, by its dotted path. `*` stands for a list's items."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else (("*", item) for item in value)
+        return {leaf: kind for key, item in items for leaf, kind in types_of(item, f"{path}.{key}").items()}
+    return {path[1:]: "number" if type(value) in (int, float) else type(value).__name__}
+
+
 def _plan_keys():
-    """Of a job that fits no mesh, since that has every part."""
-
-    def leaves(value, path):
-        if isinstance(value, dict | list):
-            items = value.items() if isinstance(value, dict) else (("*", item) for item in value)
-            return {leaf: kind for key, item in items for leaf, kind in leaves(item, f"{path}.{key}").items()}
-        return {path[1:]: "number" if type(value) in (int, float) else type(value).__name__}
-
+    """The keys for a job that fits no mesh, since its report has every part."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
         Path(folder, "c.yaml").write_text("train: {global_batch_size: 64}")
         main(["plan", f"{folder}/c.yaml", "--world-size=2", "--device=h100", "--memory-gib=0.01", "--json"])
     report = json.loads(output.getvalue())
-    return leaves(report, "") | {"format_version": report["format_version"]}
+    return types_of(report) | {"format_version": report["format_version"]}
 
 
 if __name__ == "__main__":

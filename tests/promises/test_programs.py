@@ -80,7 +80,7 @@ def test_plans_json_keeps_its_version_and_types(released, today):
 
 
 def test_the_first_releases_configs_load(unpack):
-    configs = list(unpack("programs").glob("configs/*.yaml"))
+    configs = list(unpack("3e864bd_programs").glob("configs/*.yaml"))
     assert len(configs) == 5 and all(load_config(config).train.steps for config in configs)
 
 
@@ -97,14 +97,14 @@ def _python(*words, cwd):
 @pytest.mark.slow
 def test_the_first_releases_script_still_agrees_with_fsdp2(unpack):
     launcher = "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    output = _python(*launcher, "from_fsdp2.py", cwd=unpack("programs") / "examples")
+    output = _python(*launcher, "from_fsdp2.py", cwd=unpack("3e864bd_programs") / "examples")
     theirs, ours = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) to (\S+)", output))
     assert ours == pytest.approx(theirs, abs=2e-6)
 
 
 @pytest.mark.slow
 def test_a_backend_of_the_first_release_passes_todays_check(unpack):
-    (info := unpack("programs") / "examples/new_backend/toy-1.dist-info").mkdir()
+    (info := unpack("3e864bd_programs") / "examples/new_backend/toy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[hyper_parallel.platforms]\ntoy = hyper_parallel_toy:ToyPlatform")
     output = _python("hyper_parallel", "check", "--platform=toy", "--nproc=2", "--json", cwd=info.parent)

@@ -16,12 +16,12 @@ from tests.train.own_models import Misnamed, Unusual
 
 @pytest.fixture
 def old(unpack):
-    return unpack("groups")
+    return unpack("3e864bd_groups")
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_run_resumes_and_exports(work, unpack, replicas):
-    old = unpack("run")
+    old = unpack("3e864bd_run")
     assert load_config(old / "run/resolved_config.yaml").model == load_config(old / "config.yaml").model
     export(old / "run", old / "export", None, (said := []).append, check=True)
     assert "loads and runs. It could not be compared" in said[-1]
@@ -65,7 +65,7 @@ def test_an_optimizers_state_brings_its_groups_along(old):
 
 
 def test_a_run_of_version_2_keeps_its_groups_and_a_new_one_gets_todays(work, unpack):
-    old = unpack("groups", version=2)
+    old = unpack("8f99510_groups")
     work.file, data = old / "config.yaml", f"data.path={old}/text.txt"
     for steps in (3, 5):
         work.train(f"train.steps={steps}", data, name="old/run", ranks=2)
@@ -80,7 +80,7 @@ def test_a_run_of_version_2_keeps_its_groups_and_a_new_one_gets_todays(work, unp
 
 
 def test_state_of_version_2_brings_its_groups_along(unpack):
-    saved, model = torch.load(unpack("groups", version=2) / "library.pt"), Misnamed()
+    saved, model = torch.load(unpack("8f99510_groups") / "library.pt"), Misnamed()
     model.load_state_dict(saved["model"])
     state = saved["optimizer"]
     for _ in range(2):
@@ -105,7 +105,7 @@ def test_a_state_that_does_not_load_leaves_todays_groups(old):
 
 
 def test_a_run_on_chats_keeps_its_files_masks_packing_and_date_without_its_cache(work, unpack):
-    old = unpack("chats")
+    old = unpack("3e864bd_chats")
     work.file, settings = old / "config.yaml", [f"data.path={old}/data", f"model.tokenizer={old}/tokenizer"]
     assert "Resuming from step 2" in work.train(*settings, "train.steps=5", name="old/run", ranks=2)
     unbroken = [5.771547, 5.73783, 5.647629, 5.606649, 5.250413]
