@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from hyper_parallel.train.checkpoint.tensors import Damaged, TensorReader
+from hyper_parallel.train.data.order import Progress
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import checksum, write_atomically
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Progress:
-    """With the config, this decides the next step's learning rate, batch and random state."""
-
-    step: int = 0
-    sequences: int = 0
-    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +42,8 @@ class RunFacts:
     """How the weights under LoRA's adapters differ from the base model's. None if that was not noted."""
     corrections: list[str] = field(default_factory=list)
     """What the run does so that its model's results are right, and some release did not do."""
+    file_stamps: dict[str, list[int]] = field(default_factory=dict)
+    """The inode and modification time of each token file of which `data` covers only samples."""
 
 
 @dataclass(frozen=True)
@@ -107,10 +102,18 @@ def checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+def step_of(name: str) -> int:
+    return int(name.removeprefix("step-"))
+
+
+def newest_first(names: Iterable[str]) -> list[str]:
+    """Return those of `names` that are the names of checkpoints, newest first."""
+    return sorted((name for name in names if re.fullmatch(r"step-[0-9]+", name)), key=step_of, reverse=True)
+
+
 def list_checkpoints(root: Path) -> list[Path]:
-    """The finished checkpoints in `root`, newest first."""
-    found = [path for path in root.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+    """Return the finished checkpoints in `root`, newest first."""
+    return [root / name for name in newest_first(path.name for path in root.glob("step-*"))]
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.config.load import dump_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
-from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import write_atomically, writing
 from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.initial import depends_on_seed
@@ -30,6 +30,7 @@ from hyper_parallel.train.models.weights import fill
 from hyper_parallel.train.run.fallbacks import corrections
 from hyper_parallel.train.run.init_from import load_earlier_stage
 from hyper_parallel.train.run.model_files import write_model_files
+from hyper_parallel.train.run.summary import data_table
 from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
 
@@ -38,7 +39,7 @@ _LENGTHS = ("train.steps", "train.epochs")
 
 def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Callable[[str], None]) -> None:
     """The embedding grows if the data uses tokens that it lacks, or if it has grown in an earlier stage."""
-    is_short = max(cache.facts.largest_token for cache in corpus.caches) >= source.vocab_size
+    is_short = max(store.facts.largest_token for store in corpus.stores) >= source.vocab_size
     size = source.tokenizer.vocab_size * is_short
     earlier = list_checkpoints(RunFolder(Path(config.output_dir or "")).checkpoints)
     if config.checkpoint.init_from:
@@ -50,12 +51,26 @@ def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Cal
         say(f"The tokenizer has tokens that the model lacks, so its embedding grows from {before} to {size}.")
 
 
+def check_same_data(trainer: Trainer) -> None:
+    if trainer.job.agreement.two_that_differ("the check of the data", trainer.corpus.fingerprint):
+        raise TrainError("The ranks read different training data. Give every host the same files.")
+
+
+def last_step(trainer: Trainer) -> int:
+    """Return the step after which this command stops: `train.stop_at`, or else the run's last."""
+    if (stop_at := trainer.config.train.stop_at or 0) > trainer.steps:
+        raise ConfigError(
+            f"train.stop_at={stop_at} is after the last step, {trainer.steps}. "
+            "Unset it, or raise train.epochs."
+        )
+    return stop_at or trainer.steps
+
+
 def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Saver:
     """Nothing in the folder changes until every check has passed and the state is loaded."""
     config, source, job = trainer.config, trainer.source, trainer.job
     job.on_every_rank(partial(_check_shared, folder))
-    if job.agreement.two_that_differ("the check of the data", trainer.corpus.fingerprint):
-        raise TrainError("The ranks read different training data. Give every host the same files.")
+    check_same_data(trainer)
     checkpoints = Checkpoints(folder.checkpoints, job)
     newest = checkpoints.newest(say)
     manifest = Manifest.read(newest) if newest else None
@@ -63,18 +78,18 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
         trainer.keep_groups(manifest.run.groups_version)
     facts = _run_facts(trainer, job.on_main(partial(_base_changes, trainer, manifest)))
     facts = replace(facts, groups_version=trainer.groups_version)
-    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job)
+    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job, config.checkpoint.keep_every)
+    trainer.progress = manifest.progress if manifest else trainer.progress
+    end = last_step(trainer)
     if newest is None or manifest is None:
         _start(trainer, folder, say)
     else:
-        trainer.progress = manifest.progress
         notes = job.on_main(partial(_check_changes, manifest, facts, trainer, folder))
         checkpoints.load(newest, trainer.state())
-        if manifest.progress.step >= trainer.steps:
+        if manifest.progress.step >= end:
             say(
                 f"This run is already at step {manifest.progress.step}, so there is nothing to train. "
-                f"Raise {_LENGTHS[bool(config.train.epochs)]} to go on, "
-                "or choose another output_dir to start again."
+                f"Raise {_limit(trainer)} to go on, or choose another output_dir to start again."
             )
             return saver
         say(f"Resuming from step {manifest.progress.step}." + "".join(f" {note}." for note in notes))
@@ -83,11 +98,11 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
                 f"Unlike the steps so far, the run now {' and '.join(new)}. That corrects its results, "
                 "so its losses may differ from those before. Its place in the data stays."
             )
-    say(f"The run takes {trainer.steps:,} steps, and makes {trainer.passes:.3g} pass(es) over the data.")
+    say(data_table(trainer))
 
     def prepare_folder() -> None:
         with writing(folder.path):
-            folder.mark(source.version)
+            folder.mark(source.rules.version)
             checkpoints.set_aside_after(newest)
             rewind_metrics(folder.metrics, trainer.progress.step)
             write_atomically(folder.config, dump_config(config))
@@ -96,6 +111,12 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
 
     job.on_main(prepare_folder)
     return saver
+
+
+def _limit(trainer: Trainer) -> str:
+    """Return the key of the setting that keeps the run from training another step."""
+    is_paused = trainer.progress.step < trainer.steps
+    return "train.stop_at" if is_paused else _LENGTHS[bool(trainer.config.train.epochs)]
 
 
 def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> None:
@@ -135,6 +156,7 @@ def _run_facts(trainer: Trainer, changes_to_base: list[str]) -> RunFacts:
         compute_dtype=dtype_name(trainer.policy.param_dtype),
         base_changes=changes_to_base,
         corrections=corrections(trainer),
+        file_stamps=trainer.corpus.file_stamps,
     )
 
 
@@ -147,17 +169,18 @@ def _check_shared(folder: RunFolder) -> None:
 
 def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder: RunFolder) -> list[str]:
     config = trainer.config
-    changes, step = compare(manifest.run, facts, Config().model_dump(mode="json")), manifest.progress.step
+    step = manifest.progress.step
+    changes = compare(manifest.run, facts, Config().model_dump(mode="json"), step)
     if changes.refused:
         raise TrainError(
             f"{config.output_dir} holds another run, at step {step}: {'; '.join(changes.refused)}. "
             "Undo the change to resume it, or choose another output_dir."
         )
     unapplied = [text for key, text in changes.noted.items() if key not in _LENGTHS]
-    if unapplied and step >= trainer.steps:
+    if unapplied and step >= last_step(trainer):
         raise TrainError(
             f"{config.output_dir} holds a run that is already at step {step}, but {'; '.join(unapplied)}. "
-            "Choose another output_dir to start again, or raise train.steps to go on with the change."
+            f"Choose another output_dir to start again, or raise {_limit(trainer)} to go on with the change."
         )
     notes = list(changes.noted.values())
     last = (
