@@ -90,7 +90,7 @@ def test_a_table_of_chats_gains_no_keys_from_other_rows(tmp_path):
         {"messages": [{"role": "assistant", "arguments": arguments}]} for arguments in ({"a": 1}, {"b": 2})
     ]
     (tmp_path / "a.parquet").write_bytes(parquet(calls))
-    assert [row for _, row in rows.read_parquet(tmp_path / "a.parquet", None)] == calls
+    assert [row for _, row in rows.read_parquet(tmp_path / "a.parquet")] == calls
 
 
 DOWNLOADED = {

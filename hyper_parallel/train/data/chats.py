@@ -9,20 +9,23 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from os.path import commonprefix
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hyper_parallel.train.data.long_texts import tokens_with_offsets
 from hyper_parallel.train.data.rows import Row, parsed
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.versions import Rules
 
 Message = dict[str, Any]
+Render = Callable[..., str]
 
 THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
@@ -36,6 +39,7 @@ _FIXED_CLOCK = (
     "{% set now.text = now.text | replace(code, value) %}{% endfor %}{{ now.text }}{% endmacro %}\n"
 )
 _CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTwxXyYzZ", "-d", "-m")
+_FEW_ANSWERS, _ANSWERS_PER_EXCERPT = 16, 4
 _FIX = "Set model.tokenizer to one whose template does, or write them into `content`."
 
 
@@ -159,27 +163,36 @@ class ChatTemplate:
         if "tools" in chat.options and text == render(messages, tools=None):
             raise TrainError(f"the chat template does not render `tools`. {_FIX}")
         tokens, starts, ends = self.tokenize(text)
-        learnt, dropped = np.zeros(len(tokens), bool), []
-        for at, message in enumerate(messages):
-            if at not in chat.learnt and "tool_calls" not in message:
-                continue
-            start, body_end, limit = _locate(messages, at, text, render)
-            if any(
-                call["function"]["name"] not in text[start:limit] for call in message.get("tool_calls", ())
-            ):
+        latest_ends, earliest_starts = (
+            np.maximum.accumulate(ends),
+            np.minimum.accumulate(starts[::-1])[::-1].copy(),
+        )
+
+        def around(start: int, end: int) -> np.ndarray:
+            """List the tokens that may lie in this stretch of the text, without a pass over all of them."""
+            return np.arange(latest_ends.searchsorted(start), earliest_starts.searchsorted(end))
+
+        learnt, dropped, to_learn = np.zeros(len(tokens), bool), [], set(chat.learnt)
+        answers = [at for at, message in enumerate(messages) if at in to_learn or "tool_calls" in message]
+        for at, (start, body_end, limit) in zip(
+            answers, _locate_all(messages, answers, text, render), strict=True
+        ):
+            message, turn = messages[at], text[start:limit]
+            if any(call["function"]["name"] not in turn for call in message.get("tool_calls", ())):
                 raise TrainError(f"the chat template does not render `tool_calls`. {_FIX}")
-            if at not in chat.learnt:
+            if at not in to_learn:
                 continue
-            dropped += [part for part in _parts(message) if not _occurs(part, text[start:limit])]
-            following = np.flatnonzero((starts >= body_end) & (starts < limit))
-            stop = self._stop_among(tokens, following)
+            dropped += [part for part in _parts(message) if not _occurs(part, turn)]
+            near = around(body_end, limit)
+            stop = self._stop_among(tokens, near[(starts[near] >= body_end) & (starts[near] < limit)])
             if stop is not None:
                 body_end = ends[stop]
             elif at == len(messages) - 1 and self.stop_tokens:
                 # Some templates end an answer only by the next turn's header.
                 learnt |= ends > start
                 return Encoded(np.append(tokens, self.stop_tokens[0]), np.append(learnt, True), dropped)
-            learnt |= (ends > start) & (starts < body_end)
+            near = around(start, body_end)
+            learnt[near] |= (ends[near] > start) & (starts[near] < body_end)
         return Encoded(tokens, learnt, dropped)
 
     def encode_version_1(self, chat: Chat, today: datetime) -> Encoded:
@@ -190,8 +203,8 @@ class ChatTemplate:
         for at in chat.learnt:
             swapped = [*messages[:at], messages[at] | {"content": _VERSION_1_MARKER}, *messages[at + 1 :]]
             marked = self.render(swapped, today)
-            start = len(commonprefix([text, marked]))
-            end = len(text) - len(commonprefix([text[start:][::-1], marked[start:][::-1]]))
+            start = _shared_start(text, marked)
+            end = len(text) - _shared_start(text[start:][::-1], marked[start:][::-1])
             learnt |= (ends > start) & (starts < end)
             closing = next((i for i in np.flatnonzero(starts >= end) if tokens[i] in self.special), None)
             if closing is not None and not text[end : starts[closing]].strip():
@@ -216,13 +229,11 @@ class ChatTemplate:
         except (TemplateError, TypeError) as error:
             raise TrainError(f"the chat template refuses these messages: {error}") from error
 
-    def tokenize(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The tokens, and where each starts and ends in `text`."""
+    def tokenize(self, text: str) -> np.ndarray:
+        """Return three rows: the tokens of `text`, and the characters at which each starts and ends."""
         if not self._tokenizer.is_fast:
             raise TrainError("chat data needs a tokenizer with a tokenizer.json. Set model.tokenizer to one.")
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        return np.array(encoded["input_ids"], np.int64), starts, ends
+        return tokens_with_offsets(self._tokenizer, text)
 
     def _stop_among(self, tokens: np.ndarray, following: np.ndarray) -> int | None:
         """An earlier answer may be closed by another special token than a last one."""
@@ -230,8 +241,67 @@ class ChatTemplate:
         return next((at for at in closers if tokens[at] in self.stop_tokens), closers[0] if closers else None)
 
 
-def _locate(messages: list[Message], at: int, text: str, render: Any) -> tuple[int, int, int]:
-    """In `text`: the end of this answer's prompt, of its content and calls, and of the next turn's header."""
+class _Place(NamedTuple):
+    """Where an answer lies in a rendered chat, in characters."""
+
+    start: int
+    """The end of the answer's prompt."""
+    body_end: int
+    """The end of its content and tool calls."""
+    limit: int
+    """The end of the next turn's header, or of the text."""
+
+
+def _locate_all(messages: list[Message], answers: list[int], text: str, render: Render) -> Iterator[_Place]:
+    """Yield the place of each of `answers`, which are indices of `messages`, in the rendered `text`.
+
+    To render the whole chat for each answer would take quadratic time. So a long chat's answers are located
+    in excerpts of it, wherever the template renders the excerpt as it does the whole.
+    """
+    if len(answers) <= _FEW_ANSWERS:
+        yield from (_locate(messages, at, text, render) for at in answers)
+        return
+    # A round is an answer and what replies to it. Leaving rounds out keeps the order of roles valid.
+    starts = (at for at, message in enumerate(messages) if at and message["role"] == "assistant")
+    bounds = [0, *starts, len(messages)]
+    last_question = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+    # Templates look at these from anywhere, as when they keep only the thoughts after the last question.
+    always = {bisect_right(bounds, at) - 1 for at in (0, last_question, len(messages) - 1)}
+    yield (known := _locate(messages, answers[0], text, render))
+    for first in range(0, len(answers) - 1, _ANSWERS_PER_EXCERPT):
+        wanted = answers[first : first + 1 + _ANSWERS_PER_EXCERPT]
+        near = range(max(0, bisect_right(bounds, wanted[0]) - 2), bisect_right(bounds, wanted[-1]) + 1)
+        rounds = sorted(always.union(near) - {len(bounds) - 1})
+        kept = [at for number in rounds for at in range(bounds[number], bounds[number + 1])]
+        places = _locate_in_excerpt(
+            [messages[at] for at in kept], [kept.index(at) for at in wanted], known, text, render
+        )
+        for known in places or (_locate(messages, at, text, render) for at in wanted[1:]):
+            yield known
+
+
+def _locate_in_excerpt(
+    excerpt: list[Message], answers: list[int], known: _Place, text: str, render: Render
+) -> list[_Place] | None:
+    """Return the places in `text` of all `answers` but the first, whose place is `known`.
+
+    Return None if the template refuses the excerpt, or renders those answers otherwise than in `text`.
+    """
+    try:
+        part = render(excerpt)
+        found = [_locate(excerpt, at, part, render) for at in answers]
+    except TrainError:
+        return None
+    start, shift = found[0].start, known.start - found[0].start
+    end = max((at for place in found for at in place if at < len(part)), default=0)
+    places = [_Place(*(at + shift if at < len(part) else len(text) for at in place)) for place in found]
+    is_in_order = all(a.start < b.start for a, b in pairwise(found))
+    is_alike = places[0] == known and text.startswith(part[start:end], known.start)
+    return places[1:] if is_in_order and is_alike else None
+
+
+def _locate(messages: list[Message], at: int, text: str, render: Render) -> _Place:
+    """Find the answer `messages[at]` in `text`, which is their rendering, by what a marker changes in it."""
 
     def changed(index: int, **fields: Any) -> list[Message]:
         return [*messages[:index], messages[index] | fields, *messages[index + 1 :]]
@@ -242,13 +312,13 @@ def _locate(messages: list[Message], at: int, text: str, render: Any) -> tuple[i
     ]
     extended = render(changed(at, content=messages[at]["content"] + _MARKER)) if not calls else ""
     marked = extended or render(changed(at, tool_calls=calls))
-    body_end = len(text) - len(commonprefix([text[::-1], marked[::-1]]))
+    body_end = len(text) - _shared_start(text[::-1], marked[::-1])
     limit = len(text)
     if at + 1 < len(messages):
         following = render(changed(at + 1, content=_MARKER + messages[at + 1]["content"]))
-        limit = len(commonprefix([text, following]))
+        limit = _shared_start(text, following)
     if at == 0:
-        start = len(commonprefix([text, render(changed(0, content=_MARKER + messages[0]["content"]))]))
+        start = _shared_start(text, render(changed(0, content=_MARKER + messages[0]["content"])))
     elif text.startswith(prompt := render(messages[:at], add_generation_prompt=True)):
         start = len(prompt)
     else:
@@ -258,8 +328,15 @@ def _locate(messages: list[Message], at: int, text: str, render: Any) -> tuple[i
             rendered.rpartition(_MARKER)[2]
             for rendered in (render(before[:at], add_generation_prompt=True), render(before))
         )
-        start = max(0, len(text) - len(rest)) + len(commonprefix([header, rest]))
-    return start, max(start, body_end), max(limit, body_end)
+        start = max(0, len(text) - len(rest)) + _shared_start(header, rest)
+    return _Place(start, max(start, body_end), max(limit, body_end))
+
+
+def _shared_start(first: str, second: str) -> int:
+    """Count the characters that both texts start with. Slices compare far faster than a loop does."""
+    return bisect_left(
+        range(min(len(first), len(second))), True, key=lambda n: first[: n + 1] != second[: n + 1]
+    )
 
 
 def _parts(message: Message) -> Iterator[str]:

@@ -25,6 +25,14 @@ PIECE_SIZE = 2**16
 _CUTS = [re.compile(pattern, re.S) for pattern in (r".*\S\n(?=\S)", r".*\S(?= \S)", r".*\S(?=\s*\S)")]
 _BLANK_LINES = re.compile(r"\A\s*\n")
 
+_FORMS = (
+    {"input_ids"},
+    {"conversations"},
+    {"conversation"},
+    {"instruction", "output"},
+    {"prompt", "completion"},
+)
+"""The fields by which `_by_form` recognises a row, besides those that the config names."""
 _MASKS = ("labels", "completion_mask", "assistant_masks")
 _OF_CHATS = ("tools", "functions", "chat_template_kwargs")
 _OF_MESSAGES = ("tool_calls", "function_call", *THOUGHTS[:2])
@@ -69,14 +77,23 @@ def _read(file: Path, config: DataConfig, rules: Rules) -> Iterator[Piece]:
     kind = format_of(file, rules)
     if read := {"text": _read_text, "npy": _read_npy, "bin": _read_bin}.get(kind):
         return read(file, config)
-    if not rules.reads_all_row_forms:
-        found, interpret = rows.read_json_lines(file, config, None), _content_of_version_1
-    else:
-        tables = {"parquet": rows.read_parquet, "arrow": rows.read_arrow, "csv": rows.read_csv}
-        found = tables.get(kind, rows.read_json)(file, config)
+    if rules.reads_all_row_forms:
+        found = _read_rows(file, kind, config)
         interpret = partial(_content_of, joins_unmasked=not rules.keeps_masked_rows_whole)
-    pieces = (Piece(interpret(row, place, config), place) for place, row in found)
+        pieces = (Piece(interpret(row, place, config), place) for place, row in found)
+    else:
+        found = rows.read_json_lines(file, config.encoding, None)
+        pieces = (Piece(_content_of_version_1(row, place, config), place) for place, row in found)
     return (p for p in pieces if not isinstance(p.content, str | np.ndarray) or len(p.content))
+
+
+def _read_rows(file: Path, kind: str, config: DataConfig) -> rows.Rows:
+    if kind == "csv":
+        named = [{config.text_field.lower()}, {config.messages_field.lower()}]
+        return rows.read_csv(file, config.encoding, [*named, *_FORMS])
+    if kind == "json":
+        return rows.read_json(file, config.encoding)
+    return rows.read_parquet(file) if kind == "parquet" else rows.read_arrow(file)
 
 
 # The forms of rows

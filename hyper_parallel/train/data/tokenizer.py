@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from hyper_parallel.train.data.chats import THOUGHTS, Chat, ChatTemplate, Encoded
 from hyper_parallel.train.data.documents import PIECE_SIZE, Completion, Piece
+from hyper_parallel.train.data.long_texts import WINDOW, tokens_with_offsets
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.versions import Rules
 
@@ -69,10 +69,10 @@ class ByteTokenizer:
             chat.options or any("tool_calls" in message for message in chat.messages)
         ):
             raise TrainError("tools need a chat template. Set model.tokenizer to one that has it.")
-        texts, learnt = [], []
+        texts, learnt, to_learn = [], [], set(chat.learnt)
         for at, message in enumerate(chat.messages):
             texts += [f"{message['role']}: ", f"{message['content']}\n"]
-            learnt += [False, at in chat.learnt]
+            learnt += [False, at in to_learn]
         parts = self.encode(texts)
         thoughts = [
             str(text) for at in chat.learnt for key in THOUGHTS if (text := chat.messages[at].get(key))
@@ -138,10 +138,15 @@ class HfTokenizer:
         return self.end_of_text or self.encode(["\n"])[0].tolist()
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = (
-            self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        is_long = [self._tokenizer.is_fast and len(text) > 4 * WINDOW for text in texts]
+        short = [text for text, long in zip(texts, is_long, strict=True) if not long]
+        ids = iter(
+            self._tokenizer(short, add_special_tokens=False, verbose=False)["input_ids"] if short else ()
         )
-        return [np.array(tokens, np.int64) for tokens in encoded]
+        return [
+            tokens_with_offsets(self._tokenizer, text)[0].copy() if long else np.array(next(ids), np.int64)
+            for text, long in zip(texts, is_long, strict=True)
+        ]
 
     def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
         if not rules.reads_all_row_forms:
@@ -201,7 +206,8 @@ def _completion(row: Completion, piece: Piece, tokenizer: Tokenizer, rules: Rule
     prompt, whole = tokenizer.encode([row.prompt, text])
     tokens = _framed(whole, text, piece, tokenizer, rules)
     added = len(tokenizer.document_start) * (whole[:1].tolist() != tokenizer.document_start)
-    given = added + len(commonprefix([prompt.tolist(), whole.tolist()]))
+    shared = min(len(prompt), len(whole))
+    given = added + np.append(prompt[:shared] != whole[:shared], True).argmax()
     return Encoded(tokens, np.arange(len(tokens)) >= given)
 
 
