@@ -15,15 +15,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from hyper_parallel._huggingface import stored_tensors
 from hyper_parallel.hsdp.comm.joining import sharded_like
 from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
-from hyper_parallel.integrations.huggingface.weight_files import (
-    WeightFiles,
-    as_bytes,
-    mapped_files,
-    saves_plainly,
-)
+from hyper_parallel.integrations.huggingface.weight_files import WeightFiles, as_bytes, saves_plainly
 
 _ALIGNMENT = 64
 
@@ -96,14 +92,19 @@ def weights_to_save(model: nn.Module) -> dict[str, Any]:
 
 def read_weights(model: nn.Module, folder: Path) -> Iterable[Named]:
     """Find the whole weights in `folder`, which are read as they are used. It raises unless all are there."""
-    saved = mapped_files(folder)
-    if saves_plainly(model) and (files := WeightFiles(model)).fit(saved):
+    saved = stored_tensors(lambda name: folder / name if (folder / name).is_file() else None)
+    if not saved:
+        raise ValueError(f"{folder} has no model.safetensors. Give a checkpoint of this trainer.")
+    outline = {name: each.outline for name, each in saved.items()}
+    if saves_plainly(model) and (files := WeightFiles(model)).fit(outline):
         return files.read(saved)
-    if _misfits(model, saved) and isinstance(model, PreTrainedModel):
-        saved = _in_the_models_layout(model, folder)
-    if misfits := _misfits(model, saved):
-        raise ValueError(f"{folder} is a checkpoint of another model: they differ in {min(misfits)}.")
-    return list(saved.items())
+    if not (misfits := _misfits(model, outline)):
+        return ((name, each.read()) for name, each in saved.items())
+    if isinstance(model, PreTrainedModel):
+        whole = _in_the_models_layout(model, folder)
+        if not (misfits := _misfits(model, whole)):
+            return list(whole.items())
+    raise ValueError(f"{folder} is a checkpoint of another model: they differ in {min(misfits)}.")
 
 
 @contextmanager

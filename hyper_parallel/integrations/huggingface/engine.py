@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.distributed.agreement import Agreement
-from hyper_parallel.hsdp.whole import Named, whole_weights
+from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
 from hyper_parallel.integrations.huggingface.twin import plain_twin
 from hyper_parallel.platform import Platform, Stream
 
@@ -44,7 +44,7 @@ def send_weights(generation: Any, model: nn.Module, platform: Platform, agreemen
     names = _engine_names(model, state)
     with (
         agreement.all_or_none("sending the weights to vLLM"),
-        closing(whole_weights(model, to_rank=0)) as wholes,
+        closing(whole_tensors(model, by_unit(model, state), to_rank=0)) as wholes,
     ):
         if generation.accelerator.is_main_process:
             sent = [(name, state[key]) for key, name in names.items()]

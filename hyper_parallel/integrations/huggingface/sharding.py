@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel._huggingface import listed_for_fp32
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from hyper_parallel.hsdp.param import ShardedParam
@@ -83,13 +83,12 @@ def shard_model(
 
 def _leave_fp32_modules_uncast(model: nn.Module) -> None:
     """Those that transformers lists stay as they are, and so do norms with running statistics."""
-    globs = {
-        glob for each in model.modules() for glob in getattr(each, "_keep_in_fp32_modules_strict", None) or ()
-    }
-    for key in dict(model.named_parameters()):
+    keys = dict(model.named_parameters())
+    listed = listed_for_fp32(model, keys)
+    for key in keys:
         path, _, name = key.rpartition(".")
         module = model.get_submodule(path)
-        if hasattr(module, "running_mean") or any(re.search(glob.replace("*", ".*"), key) for glob in globs):
+        if key in listed or hasattr(module, "running_mean"):
             leave_uncast(module, name)
 
 

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from hyper_parallel._huggingface import Stored
 from hyper_parallel.hsdp.whole import Named, by_unit
 
 _LENGTH = struct.Struct("<Q")
@@ -79,17 +80,17 @@ class WeightFiles:
         shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (saved, self.stored)]
         return shapes[0] == shapes[1] and self.go_unit_by_unit
 
-    def read(self, saved: Tensors) -> Iterator[Named]:
+    def read(self, saved: Mapping[str, Stored]) -> Iterator[Named]:
         """Yield the model's own tensors, from those of the files."""
         for unit in self.units:
             outline = _outline(unit)
             keys = {id(tensor): key for key, tensor in self._as_stored(outline).items()}
             renamed = {name: keys[id(tensor)] for name, tensor in outline.items() if id(tensor) in keys}
-            yield from ((name, saved[key]) for name, key in renamed.items())
+            yield from ((name, saved[key].read()) for name, key in renamed.items())
             if converted := {name: tensor for name, tensor in outline.items() if name not in renamed}:
                 yield from self._put_together(converted, saved).items()
 
-    def _put_together(self, outline: Tensors, saved: Tensors) -> Tensors:
+    def _put_together(self, outline: Tensors, saved: Mapping[str, Stored]) -> Tensors:
         """Convert the elements' positions in place of their values, to see where each is stored."""
         sizes = [tensor.numel() for tensor in outline.values()]
 
@@ -99,13 +100,13 @@ class WeightFiles:
 
         narrowest = torch.int32 if sum(sizes) < 2**31 else torch.int64
         positions = self._as_stored(as_weights(torch.arange(sum(sizes), dtype=narrowest)))
-        dtype = max((saved[key].dtype for key in positions), key=lambda dtype: dtype.itemsize)
+        dtype = max((saved[key].outline.dtype for key in positions), key=lambda dtype: dtype.itemsize)
         values = torch.zeros(sum(sizes), dtype=dtype)
         while positions:
             key, at = positions.popitem()
-            values[at] = saved[key].to(dtype)
+            values[at] = saved[key].read().to(dtype)
         for key, tensor in self._as_stored(as_weights(values)).items():
-            if not torch.allclose(tensor, saved[key].to(dtype), rtol=0, atol=0, equal_nan=True):
+            if not torch.allclose(tensor, saved[key].read().to(dtype), rtol=0, atol=0, equal_nan=True):
                 raise ValueError(
                     f"transformers does more than rearrange weights to store {key}, so it cannot be read a "
                     "unit at a time. Start a new run from the checkpoint's model."
@@ -124,18 +125,6 @@ def saves_plainly(model: nn.Module) -> bool:
         and not hasattr(model, "peft_config")
         and all(map(torch.is_tensor, model.state_dict().values()))
     )
-
-
-def mapped_files(folder: Path) -> Tensors:
-    """Map the tensors of the weight files in `folder`, which reads none of them yet."""
-    index = folder / SAFE_WEIGHTS_INDEX_NAME
-    if (folder / SAFE_WEIGHTS_NAME).is_file():
-        files = {SAFE_WEIGHTS_NAME}
-    elif index.is_file():
-        files = set(json.loads(index.read_bytes())["weight_map"].values())
-    else:
-        raise ValueError(f"{folder} has no {SAFE_WEIGHTS_NAME}. Give a checkpoint of this trainer.")
-    return {name: tensor for file in sorted(files) for name, tensor in load_file(folder / file).items()}
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel._huggingface import Stored, listed_for_fp32
 from hyper_parallel.parallel.context import check_context
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.parallel.transformers_attention import DocumentAttention
@@ -24,7 +25,7 @@ from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.hf_small import crossed_limits, small_configs
-from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
+from hyper_parallel.train.models.hf_weights import Naming, checkpoint_tensors, pretrained_weights
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
 from hyper_parallel.train.models.source import ModelSource, TrialCopy, argument_names, forward_options
 from hyper_parallel.train.models.weights import Weights, build_on_meta, grown, real_parameters
@@ -86,14 +87,9 @@ class HfModel(ModelSource):
         """As `from_pretrained` has it: those that the model lists, and those that it constructs in fp32."""
         if dtype in (None, torch.float32):
             return frozenset()
-        model = self._in_half
-        listed = [re.compile(glob.replace("*", ".*")) for glob in model._keep_in_fp32_modules_strict or ()]
-        return frozenset(
-            name
-            for name, tensor in model.state_dict().items()
-            if tensor.dtype == torch.float32
-            or (tensor.is_floating_point() and any(pattern.search(name) for pattern in listed))
-        )
+        floats = {name: t.dtype for name, t in self._in_half.state_dict().items() if t.is_floating_point()}
+        constructed = {name for name in floats if floats[name] == torch.float32}
+        return frozenset(constructed | listed_for_fp32(self._in_half, floats))
 
     def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
         """It does unless it has buffers in `dtype`, since the run's are in fp32."""
@@ -234,7 +230,7 @@ class HfModel(ModelSource):
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        return stored_tensors(self.config)
+        return checkpoint_tensors(self.config)
 
     def describe(self, seq_len: int, folder: Path) -> None:
         model: Any = build_on_meta(self.construct)

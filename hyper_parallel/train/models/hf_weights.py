@@ -3,31 +3,21 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
+from hyper_parallel._huggingface import Stored, stored_tensors
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hub import find_file, loading
 
 # Buffers that older versions of transformers saved, and today's compute.
 _OBSOLETE = ("attn.bias", "attention.bias", "masked_bias", "inv_freq", "position_ids")
-
-
-@dataclass(frozen=True)
-class Stored:
-    file: Path | None
-    outline: Tensor
-    """On the meta device."""
-    read: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -90,38 +80,11 @@ def pretrained_weights(
         say(f"The model has no use for {len(unused)} tensor(s) of {origin}, such as {unused[0]}.")
 
 
-def stored_tensors(config: ModelConfig) -> dict[str, Stored]:
-    with loading("weights", config.hf or ""):
-        return {key: tensor for file in _weight_files(config) for key, tensor in _tensors_of(file)}
-
-
-def _weight_files(config: ModelConfig) -> list[Path]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if file := find_file(config.hf or "", config.revision, single):
-            return [file]
-        if index := find_file(config.hf or "", config.revision, f"{single}.index.json"):
-            names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            files = [find_file(config.hf or "", config.revision, name) for name in names]
-            if None in files:
-                raise TrainError(f"{config.hf} lacks {names[files.index(None)]}. Download it again.")
-            return list(filter(None, files))
-    doubt = "" if Path(config.hf or "").is_dir() else ", or could not reach the hub"
-    raise TrainError(
-        f"Found no weights in {config.hf}{doubt}. To train from scratch, set model.pretrained=false."
-    )
-
-
-def _tensors_of(file: Path) -> Iterator[tuple[str, Stored]]:
-    """Tensors map their file, so only the part that a rank copies is read."""
-    if file.suffix != ".safetensors":
-        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        yield from ((key, Stored(None, tensor.to("meta"), tensor.detach)) for key, tensor in tensors.items())
-        return
-    with safe_open(file, "pt") as opened:
-        for key in opened.keys():  # noqa: SIM118
-            yield key, Stored(file, opened.get_tensor(key).to("meta"), partial(_read_tensor, file, key))
-
-
-def _read_tensor(file: Path, key: str) -> Tensor:
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(key)
+def checkpoint_tensors(config: ModelConfig) -> dict[str, Stored]:
+    """List the tensors of `model.hf`. Files on the hub are downloaded."""
+    name = config.hf or ""
+    with loading("weights", name):
+        if stored := stored_tensors(partial(find_file, name, config.revision)):
+            return stored
+    doubt = "" if Path(name).is_dir() else ", or could not reach the hub"
+    raise TrainError(f"Found no weights in {name}{doubt}. To train from scratch, set model.pretrained=false.")
