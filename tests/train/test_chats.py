@@ -1,13 +1,16 @@
 """What is learnt from a chat. The templates are our own, and each behaves as those of one family do."""
 
 import json
+import random
 
 import pytest
 from tokenizers import processors
 
+from hyper_parallel.train.data import chats
 from hyper_parallel.train.data.preview import preview
 from hyper_parallel.train.data.tokenizer import HfTokenizer
 from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.versions import Rules
 from tests.train.test_data import tokens_of
 from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -129,6 +132,52 @@ def test_the_loss_covers_what_the_model_must_write(learnt, chat_template, stops,
 def test_thoughts_that_the_template_drops_are_counted_aloud(learnt, chat_template, answer):
     (note,) = learnt({"messages": [TWO_TURNS[0], answer]}, chat_template)[1].notes
     assert "from 1 chat(s), such as 'Carry one.'" in note and "a.jsonl:1" in note
+
+
+# These render an excerpt of a chat otherwise than the whole, or refuse it.
+NUMBERED = template("<|start|>{{ loop.index }} {{ m.role }}:{{ m.content }}" + CALLS + "<|end|>", "<|start|>")
+NO_GAPS = template(
+    "{% if m.at != loop.index0 %}{{ raise_exception('A gap') }}{% endif %}<|start|>{{ m.content }}"
+    + CALLS
+    + "<|end|>",
+    "<|start|>",
+)
+
+
+def long_chat(answers):
+    draw, messages = random.Random(answers), [TWO_TURNS[0]]
+    for number in range(answers):
+        text = draw.choice(["ok", "ok", " padded \n", f"<think>Hm.</think>{number}"])
+        answer = said("assistant", text, thinking="So.", reasoning_content="So.", weight=draw.random() < 0.9)
+        messages += WITH_A_CALL[1:3] if draw.random() < 0.3 else [answer, said("user", text)]
+    messages += TWO_TURNS[2:]
+    return chats.read_chat([message | {"at": at} for at, message in enumerate(messages)], {}, "here")
+
+
+@pytest.mark.parametrize(
+    "chat_template", [LIKE_QWEN3, LIKE_GPT_OSS, LIKE_GLM, LIKE_LLAMA3, NUMBERED, NO_GAPS], ids=lambda _: ""
+)
+def test_a_long_chat_has_the_mask_that_rendering_it_whole_for_each_answer_gives(monkeypatch, chat_template):
+    tokenizer, chat = HfTokenizer(tiny_tokenizer(chat_template, SPECIAL)), long_chat(26)
+    found = tokenizer.encode_chat(chat, Rules())
+    monkeypatch.setattr(chats, "_FEW_ANSWERS", 1000)
+    whole = tokenizer.encode_chat(chat, Rules())
+    assert found.learnt.tolist() == whole.learnt.tolist() and found.dropped == whole.dropped
+
+
+def test_the_messages_rendered_grow_in_step_with_a_chat(monkeypatch):
+    tokenizer, render = HfTokenizer(tiny_tokenizer(LIKE_QWEN3, SPECIAL)), chats.ChatTemplate.render
+    rendered = []
+
+    def counting(self, messages, *args, **options):
+        rendered[-1] += len(messages)
+        return render(self, messages, *args, **options)
+
+    monkeypatch.setattr(chats.ChatTemplate, "render", counting)
+    for answers in (40, 160):
+        rendered.append(0)
+        tokenizer.encode_chat(long_chat(answers), Rules())
+    assert rendered[1] < 5 * rendered[0]
 
 
 def test_tools_are_rendered_and_the_date_is_not_todays(learnt):

@@ -64,6 +64,11 @@ def texts(*words):
         ("b.jsonl", jsonl(ROWS).replace('"input"', '"Input "')),
         ("b.csv", (CSV + ",,\n\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("b.csv", 'instruction;input;output\n"Say ""é"",\nplease";;007\na;b;NA'),
+        ("b.csv", "sep=,\n" + CSV),
+        ("b.csv", '"sep=|"\r\n\r\ninstruction|input|output\n"Say ""é"",\nplease"||007\na|b|NA'),
+        ("b.csv", 'sep=;;;\nChats, 2024;;\n;;\ninstruction;input;output\n"Say ""é"",\nplease";;007\na;b;NA'),
+        ("b.csv", 'Output, instructions, and more\n# by "us\n' + CSV),
+        ("b.csv", "Chats,,\nExported,today,\n,,\n" + CSV),
         ("b.tsv", 'instruction\tinput\toutput\n"Say ""é"",\nplease"\t\t007\na\tb\tNA\n'.encode("utf-16")),
     ],
     ids=lambda value: value if len(value) < 12 else "",
@@ -72,6 +77,25 @@ def test_every_format_gives_the_tokens_of_jsonl(read, name, content):
     assert tokens_of(read({name: content}, seq_len=64)) == tokens_of(
         read({"a.jsonl": jsonl(ROWS)}, seq_len=64)
     )
+
+
+@pytest.mark.parametrize("top", ["", "sep=;\n", "Poems\n", "Poems, old\nExported today\n\n"])
+def test_a_csv_of_one_column_may_have_a_title(read, top):
+    assert bytes(tokens_of(read({"a.csv": top + "body\na\nbody\nb\n"}, text_field="body"))) == b"a\nbody\nb\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [
+        ("sentence,kind\na,text\nb,image\n", "sentence, kind"),
+        ("sentence,kind\n\na,text\n\nb,image\n", "sentence, kind"),
+        ("word\na\nb\ntext\nc\n", "word"),
+        ("Poems\nsentence,kind\na,b\n", "sentence, kind"),
+    ],
+)
+def test_a_csv_without_known_columns_is_refused_and_no_row_is_taken_for_its_header(read, content, fields):
+    with pytest.raises(TrainError, match=f"Its fields are: {fields}\\."):
+        read({"a.csv": content})
 
 
 def test_a_role_is_read_despite_spaces_and_a_misspelt_one_is_named(read):
@@ -225,6 +249,15 @@ def test_a_row_past_the_limit_is_refused(read, monkeypatch, name):
     assert len(read({name: write(texts(*["a" * 30_000] * 4))}))
     with pytest.raises(TrainError, match="may have 50,000 characters"):
         read({name: write(texts("a", "a" * 100_000))})
+
+
+def test_a_long_string_of_a_json_array_takes_few_reads(tmp_path, monkeypatch):
+    """ijson scans an unfinished string again after each read."""
+    reads, given = [], texts("a", "é\n" * 1_000_000, "b")
+    monkeypatch.setattr(rows, "check_text", lambda text, *_: reads.append(len(text)))
+    (tmp_path / "a.json").write_text(json.dumps(given))
+    assert [row for _, row in rows.read_json(tmp_path / "a.json", "utf-8")] == given
+    assert len(reads) < 20
 
 
 def test_a_long_run_of_spaces_is_searched_once(read, monkeypatch):

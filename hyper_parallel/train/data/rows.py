@@ -189,7 +189,7 @@ def _reading(file: Path, library: str) -> Iterator[Any]:
 
 def _too_long(place: str) -> TrainError:
     return TrainError(
-        f"{place}: the row is too long. A row may have {LONGEST_ROW:,} characters. Split it, or use a .txt file."
+        f"{place}: a row may have {LONGEST_ROW:,} characters. Split this one, or use a .txt file."
     )
 
 
