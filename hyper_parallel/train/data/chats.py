@@ -33,7 +33,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "
 
 _MARKER = "QZXMARKERXZQ"
 _VERSION_1_MARKER = "\U000f0000"
-# transformers gives a template no function of ours, so a macro takes the place of its clock.
+# transformers cannot be given another `strftime_now`, so this macro shadows it with a fixed date.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}{% for code, value in clock %}"
     "{% set now.text = now.text | replace(code, value) %}{% endfor %}{{ now.text }}{% endmacro %}\n"
@@ -47,24 +47,27 @@ _FIX = "Set model.tokenizer to one whose template does, or write them into `cont
 class Chat:
     messages: list[Message]
     learnt: list[int]
-    """The messages whose text counts in the loss."""
+    """The indices of the messages whose text counts in the loss."""
     options: dict[str, Any] = field(default_factory=dict)
-    """For the template: `tools`, and the row's `chat_template_kwargs`."""
+    """The template's other variables: `tools`, and the row's `chat_template_kwargs`."""
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """A tokenised document."""
+
     tokens: np.ndarray
     learnt: np.ndarray
+    """Whether each token counts in the loss."""
     dropped: list[str] = field(default_factory=list)
-    """Text that was to be learnt, and that the template leaves out."""
+    """The texts that should count in the loss, but that the chat template leaves out."""
 
 
 # Reading messages
 
 
 def read_chat(messages: Any, row: Row, place: str, given: int = 0) -> Chat:
-    """The first `given` messages are a prompt."""
+    """Read OpenAI's or ShareGPT's form of messages. The first `given` are a prompt, and are not learnt."""
     messages = parsed(messages)
     if not isinstance(messages, list):
         raise TrainError(f"{place}: the messages must be a list of objects with `role` and `content`.")
@@ -120,13 +123,13 @@ def _read_message(given: Any, place: str) -> Message:
     if not isinstance(content, str):
         raise TrainError(f"{place} must have text as its `content`.")
     if message.get("weight", 1) not in (0, 1):
-        raise TrainError(f"{place} has the `weight` {message['weight']!r}. Only 0 and 1 are obeyed.")
+        raise TrainError(f"{place} has the `weight` {message['weight']!r}. Only 0 and 1 are supported.")
     role = message["role"].strip().lower()
     return message | {"role": "tool" if role == "function" else role, "content": content}
 
 
 def _read_call(call: Any, place: str) -> dict[str, Any]:
-    """In the form that templates take, whose arguments are an object and not JSON text."""
+    """Return a tool call in the form that templates take, with its arguments as an object, not as text."""
     function = parsed(call.get("function", call)) if isinstance(call, dict) else None
     arguments = parsed(function.get("arguments") or {}) if isinstance(function, dict) else None
     if not isinstance(function, dict) or "name" not in function or not isinstance(arguments, dict):
@@ -139,7 +142,7 @@ def _read_call(call: Any, place: str) -> dict[str, Any]:
 
 
 class ChatTemplate:
-    """A tokenizer's template, or without one a line of `role: content` for each turn."""
+    """Renders and masks chats by a tokenizer's template, or without one as lines of `role: content`."""
 
     def __init__(self, tokenizer: Any, start: list[int], stop_tokens: list[int]) -> None:
         self._tokenizer, self._start, self._known_stops = tokenizer, start, stop_tokens
@@ -147,7 +150,7 @@ class ChatTemplate:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """Those at which `generate` must stop. The first is the one that ends a last answer."""
+        """The tokens at which `generate` must stop. The first is the one that ends a chat's last answer."""
         asked = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARKER}]
         for messages in (asked, [*asked, asked[0]]):
             after = self.render(messages, Rules.today).partition(_MARKER)[2].lstrip()
@@ -196,7 +199,7 @@ class ChatTemplate:
         return Encoded(tokens, learnt, dropped)
 
     def encode_version_1(self, chat: Chat, today: datetime) -> Encoded:
-        """What is learnt is what changes with an answer's content, and the special token that follows it."""
+        """Mask as runs of format version 1 do: an answer's content is learnt, and its closing token."""
         messages, text = chat.messages, self.render(chat.messages, today)
         tokens, starts, ends = self.tokenize(text)
         learnt = np.zeros(len(tokens), bool)
@@ -236,7 +239,10 @@ class ChatTemplate:
         return tokens_with_offsets(self._tokenizer, text)
 
     def _stop_among(self, tokens: np.ndarray, following: np.ndarray) -> int | None:
-        """An earlier answer may be closed by another special token than a last one."""
+        """Return the index, among `following`, of the first stop token, or else of any special token.
+
+        A template may close an earlier answer with another special token than the last answer.
+        """
         closers = [at for at in following if tokens[at] in self.special]
         return next((at for at in closers if tokens[at] in self.stop_tokens), closers[0] if closers else None)
 
@@ -322,7 +328,7 @@ def _locate(messages: list[Message], at: int, text: str, render: Render) -> _Pla
     elif text.startswith(prompt := render(messages[:at], add_generation_prompt=True)):
         start = len(prompt)
     else:
-        # Compare the two only from the end of the message before.
+        # The template changes earlier turns, so the prompt is compared only from the previous message's end.
         before = changed(at - 1, content=messages[at - 1]["content"] + _MARKER)
         header, rest = (
             rendered.rpartition(_MARKER)[2]
@@ -340,7 +346,7 @@ def _shared_start(first: str, second: str) -> int:
 
 
 def _parts(message: Message) -> Iterator[str]:
-    """Templates put their own white space around thoughts."""
+    """Yield a message's content and thoughts, stripped, since templates add their own white space."""
     texts = [message["content"], *(str(message.get(key, "")) for key in THOUGHTS)]
     return filter(None, (part.strip() for text in texts for part in re.split("</?think>", text)))
 

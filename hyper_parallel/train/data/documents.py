@@ -21,7 +21,7 @@ from hyper_parallel.train.files.text import NotText, check_text, open_text
 from hyper_parallel.train.versions import Rules
 
 PIECE_SIZE = 2**16
-# Places where tokenizers split anyway, best first: between two lines, before a word, anywhere.
+# A long file is cut where tokenizers split anyway. The best come first: between lines, words, or any.
 _CUTS = [re.compile(pattern, re.S) for pattern in (r".*\S\n(?=\S)", r".*\S(?= \S)", r".*\S(?=\s*\S)")]
 _BLANK_LINES = re.compile(r"\A\s*\n")
 
@@ -45,7 +45,7 @@ class Completion:
 
 
 Content = str | np.ndarray | Chat | Completion | Encoded
-"""All of a text or of token ids is learnt, and may be cut anywhere. The others are packed whole."""
+"""What a document holds. Text and bare token ids may be cut anywhere; those with a mask are packed whole."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Piece:
 
     content: Content
     place: str
-    """The file and line, for messages."""
+    """The file and line, for error messages."""
     first: bool = True
     last: bool = True
 
 
 def read_documents(file: Path | None, config: DataConfig, rules: Rules) -> Iterator[Piece]:
-    """Without a file, of the built-in text."""
+    """Yield the documents of `file` in pieces that fit in memory. If it is None, yield the built-in text."""
     if file is None:
         yield from (Piece(text.strip() + "\n", "the built-in text") for text in built_in_text())
         return
@@ -100,9 +100,9 @@ def _read_rows(file: Path, kind: str, config: DataConfig) -> rows.Rows:
 
 
 def _content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool = False) -> Content:
-    """A field that the config names comes first. Then chats, so that prompts stay out of the loss.
+    """Return what a row holds to train on, and refuse fields that would be ignored.
 
-    Runs of format version 2 `joins_unmasked`: to them, a row whose mask keeps every token is a text.
+    With `joins_unmasked`, a row whose mask keeps every token counts as plain text, as in format version 2.
     """
     row = {key: value for key, value in given.items() if value is not None}
     row = {key.strip().lower(): value for key, value in row.items()} | row
@@ -126,7 +126,10 @@ def _content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool
 
 
 def _by_form(row: Row, place: str, config: DataConfig) -> tuple[Content | None, tuple[str, ...]]:
-    """With the fields that such a row may have besides."""
+    """Return the row's content, or None for an unknown form, and the optional fields that the form obeys.
+
+    A field that the config names goes first. Chats go before `text`, so that prompts stay out of the loss.
+    """
     if config.text_field != "text" and config.text_field in row:
         return _text(row, config.text_field, place), ()
     if config.messages_field != "messages" and config.messages_field in row:
@@ -189,7 +192,7 @@ def _token_ids(row: Row, place: str) -> np.ndarray | Encoded:
 
 
 def _content_of_version_1(given: Row, place: str, config: DataConfig) -> Content:
-    """Only the text, the messages or the ids count."""
+    """Read a row as runs of format version 1 do, which ignore all but its text, messages or token ids."""
     named = [key for key in (config.text_field, config.messages_field) if key not in ("text", "messages")]
     key = next(
         (key for key in named or ["messages", "text", "input_ids"] if given.get(key) is not None), None
@@ -216,7 +219,7 @@ def built_in_text() -> list[str]:
 
 
 def _read_text(file: Path, config: DataConfig) -> Iterator[Piece]:
-    """A file is one document. Blank lines around it are dropped, and it ends with one newline."""
+    """Read a text file as one document, without blank lines around it and with one newline at its end."""
     held, line, first, is_uncut = "", 1, True, False
     with open_text(file, config.encoding) as stream:
         while block := stream.read(PIECE_SIZE):
@@ -236,7 +239,7 @@ def _read_text(file: Path, config: DataConfig) -> Iterator[Piece]:
 
 
 def _read_npy(file: Path, config: DataConfig) -> Iterator[Piece]:
-    """One document, or one for each row."""
+    """Read a 1-D array of token ids as one document, and a 2-D array as one document for each row."""
     try:
         tokens = np.lib.format.open_memmap(file, "r")
     except (ValueError, EOFError) as error:
@@ -257,7 +260,7 @@ def _read_bin(file: Path, config: DataConfig) -> Iterator[Piece]:
     dtype = np.dtype(config.token_dtype).newbyteorder("<")
     count, spare = divmod(file.stat().st_size, dtype.itemsize)
     if spare:
-        raise TrainError(f"{file} is no whole number of {config.token_dtype} tokens. See data.token_dtype.")
+        raise TrainError(f"{file} has no whole number of {config.token_dtype} tokens. See data.token_dtype.")
     head = np.fromfile(file, "<u2", min(count, 4096))
     if config.token_dtype == "uint16" and len(head) >= 64 and head.any() and not head[1::2].any():
         raise TrainError(f"Every second token of {file} would be 0. Set data.token_dtype=uint32.")

@@ -17,17 +17,18 @@ _CARD = re.compile(
 
 
 def is_about_the_data(file: Path) -> bool:
+    """Whether a file of a data set's folder is its card, its licence or metadata, and so not data."""
     return bool(_CARD.fullmatch(file.name))
 
 
 def declares_its_files(folder: Path) -> bool:
-    """Whether the card's header lists subsets, each with the files of its splits."""
+    """Whether the header of the data set's README.md lists subsets, each with the files of its splits."""
     card = folder / "README.md"
     return card.is_file() and bool(re.match(rb"\W*---(?:(?!\n---).)*\nconfigs:", card.read_bytes(), re.S))
 
 
 def declared_files(origin: Origin) -> list[Path]:
-    """As `datasets` resolves the subset and the split. Files on the hub are downloaded."""
+    """List the files of a subset and split as `datasets` resolves them. Files on the hub are downloaded."""
     name = origin.hf or origin.path or ""
     try:
         import datasets
@@ -52,11 +53,11 @@ def declared_files(origin: Origin) -> list[Path]:
 
 
 def files_of_split(origin: Origin, files: Sequence[Path]) -> list[Path]:
-    """Of a folder whose files, or subfolders, are named after splits. Other files belong to the first."""
+    """Select the `files` of a split by the words in their paths. Those that name none belong to `train`."""
     root = Path(origin.path or "", origin.subset or "")
     files = [file for file in files if file.is_relative_to(root)]
     if origin.subset and not files:
-        raise ConfigError(f"{origin.path} has no subset `{origin.subset}`: it has no folder of that name.")
+        raise ConfigError(f"{origin.path} has no subset `{origin.subset}`: there is no such folder in it.")
 
     def named(pattern: str) -> list[Path]:
         word = re.compile(rf"(^|[\W_])({pattern})([\W\d_]|$)", re.I)

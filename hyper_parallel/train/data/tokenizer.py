@@ -22,17 +22,17 @@ _BATCH_PIECES, _BATCH_SIZE = 512, 8 * PIECE_SIZE
 class Tokenizer(Protocol):
     vocab_size: int
     fingerprint: str
-    """Differs between tokenizers that give different tokens."""
+    """A string that differs between tokenizers that give different tokens."""
     document_start: list[int]
     end_of_text: list[int]
     known_stop_tokens: list[int]
-    """Those at which its own model's `generate` stops."""
+    """The tokens at which `generate` stops in the model that the tokenizer came with."""
 
     def chat_stop_tokens(self) -> list[int]:
-        """Those, and the one with which its chat template ends an answer."""
+        """Return `known_stop_tokens`, and the token with which the chat template ends an answer."""
 
     def document_end(self, text: str) -> list[int]:
-        """The tokens that close a document which ends with `text`."""
+        """Return the tokens that close a document which ends with `text`."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
@@ -68,7 +68,7 @@ class ByteTokenizer:
         if rules.reads_all_row_forms and (
             chat.options or any("tool_calls" in message for message in chat.messages)
         ):
-            raise TrainError("tools need a chat template. Set model.tokenizer to one that has it.")
+            raise TrainError("tools need a chat template. Set model.tokenizer to a tokenizer with one.")
         texts, learnt, to_learn = [], [], set(chat.learnt)
         for at, message in enumerate(chat.messages):
             texts += [f"{message['role']}: ", f"{message['content']}\n"]
@@ -100,7 +100,7 @@ class ByteTokenizer:
 
 
 class MissingTokenizer(ByteTokenizer):
-    """A model that came without a tokenizer can still train on token ids."""
+    """Stands in for the tokenizer of a model that has none. It refuses text, but token ids can be trained."""
 
     vocab_size = 0
     fingerprint = "missing"
@@ -119,7 +119,7 @@ class MissingTokenizer(ByteTokenizer):
 
 
 class HfTokenizer:
-    """A document starts as the tokenizer starts any text, and ends with its end-of-text token."""
+    """A tokenizer of transformers. Documents start with its BOS token, if it adds one, and end with EOS."""
 
     def __init__(self, tokenizer: Any, stop_tokens: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
@@ -170,6 +170,7 @@ class HfTokenizer:
 
 
 def encode(pieces: Iterable[Piece], tokenizer: Tokenizer, rules: Rules) -> Iterator[tuple[Piece, Encoded]]:
+    """Yield each piece of a document with its tokens and its loss mask."""
     for batch in _batches(pieces):
         texts = iter(tokenizer.encode([piece.content for piece in batch if isinstance(piece.content, str)]))
         for piece in batch:
@@ -189,7 +190,7 @@ def encode(pieces: Iterable[Piece], tokenizer: Tokenizer, rules: Rules) -> Itera
 
 
 def _framed(tokens: np.ndarray, text: str, piece: Piece, tokenizer: Tokenizer, rules: Rules) -> np.ndarray:
-    """With the tokens that start and end a document, unless its text has them already."""
+    """Add the tokens that start and end a document, unless its text has them already."""
     start = tokenizer.document_start if piece.first else []
     end = tokenizer.document_end(text) if piece.last else []
     if rules.frames_documents_once:
@@ -201,7 +202,7 @@ def _framed(tokens: np.ndarray, text: str, piece: Piece, tokenizer: Tokenizer, r
 
 
 def _completion(row: Completion, piece: Piece, tokenizer: Tokenizer, rules: Rules) -> Encoded:
-    """A token that holds the prompt's end and the completion's start is learnt."""
+    """Tokenise a prompt and its completion as one text, and mask the prompt. A token of both is learnt."""
     text = row.prompt + row.completion
     prompt, whole = tokenizer.encode([row.prompt, text])
     tokens = _framed(whole, text, piece, tokenizer, rules)
@@ -212,7 +213,7 @@ def _completion(row: Completion, piece: Piece, tokenizer: Tokenizer, rules: Rule
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """A tokenizer spreads a batch of texts over all cores."""
+    """Group pieces into batches, since a tokenizer spreads a batch of texts over all cores."""
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
