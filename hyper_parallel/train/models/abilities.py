@@ -13,35 +13,37 @@ class Needs:
 
     seq_len: int
     isolation: bool = False
-    """Rows share a sequence, and must not see each other."""
+    """Whether rows share a sequence, and must not attend to each other."""
     documents: bool = False
-    """Attention is told where rows and padding begin."""
+    """Whether attention is told where rows and padding begin."""
     split: bool = False
-    """Each rank holds a stretch of every sequence."""
+    """Whether context parallelism gives each rank a part of every sequence."""
 
 
 @dataclass(frozen=True)
 class Abilities:
+    """What the start-up trials found that a model supports. An obstacle is None where there is none."""
+
     returns_heads_output: bool = False
-    """The logits are the last linear layer's output, neither scaled, capped nor cut."""
+    """Whether the logits are the last linear layer's output, neither scaled, capped nor cut."""
     skips_search_for_documents: bool = False
-    """The model gives the same logits when it is told that it need not look for restarts."""
+    """Whether the model gives the same logits when it is told that no positions restart."""
     takes_documents: bool = False
-    """The model gets the attention within documents."""
+    """Whether the model gets our attention within documents in place of its own."""
     attention_obstacle: str | None = None
-    """Why the model has a dense mask wherever it needs a mask."""
+    """Why the model needs a dense attention mask for documents or a window."""
     packing_obstacle: str | None = None
     """Why rows cannot share a sequence."""
     padding_obstacle: str | None = None
     """Why each row must go through the model at its own length."""
     needs_whole_sequences: bool = False
-    """The model fails on a row that is shorter than a sequence."""
+    """Whether the model fails on a row that is shorter than a sequence."""
     attention_calls: tuple[tuple[int, bool], ...] = ()
-    """For each kind of call of the attention within documents, the heads' size and if it has a window."""
+    """The distinct calls of the attention within documents, each as its head size and if it has a window."""
 
 
 def find_head(model: nn.Module, vocab_size: int, blocks: list[nn.Module]) -> nn.Linear | None:
-    """The last plain linear layer with a logit for each token, unless it is part of a block."""
+    """Find the output head: the last linear layer as wide as the vocabulary, if plain and outside blocks."""
     heads = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features >= vocab_size]
     inner = {module for block in blocks for module in block.modules()}
     wrapped = {getattr(module, "base_layer", None) for module in model.modules()}

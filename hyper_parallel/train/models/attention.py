@@ -15,7 +15,7 @@ from hyper_parallel.train.models.abilities import Abilities
 
 
 class AttentionWatch(TorchFunctionMode):
-    """Notes which attention a forward pass calls."""
+    """Records which attention a forward pass calls. `calls` has the head size and windowing of ours."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,6 +36,7 @@ class AttentionWatch(TorchFunctionMode):
 
     @property
     def obstacle(self) -> str | None:
+        """Why attention within documents cannot replace what the model called, or None if it can."""
         if self._is_dense:
             return "the model's mask is neither causal, nor a window, nor chunks"
         return None if self.calls or self._attends else "the model has no attention that can be replaced"
@@ -44,7 +45,7 @@ class AttentionWatch(TorchFunctionMode):
 def describe_attention(
     abilities: Abilities, has_documents: bool, device: torch.device, dtype: torch.dtype | None
 ) -> str:
-    """Choosing a kernel compares it with the portable one, so this also does that before the first step."""
+    """Name the run's attention for its log. This chooses the kernels, and so tests them before step 1."""
     if obstacle := abilities.attention_obstacle:
         return f"attention with a mask of length² for documents or a window, since {obstacle}"
     if not (has_documents or any(has_window for _, has_window in abilities.attention_calls)):

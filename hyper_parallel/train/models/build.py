@@ -1,4 +1,4 @@
-"""From the `model` section to a model on the meta device."""
+"""Choosing the `ModelSource` of a config, with those of the built-in decoder and of `model.factory`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from hyper_parallel.train.versions import Rules
 
 
 def open_model(config: ModelConfig, rules: Rules = Rules()) -> ModelSource:
-    """`build_on_meta(open_model(config).construct)` is the model, with no weights read or drawn."""
+    """Return the source of the model that `config` names. This neither builds it nor loads any weight."""
     if config.hf:
         return HfModel(config, rules)
     return OwnModel(config, rules) if config.factory else BuiltInModel(config, rules)
@@ -59,7 +59,7 @@ class BuiltInModel(ModelSource):
         return self.config.layers * self.config.dim
 
     def known_abilities(self) -> Abilities:
-        """The project's tests prove these."""
+        """The built-in decoder needs no trials, since the project's tests prove these abilities."""
         size = -(-self.config.dim // self.config.heads // 8) * 8
         return Abilities(self.rules.chunks_the_loss, takes_documents=True, attention_calls=((size, False),))
 

@@ -1,4 +1,4 @@
-"""The `model` section."""
+"""The `model` section of a run's config."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class LoraConfig(Section):
     alpha: Positive | None = None
     """An adapter's output is scaled by `alpha / rank`. By default twice the rank."""
     dropout: BelowOne = 0.0
-    """Of an adapter's input."""
+    """The dropout on an adapter's input."""
     targets: Items[str] = ()
     """Patterns of the linear layers to adapt, such as `q_proj`. By default all in the blocks."""
 
@@ -102,7 +102,7 @@ class ModelConfig(Section):
         return self
 
     def unused_keys(self) -> list[str]:
-        """Sizes of the built-in decoder that were set, though another model takes its place."""
+        """List the built-in decoder's keys that were set although another model is trained."""
         fields = type(self).model_fields
         changed = [key for key, value in self if key in _BUILT_IN_KEYS and value != fields[key].default]
         return [f"model.{key}" for key in changed] if self.hf or self.factory else []

@@ -70,7 +70,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Token ids of shape (batch, length) to logits of shape (batch, length, vocabulary)."""
+    """Maps token ids of shape (batch, length) to logits of shape (batch, length, vocabulary)."""
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class Decoder(nn.Module):
     def forward(
         self, tokens: Tensor, position_ids: Tensor | None = None, documents: Documents | None = None
     ) -> Tensor:
-        """Documents do not see each other. Without `documents`, they start where the positions restart."""
+        """Attend within each document. Without `documents`, one starts wherever `position_ids` restart."""
         positions = torch.arange(tokens.size(1), device=tokens.device)
         if position_ids is not None:
             positions = position_ids[:, None]

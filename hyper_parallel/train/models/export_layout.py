@@ -9,20 +9,22 @@ from pathlib import Path
 import torch
 
 FOLDER = ".export"
-"""Within a run's `model_files`. It has the layout, the tensors that pass through, and LoRA's config."""
+"""The folder in a run's `model_files` with the layout, the tensors that pass through, and LoRA's config."""
 PASSED_THROUGH = "passed_through.safetensors"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """How an export stores one tensor."""
+
     shape: list[int]
     dtype: str
     sources: list[str] = field(default_factory=list)
-    """The model's tensors that it is made of. With none, it passes through from the base checkpoint."""
+    """The names of the model's tensors that make it up. With none, it is copied from the base checkpoint."""
     reverted: str | None = None
-    """Its key after transformers has undone its merging of `sources`. None if it is the one source itself."""
+    """The tensor's key once transformers has split `sources` for saving. None if it is its one source."""
     file: str | None = None
-    """None leaves the choice to the export."""
+    """The name of the file that holds the tensor. None leaves the choice to the export."""
 
 
 def write_layout(model_files: Path, entries: dict[str, Entry]) -> None:
@@ -32,7 +34,7 @@ def write_layout(model_files: Path, entries: dict[str, Entry]) -> None:
 
 
 def read_layout(model_files: Path) -> dict[str, Entry] | None:
-    """None for a run whose export has the model's own tensors."""
+    """Read the entry of each exported key. Return None if the run exports the model's tensors as they are."""
     path = model_files / FOLDER / "layout.json"
     return (
         {k: Entry(**entry) for k, entry in json.loads(path.read_bytes()).items()} if path.exists() else None

@@ -1,4 +1,4 @@
-"""The arithmetic of training on one token, for MFU and for `plan`."""
+"""Counting the FLOPs of training, for MFU and for `plan`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hyper_parallel.train.models.source import ModelSource
 
 
 def flops_per_token(model: nn.Module, source: ModelSource, seq_len: int) -> int:
-    """6 for each weight that a token meets, or 4 if it is frozen; 12 for each attention dim and position."""
+    """Count 6 FLOPs for each weight that a token meets, or 4 if it is frozen, and add those of attention."""
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     weights = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1]
     stacks = find_experts(model).values() if source.experts_per_token else ()
@@ -22,7 +22,7 @@ def flops_per_token(model: nn.Module, source: ModelSource, seq_len: int) -> int:
 
 
 def attention_flops(source: ModelSource, lengths: Sequence[int]) -> int:
-    """The arithmetic of attention over documents of these lengths. A window cuts a corner off each square."""
+    """Count 12 FLOPs for each attention dim and each pair of a document's positions within the window."""
     windows = Counter(source.attention_windows)
     squares = sum(
         layers * (length**2 - max(0, length - (window or length)) ** 2)

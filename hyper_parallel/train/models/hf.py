@@ -84,7 +84,7 @@ class HfModel(ModelSource):
         return ", or set model.args.is_decoder=true" * is_encoder
 
     def kept_in_fp32(self, dtype: torch.dtype | None) -> frozenset[str]:
-        """As `from_pretrained` has it: those that the model lists, and those that it constructs in fp32."""
+        """Name the tensors that `from_pretrained` keeps in fp32: those listed, and those constructed so."""
         if dtype in (None, torch.float32):
             return frozenset()
         floats = {name: t.dtype for name, t in self._in_half.state_dict().items() if t.is_floating_point()}
@@ -92,7 +92,7 @@ class HfModel(ModelSource):
         return frozenset(constructed | listed_for_fp32(self._in_half, floats))
 
     def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
-        """It does unless it has buffers in `dtype`, since the run's are in fp32."""
+        """The model does, unless it would have buffers in `dtype`: the run keeps all buffers in fp32."""
         if dtype in (None, torch.float32) or not (self.rules.lets_models_cast or self.kept_in_fp32(dtype)):
             return False
         kept = self.kept_in_fp32(dtype)
@@ -220,7 +220,7 @@ class HfModel(ModelSource):
 
     @cached_property
     def _forgetful_cache(self) -> type:
-        """transformers looks for restarts only if it is given no cache."""
+        """A cache class that keeps nothing. Given any cache, transformers does not look for packed rows."""
 
         class Forgetful(self._transformers.DynamicCache):  # type: ignore[name-defined]
             def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -262,14 +262,14 @@ class HfModel(ModelSource):
         return max(self._sizes(name))
 
     def _sizes(self, name: str) -> list[int]:
-        """Each layer's, where layers have configs of their own. 0 stands for none."""
+        """List the config's size `name`: once, or for each layer if layers differ. A missing size is 0."""
         do_differ = getattr(self._text, "is_heterogeneous", False)
         layers = self._text.per_layer_config if do_differ else [self._text]
         sizes = (getattr(layer, name, 0) for layer in layers)
         return [max(size, 0) if isinstance(size, int) else 0 for size in sizes]
 
     def _check_causal(self) -> None:
-        """transformers also builds a "causal" BERT. The trials would refuse it too, but after more work."""
+        """Refuse an encoder such as BERT by its config. The trials would too, but after more work."""
         kind, facts = type(self._architecture), self._architecture.to_dict()
         encoder = kind in self._transformers.MODEL_FOR_MASKED_LM_MAPPING and facts.get("is_decoder") is False
         known = kind in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING

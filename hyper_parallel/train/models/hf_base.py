@@ -26,7 +26,7 @@ _OF_TOKENIZERS = re.compile(
 
 
 def copy_other_files(config: ModelConfig, folder: Path) -> None:
-    """All but the weights, in any format, and but the tokenizer's if the run has another."""
+    """Copy the files of `model.hf` except its weights, and except its tokenizer if the run has another."""
 
     def is_wanted(name: str) -> bool:
         is_replaced = config.tokenizer is not None and _OF_TOKENIZERS.fullmatch(name)
@@ -39,7 +39,7 @@ def copy_other_files(config: ModelConfig, folder: Path) -> None:
 
 
 def as_if_saved(model: nn.Module, dtype: Any) -> dict[str, Stored]:
-    """The tensors that `save_pretrained` would write of a model on the meta device."""
+    """List the tensors that `save_pretrained` would write of a model on the meta device."""
     from transformers.core_model_loading import revert_weight_conversion
 
     once = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()
@@ -52,7 +52,7 @@ def as_if_saved(model: nn.Module, dtype: Any) -> dict[str, Stored]:
 
 
 def keep_layout(stored: Mapping[str, Stored], model: nn.Module, folder: Path) -> None:
-    """`model` is the base model, on the meta device."""
+    """Record in `folder` how the checkpoint stores each tensor of `model`, the base model on meta."""
     from transformers.core_model_loading import revert_weight_conversion
 
     naming, state = Naming.of(stored, model), model.state_dict(keep_vars=True)
@@ -68,7 +68,7 @@ def keep_layout(stored: Mapping[str, Stored], model: nn.Module, folder: Path) ->
     for name, merge in naming.merges.items():
         sources = list(merge.run(name, lambda key: stored[key].outline, model))
         reverted = revert_weight_conversion(model, {source: state[source].detach() for source in sources})
-        # Its keys may have another prefix than the stored ones, but match the same patterns, in order.
+        # The reverted keys may differ in their prefix from the stored ones, but match the same patterns in order.
         again = Naming.of(reverted, model).merges.get(name)
         if again and list(again.patterns.values()) == list(merge.patterns.values()):
             for key, its_key in zip(merge.patterns, again.patterns, strict=True):

@@ -1,7 +1,8 @@
-"""Small configs of a model of transformers, with all its layers, on which a few tokens cross every limit.
+"""Shrinking the config of a model of transformers, so that the start-up trials are cheap.
 
-Keys go by the words in their names, and no family is named. A size that is not recognised only makes the copy
-larger. Any other whole number that a sequence could reach is taken for a limit, such as a window.
+The small model keeps all its layers. Its limits, such as a sliding window, are lowered until a few tokens
+cross them. Keys are recognised by the words in their names, never by the family. A size that is not
+recognised only makes the copy larger. Any other whole number that a sequence could reach counts as a limit.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def small_configs(config: Any, seq_len: int, length: int) -> Iterator[tuple[Any,
 
 
 def crossed_limits(config: Any, seq_len: int, length: int) -> list[str]:
-    """The keys whose limits sequences of `seq_len` reach, and those of `length` do not."""
+    """List the keys of the limits that sequences of `seq_len` cross, but sequences of `length` do not."""
     numbers = _whole_numbers(config, config.get_text_config())
     return sorted({key for _, key, value in numbers if _is_limit(key) and length <= value < seq_len})
 
@@ -69,7 +70,7 @@ def _is_limit(key: str) -> bool:
 
 
 def _lowered(limit: int, seq_len: int, length: int) -> int:
-    """A limit that the run's longest row just reaches is just reached by the trial's longest too."""
+    """Lower a limit so that the trial's `length` stays below, meets or crosses it as `seq_len` does."""
     if limit > seq_len:
         return limit
     return length if limit == seq_len else min(limit, LOWERED_LIMIT)
@@ -93,7 +94,7 @@ def _table_size(key: str, value: int, vocabulary: int) -> int | None:
 
 
 def _whole_numbers(config: Any, text: Any) -> Iterator[tuple[dict[str, Any], str, int]]:
-    """Each with the table that holds it. Those of towers, which text never reaches, are left out."""
+    """Yield the dict, key and value of each integer in a config, except in vision and audio towers."""
     holder = config if isinstance(config, dict) else vars(config)
     has_towers = config is not text and any(value is text for value in holder.values())
     for key, value in holder.items():

@@ -16,17 +16,17 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hub import find_file, loading
 
-# Buffers that older versions of transformers saved, and today's compute.
+# Older versions of transformers saved these buffers, which models now compute.
 _OBSOLETE = ("attn.bias", "attention.bias", "masked_bias", "inv_freq", "position_ids")
 
 
 @dataclass(frozen=True)
 class Merge:
-    """Stored tensors that make up some of the model's, as experts make a stack."""
+    """A conversion of several stored tensors into the model's own, as when experts are stacked."""
 
     converter: Any
     patterns: dict[str, str]
-    """For each stored key, in order, the converter's pattern that it matches."""
+    """Maps each stored key, in order, to the converter's pattern that it matches."""
 
     def run(self, name: str, read: Callable[[str], Tensor], model: nn.Module) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -40,7 +40,7 @@ class Merge:
 
 @dataclass(frozen=True)
 class Naming:
-    """Where each stored key goes, as `from_pretrained` has it by transformers' own tables."""
+    """Which tensor of the model each stored key goes to, by the tables that `from_pretrained` uses."""
 
     renamed: dict[str, str]
     merges: dict[str, Merge]

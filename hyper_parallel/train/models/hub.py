@@ -30,7 +30,7 @@ def import_transformers() -> Any:
 
 @contextmanager
 def loading(what: str, name: str, fix: str = "") -> Iterator[None]:
-    """The hub, the tokenizers and the config classes each raise errors of their own kinds."""
+    """Turn any error of the hub, a tokenizer or a config class into a short `TrainError` about `what`."""
     if os.path.isabs(name) and not os.path.isdir(name):
         raise TrainError(f"Cannot load the {what}: there is no folder {name}.")
     try:
@@ -72,7 +72,7 @@ def stop_tokens_in(config: dict[str, Any]) -> list[int]:
 
 
 def list_files(name: str, revision: str | None, is_wanted: Callable[[str], bool]) -> dict[str, Path]:
-    """Those files of a model that are wanted, by their names in it. Offline, those in the hub's cache."""
+    """Download the wanted files of a model, and map their names to paths. Offline, list the cached ones."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
     root = Path(name)
@@ -92,7 +92,7 @@ def list_files(name: str, revision: str | None, is_wanted: Callable[[str], bool]
 
 
 def find_file(name: str, revision: str | None, filename: str) -> Path | None:
-    """A file of a model, downloaded if need be."""
+    """Return the path of a model's file, which is downloaded if need be, or None if it has no such file."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

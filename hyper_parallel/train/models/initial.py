@@ -1,4 +1,4 @@
-"""New weights, from the model's own constructor. Each is drawn by one rank, and sent to the others."""
+"""Initialising a new model by its own constructor. One rank draws each weight, and sends it to the others."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_PASSES = 32
 
 
 def initial_weights(construct: Callable[[], nn.Module], seed: int, job: Job | None = None) -> Weights:
-    """The weights that the constructor draws, a share of them at a time. All ranks of `job` take all.
+    """Yield the weights that the constructor draws, a share at a time. Every rank of `job` gets all of them.
 
     The constructor runs once for each share, with all other parameters on the meta device, where
     initialising them costs nothing. The shares depend on the model alone, and so do the weights.
@@ -26,7 +26,7 @@ def initial_weights(construct: Callable[[], nn.Module], seed: int, job: Job | No
     ranks, rank = (job.size, job.rank) if job else (1, 0)
     for first in range(0, len(shares), ranks):
         numbers = range(first, min(first + ranks, len(shares)))
-        # Spread over the hosts, which then need room for few shares each.
+        # The ranks that draw are spread over the hosts, so that each host needs memory for few shares.
         number = dict(zip(range(0, ranks, ranks // len(numbers)), numbers, strict=False)).get(rank)
         drawn = {} if number is None else draw_share(construct, seed, number, shares[number])
         for name, weight in _from_all_ranks(drawn, job) if job and ranks > 1 else drawn.items():
@@ -37,7 +37,7 @@ def initial_weights(construct: Callable[[], nn.Module], seed: int, job: Job | No
 
 
 def list_shares(construct: Callable[[], nn.Module]) -> list[range]:
-    """Of the parameters, in the order in which the constructor registers them."""
+    """Divide the parameters into shares: ranges of indices, in the order that the constructor registers."""
     with real_parameters(range(0)) as sizes:
         construct()
     limit = max(_PASS_ELEMENTS, sum(sizes) // _MOST_PASSES)
@@ -58,7 +58,7 @@ def draw_share(construct: Callable[[], nn.Module], seed: int, number: int, share
 
 
 def depends_on_seed(construct: Callable[[], nn.Module]) -> bool:
-    """Whether the first or the last share is drawn at random, rather than loaded."""
+    """Whether the constructor draws its weights rather than loads them, by its first and last share."""
     shares = list_shares(construct)
     for number in {0, len(shares) - 1}:
         first, second = (draw_share(construct, seed, number, shares[number]) for seed in range(2))

@@ -14,7 +14,7 @@ from hyper_parallel._torch_compat import mark_dynamic
 from hyper_parallel.train.data.sequences import IGNORED, Batch
 
 CHUNKS = 8
-"""More would take less memory, but each is a pass over the head's gradient."""
+"""The number of chunks of the loss. More would take less memory, but each passes over the head's gradient."""
 _FEWEST_LOGITS = 2**21
 
 
@@ -24,14 +24,14 @@ def whole_loss(logits: Tensor, batch: Batch) -> Tensor:
 
 
 def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of each of the `targets`, given a row of `logits` for each."""
+    """Return the log-probability of each of the `targets`, given a row of `logits` for each."""
     return -F.cross_entropy(logits.float(), targets, reduction="none")
 
 
 def score_chunk(
     logits: Tensor, wanted: Tensor, needs_gradient: bool, needs_bias: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """A chunk's loss, its gradient, and that gradient's sum over tokens. It may overwrite `logits`."""
+    """Return a chunk's loss, the gradient of `logits`, which it may overwrite, and its sum over tokens."""
     if torch.compiler.is_compiling():
         # The compiler fuses these, and so never stores the logits in fp32.
         is_wanted = torch.arange(logits.size(1), device=logits.device) == wanted
@@ -66,7 +66,7 @@ def for_any_rows(compiled: Callable[..., Any]) -> Callable[..., Any]:
 def chunked_loss(
     head: nn.Linear, batch: Batch, hidden: Tensor, score: Callable[..., Any] = score_chunk
 ) -> Tensor:
-    """Tokens that do not count get no logits at all."""
+    """Sum the cross-entropy of `head(hidden)` a chunk of tokens at a time. Masked tokens get no logits."""
     hidden, targets = hidden.flatten(0, 1), batch.targets.flatten()
     if len(batch.kept) < len(targets):
         hidden, targets = hidden.index_select(0, batch.kept), targets.index_select(0, batch.kept)
@@ -80,7 +80,7 @@ def chunk_rows(tokens: int, vocab_size: int) -> int:
 
 @contextmanager
 def in_place_of(head: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """So that the loss runs within the model's forward, where the head's weight is unsharded."""
+    """Replace the head's forward, so that the loss runs while the head's weight is still unsharded."""
     head.forward = function
     try:
         yield
@@ -89,7 +89,7 @@ def in_place_of(head: nn.Module, function: Callable[[Tensor], Tensor]) -> Iterat
 
 
 class _HeadAndLoss(torch.autograd.Function):
-    """It computes the gradients with the loss, while it has the logits, and so no product twice."""
+    """Fuses the head and the loss. Forward computes the gradients too, so no logits are kept or redone."""
 
     @staticmethod
     def forward(

@@ -30,26 +30,27 @@ _LONGEST_TRIAL = 256
 
 @dataclass(frozen=True)
 class TrialCopy:
-    """A model with the same code, and the length of the rows that it is tried on."""
+    """A model with the same code as the run's, for the start-up trials, and the length of its rows."""
 
     source: ModelSource
     length: int
     is_narrow: bool = False
+    """Whether its widths were shrunk, so that it can run on the host."""
     uncrossed: Sequence[str] = ()
-    """The keys of limits that the run crosses, and these rows do not."""
+    """The config keys of limits, such as windows, that the run's rows cross and the trial's do not."""
 
 
 class ModelSource(ABC):
-    """Nothing here needs a process group, and only `weights` reads or draws weights."""
+    """Builds, calls and describes one kind of model. Only `weights` communicates, or loads any weight."""
 
     searches_for_documents = False
-    """Its forward reads the device to learn whether positions restart, unless the call is `plain`."""
+    """Whether the model's forward waits for the device to see if positions restart, unless told `plain`."""
     transforms_logits = False
-    """Its config says that it scales or caps the head's output."""
+    """Whether the model's config says that it scales or caps the output of its head."""
 
     experts_per_token = 0
     router_coefficient = 0.0
-    """The weight of the routers' loss in its own config."""
+    """The weight that the model's own config gives the routers' auxiliary loss."""
 
     def __init__(self, config: ModelConfig, rules: Rules) -> None:
         self.config, self.rules = config, rules
@@ -64,7 +65,7 @@ class ModelSource(ABC):
 
     @abstractmethod
     def tensor_parallel_plan(self, model: nn.Module) -> dict[str, str]:
-        """Patterns of module names, each with a style in the words of transformers' `tp_plan`."""
+        """Map patterns of module names to styles of tensor parallelism, as transformers' `tp_plan` does."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -83,7 +84,7 @@ class ModelSource(ABC):
 
     @property
     def attention_width(self) -> int:
-        """Heads × head size, summed over the layers, for counting FLOPs. 0 where unknown."""
+        """The sum over the layers of heads × head size, for counting FLOPs. It is 0 where unknown."""
         return 0
 
     @property
@@ -101,43 +102,44 @@ class ModelSource(ABC):
         return "float32"
 
     def check_config(self, seq_len: int) -> list[str]:
-        """Refuse sequences that are too long for the model. Returns notes on keys that have no effect."""
+        """Refuse sequences that are too long for the model. Return notes on keys that have no effect."""
         if (longest := self.longest_sequence) and seq_len > longest:
             raise ConfigError(f"data.seq_len={seq_len} is more than the {longest} of {self.name}.")
         unused = ", ".join(self.config.unused_keys())
         return [f"{self.name} has sizes of its own, so these have no effect: {unused}."] if unused else []
 
     def grow_vocabulary(self, size: int) -> None:
-        """Before the model is built."""
+        """Enlarge the embedding and the head to `size` tokens. Call this before the model is built."""
         raise ConfigError(f"The data has tokens that {self.name} lacks. Set model.vocab_size={size}.")
 
     def has_grown(self, before: Sequence[int], now: Sequence[int]) -> bool:
-        """Whether a tensor of the shape `before` lacks only the rows of new tokens."""
+        """Whether the shape `now` differs from `before` only by the rows of tokens that were added."""
         return bool(now) and now[0] == self.vocab_size and before[0] < now[0] and before[1:] == now[1:]
 
     def grown_tables(self, model: nn.Module) -> list[nn.Parameter]:
+        """Return the weights of the embedding and the head, if the vocabulary has grown."""
         return []
 
     def towers(self, model: nn.Module) -> list[nn.Parameter]:
-        """The parameters that text never reaches."""
+        """List the parameters of vision and audio towers, which text never reaches."""
         return []
 
     def known_abilities(self) -> Abilities | None:
-        """None for a model that must be tried."""
+        """Return what the model is known to support, or None if the start-up trials must find that out."""
         return None
 
     def trial_copies(self, seq_len: int) -> Iterator[TrialCopy]:
-        """The cheapest first. The trials take the first that runs."""
+        """Yield copies of the model for the start-up trials, cheapest first. The first that runs is used."""
         yield TrialCopy(self, min(seq_len, _LONGEST_TRIAL))
         if seq_len > _LONGEST_TRIAL:
-            yield TrialCopy(self, seq_len)  # It may take no other length.
+            yield TrialCopy(self, seq_len)  # The model may accept no other length.
 
     def causality_advice(self) -> str:
-        """The end of a sentence that says how the model could be made causal."""
+        """Return a clause for the error about a non-causal model, which says how to make it causal."""
         return ""
 
     def kept_in_fp32(self, dtype: torch.dtype | None) -> frozenset[str]:
-        """The names of the tensors that stay in fp32 when the model computes in `dtype`."""
+        """Name the tensors that stay in fp32 when the model computes in `dtype`."""
         return frozenset()
 
     def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
@@ -145,32 +147,34 @@ class ModelSource(ABC):
         return False
 
     def check_context(self, model: nn.Module, ranks: int) -> None:
-        """Raise `ValueError` if `ranks` cannot hold a stretch each of its sequences."""
-        raise ValueError(f"It serves the built-in decoder and models of transformers, and not {self.name}.")
+        """Raise `ValueError` if context parallelism cannot split the model's sequences over `ranks`."""
+        raise ValueError(
+            f"This setting serves the built-in decoder and models of transformers, not {self.name}."
+        )
 
     def attention_obstacle(self, model: nn.Module) -> str | None:
-        """Why the model cannot have attention within documents, as far as can be told without a trial."""
+        """Say why the model cannot have attention within documents, if that is plain without a trial."""
         return "a model of your own keeps its own attention"
 
     def stores_scores(self, model: nn.Module) -> bool:
-        """Whether its attention is written out, and so keeps a score for each pair of positions."""
+        """Whether the model's attention is eager, and so saves a score for each pair of positions."""
         return False
 
     def use_document_attention(
         self, model: nn.Module, split: SequenceSplit | None = None
     ) -> Callable[[], None] | None:
-        """Make the model take `documents`, and return what undoes that.
+        """Give the model our attention within documents, and return a function that undoes that.
 
         With a `split`, the model takes whole sequences and gives the logits of this rank's stretch.
         """
         raise NotImplementedError
 
     def stored_dtypes(self) -> dict[str, torch.dtype]:
-        """Of the model's tensors that come from a file."""
+        """Map the name of each tensor that is loaded from a file to its dtype in that file."""
         return {}
 
     def weights(self, seed: int, job: Job | None, say: Callable[[str], None]) -> Weights:
-        """The whole tensors that training starts from, a few at a time."""
+        """Yield the name and the unsharded value of each tensor that training starts from."""
         return initial_weights(self.construct, seed, job)
 
     def output(
@@ -181,7 +185,7 @@ class ModelSource(ABC):
         plain: bool = False,
         documents: Documents | None = None,
     ) -> Tensor:
-        """What the model gives as its logits. `plain` promises that no positions restart."""
+        """Call the model, and return its logits unchecked. `plain` promises that no positions restart."""
         options = forward_options(positions, documents)
         if "use_cache" in argument_names(type(model).forward):
             options["use_cache"] = False
@@ -198,7 +202,7 @@ class ModelSource(ABC):
         documents: Documents | None = None,
         parts: int = 1,
     ) -> Tensor:
-        """Of one of the sequences' `parts`."""
+        """Call the model, and check its logits. Under context parallelism they cover 1 of `parts` parts."""
         logits = self.output(model, tokens, positions, plain, documents)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != (len(tokens), tokens.size(1) // parts):
             raise TrainError(f"{self.name} must return logits of shape (batch, length, vocabulary).")
@@ -210,7 +214,7 @@ class ModelSource(ABC):
         return logits
 
     def describe(self, seq_len: int, folder: Path) -> None:
-        """Write the files that go with the weights in an export."""
+        """Write the files that an export needs beside the weights, such as the config and the tokenizer."""
         self.tokenizer.save(folder)
 
     def exported_name(self, name: str) -> str:

@@ -18,9 +18,9 @@ _SHIFT = 24
 
 
 def build_stand_in(construct: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """It takes the memory of one layer of each kind. Its weights are frozen, and every layer matters.
+    """Build the model on frozen random weights that overlap, so that similar layers share their memory.
 
-    A model's own weights may start at zero, and hide a leak.
+    The model's own initialisation is not used, since a weight that starts at zero would hide a leak.
     """
     model = build_on_meta(construct)
     slots = [
@@ -42,7 +42,7 @@ def build_stand_in(construct: Callable[[], nn.Module], device: torch.device, dty
 
 
 def _spread(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float]:
-    """The mean and the deviation of a weight's values."""
+    """Choose the mean and the standard deviation of a weight's random values."""
     if weight.dim() < 2 or "bias" in name:
         return float("bias" not in name), 0.1
     return 0.0, 1.0 if isinstance(module, nn.Embedding) else max(1, weight.size(-1)) ** -0.5
@@ -51,14 +51,14 @@ def _spread(module: nn.Module, name: str, weight: Tensor) -> tuple[float, float]
 def _drawn(
     size: int, mean: float, deviation: float, generator: torch.Generator, device: torch.device, dtype: Any
 ) -> Tensor:
-    """The same on every device. The values repeat after a prime number of them, since drawing is slow."""
+    """Draw normal values that are the same on every device. They repeat periodically, as drawing is slow."""
     period = torch.empty(min(size, 1_000_003), device="cpu").normal_(mean, deviation, generator=generator)
     return period.to(device, dtype).repeat(-(-size // len(period)))
 
 
 @contextmanager
 def nudging_embeddings(model: nn.Module) -> Iterator[None]:
-    """Change each looked-up value by about as much as fp32 rounds it."""
+    """Perturb the output of each embedding by about as much as fp32 rounds it."""
 
     def nudge(module: nn.Module, args: Any, output: Any) -> Tensor | None:
         return output * (1 + 2e-7 * (output * 1e3).sin()) if isinstance(output, Tensor) else None
@@ -70,7 +70,7 @@ def nudging_embeddings(model: nn.Module) -> Iterator[None]:
 
 
 def lower_gains(model: nn.Module) -> None:
-    """Norms' gains and other vectors of about 1 make a few deep models chaotic."""
+    """Scale down the norms' gains and other vectors. At about 1, they make a few deep models chaotic."""
     for weight in model.parameters():
         if weight.dim() < 2 and weight.is_floating_point():
             weight.data = weight.data / 4
@@ -89,7 +89,7 @@ class SplitInTurn:
         return cast(SequenceSplit, self)
 
     def joined(self, forward: Callable[[], Tensor]) -> Tensor:
-        """The logits of both stretches."""
+        """Run `forward` as each of the two ranks, and join their logits along the sequence."""
         self._first.clear()
         return torch.cat([forward() for self._rank in range(self.size)], 1)
 

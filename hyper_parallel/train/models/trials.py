@@ -42,7 +42,7 @@ _LEAK = "a row's logits depend on the row before it"
 
 
 def try_model(source: ModelSource, needs: Needs, job: Job, dtype: torch.dtype | None) -> Abilities:
-    """Refuse a model that cannot be trained as asked. Each rank works alone, and then all compare results."""
+    """Refuse a model that cannot be trained as asked. Each rank tries it alone, and all compare results."""
     if abilities := source.known_abilities():
         return abilities
     outcome: Abilities | TrainError
@@ -73,7 +73,7 @@ def try_model(source: ModelSource, needs: Needs, job: Job, dtype: torch.dtype | 
 def run_trials(
     source: ModelSource, needs: Needs, device: torch.device, dtype: torch.dtype | None
 ) -> Abilities:
-    """`dtype` is the run's. It serves only if the model does not run in fp32."""
+    """Run the trials in this process. They use fp32, or the run's `dtype` if the model fails in fp32."""
     with torch.compiler.set_stance("force_eager"), torch.no_grad(), warnings.catch_warnings():
         # The run itself will give any warning that concerns it.
         warnings.simplefilter("ignore")
@@ -99,7 +99,7 @@ class _Call:
     """A way to call the model."""
 
     layout: str
-    """`packed`, `padded` or `trimmed`."""
+    """How rows fill a sequence: several are `packed`, one is `padded`, or it is `trimmed` to its row."""
     takes_documents: bool = False
     plain: bool = False
 
@@ -107,7 +107,7 @@ class _Call:
 class _Texts(NamedTuple):
     """Rows of tokens, with the right logits of each.
 
-    `second` has no token in common with the others. With `short` it leaves padding, and with `rest` none.
+    The row `second` shares no token with the others. Packed with `short` it leaves padding, with `rest` none.
     """
 
     tokens: dict[str, Tensor]
@@ -115,7 +115,7 @@ class _Texts(NamedTuple):
 
 
 class _Trials:
-    """The constructor raises if the copy does not run at all."""
+    """Runs the trials on one copy of the model. The constructor raises if that copy does not run at all."""
 
     def __init__(
         self, name: str, copy: TrialCopy, needs: Needs, device: torch.device, dtype: torch.dtype
@@ -177,7 +177,10 @@ class _Trials:
         )
 
     def _padding_obstacle(self, fault: str | None) -> str | None:
-        """Padding also matters to a model that reads later tokens by a path that has no gradient."""
+        """Return `fault`, or raise if padding matters because the model is not causal.
+
+        The first trial misses a model that reads later tokens by a path that has no gradient.
+        """
         if fault and all(map(self._changes_with_later_tokens, range(2))):
             raise self._not_causal()
         return fault
@@ -190,7 +193,7 @@ class _Trials:
         )
 
     def _fault(self, call: _Call) -> str | None:
-        """Why a row does not get its right logits in this call, or None if it does."""
+        """Say why a row does not get its right logits from `call`, or return None if each does."""
         if self._copy.uncrossed and call.layout != "trimmed":
             return f"no trial can cross its {self._copy.uncrossed[0]}"
         try:
@@ -204,6 +207,7 @@ class _Trials:
         return fault
 
     def _compare(self, call: _Call, texts: _Texts) -> tuple[str | None, bool]:
+        """Return the fault of `call` on these texts, if any, and whether rounding cannot be its cause."""
         rows = {
             "packed": [["short", "second"], ["second", "rest"], ["full"]],
             "padded": [["short"], ["second"], ["full"]],
@@ -228,7 +232,7 @@ class _Trials:
     def _lay_out(
         self, rows: list[list[str]], texts: _Texts
     ) -> tuple[Tensor, Tensor, list[int], list[tuple[str, tuple[int, slice]]]]:
-        """The tokens, positions and bounds that a batch of the run would have, and where each text lies."""
+        """Make a batch as the run would: tokens, positions and documents' bounds, and each text's place."""
         length, places, bounds = self._length, [], {len(rows) * self._length}
         tokens, positions = torch.zeros(2, len(rows), length, dtype=torch.int64)
         for number, names in enumerate(rows):
@@ -243,7 +247,7 @@ class _Trials:
     def _call(
         self, call: _Call, tokens: Tensor, positions: Tensor, bounds: list[int]
     ) -> tuple[Tensor, str | None]:
-        """The logits, and why the attention within documents is of no use, if it is not."""
+        """Return the logits, and the reason if the model made no use of the attention within documents."""
         given = positions if call.layout == "packed" else None
         if not call.takes_documents:
             return self._logits(tokens, given, call.plain), None
@@ -284,13 +288,13 @@ class _Trials:
         return bool(errors.mean() <= _HALF_ROUNDING if self._is_half else errors.max() <= _FP32_ROUNDING)
 
     def _is_chaotic(self) -> bool:
-        """Whether rounding alone would fail a comparison."""
+        """Whether the model amplifies rounding so much that a comparison of logits would fail by it."""
         texts = self._texts_of(0)
         with nudging_embeddings(self._model):
             return not self._is_close(self._alone(texts.tokens["full"]), texts.logits["full"], margin=3)
 
     def _draw(self, seed: int) -> tuple[Tensor, Tensor]:
-        """Two rows that have no token in common. They avoid the lowest ids, which are often special."""
+        """Draw two rows with no token in common. They avoid the lowest ids, which are often special."""
         size, generator = self._source.vocab_size, torch.Generator().manual_seed(seed)
         ranges = (size // 4, size // 2), (size // 2, size - size // 4)
         first, second = (
@@ -317,7 +321,7 @@ class _Trials:
             with suppress(Exception):
                 return self._logits(row[None])[0]
             self._needs_whole_sequences = True
-        # A model that takes whole sequences only has no other meaning than with padding.
+        # If a model takes only whole sequences, a short row's right logits are those with padding.
         return self._logits(torch.nn.functional.pad(row, (0, self._length - len(row)))[None])[0, : len(row)]
 
     def _mixed_rows(self, seed: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -331,7 +335,7 @@ class _Trials:
         return torch.where(is_early, early, late), is_early, early
 
     def _gradient_from_later_tokens(self) -> bool:
-        """In training mode, in which a batch norm looks ahead too."""
+        """Whether logits have a gradient from later tokens. It trains, as a batch norm then looks ahead."""
         tokens, is_early, early = self._mixed_rows(0)
         with tracing_embeddings(self._model.train(), tokens) as sources_of:
             sources = sources_of(self._logits(tokens) * is_early[..., None].to(self._device))
@@ -346,7 +350,7 @@ class _Trials:
         return not self._is_close(found, right)
 
     def _returns_heads_output(self) -> bool:
-        """The chunked loss takes the head's place, so the model must hand on whatever that gives."""
+        """Whether the model returns its head's output unchanged, so that the chunked loss can replace it."""
         blocks = find_blocks(self._model, self._source.config.blocks)
         if (head := find_head(self._model, self._source.vocab_size, blocks)) is None:
             return False

@@ -24,9 +24,10 @@ _WRAPPED = ".base_layer."
 def build_model(
     source: ModelSource, compute_dtype: torch.dtype | None, is_as_stored: bool = True
 ) -> nn.Module:
-    """On the meta device. Frozen weights that are not `is_as_stored` in a file get the `compute_dtype`.
+    """Build the model on the meta device, with LoRA's adapters added and `model.freeze` applied.
 
-    What transformers keeps in fp32 is stored and used so.
+    A frozen weight gets the dtype that its file has. Without a file, or unless `is_as_stored`, it gets
+    `compute_dtype`. The weights that transformers keeps in fp32 are stored and used in fp32.
     """
     model, config = build_on_meta(source.construct), source.config
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -61,7 +62,7 @@ def build_model(
 
 
 def base_name(name: str) -> str:
-    """What a tensor is called in the model without adapters."""
+    """Return the name that a tensor has in the model without adapters."""
     return name.replace(_WRAPPED, ".")
 
 
@@ -70,14 +71,14 @@ def is_adapter(name: str) -> bool:
 
 
 def with_adapters(weights: Weights, model: nn.Module, seed: int) -> Weights:
-    """The base model's `weights` under their names in `model`, and new adapters that change nothing yet."""
+    """Yield the base model's `weights` under their names in `model`, and then newly initialised adapters."""
     names = {base_name(name): name for name in model.state_dict()}
     yield from ((names.get(name, name), weight) for name, weight in weights)
     yield from new_adapters(model, seed)
 
 
 def new_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """As peft draws them."""
+    """Yield initial values for the adapters as peft draws them: A is random, and B is zero."""
     for name, parameter in model.named_parameters():
         if is_adapter(name):
             seed_generators(seed, "adapter", name)
@@ -88,7 +89,10 @@ def new_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
 def _adapted(
     source: ModelSource, model: nn.Module, config: LoraConfig
 ) -> tuple[nn.Module, list[nn.Parameter]]:
-    """The model with adapters, and its towers. peft tells which layers it rejects only by raising."""
+    """Add adapters, and return the model and its towers' parameters.
+
+    peft tells which layers it rejects only by raising, so the model is then built again without those.
+    """
     rejected: set[str] = set()
     while True:
         towers = source.towers(model)
@@ -140,7 +144,7 @@ def _targets(
 
 
 def _returns_its_product(layer: nn.Module) -> bool:
-    """Some routers are subclasses of `Linear` that return their choices too."""
+    """Whether a layer returns just its linear output. Some routers subclass `Linear`, and return more."""
     if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
         return True
     try:
@@ -165,7 +169,7 @@ def _add_adapters(model: Any, config: LoraConfig, chosen: dict[str, Any]) -> Non
 
 
 def _matching(named: Sequence[tuple[str, Any]], pattern: str, key: str, kind: str) -> list[tuple[str, Any]]:
-    """A pattern may name any dotted stretch: `q_proj`, `layers.0` or `layers.*.mlp`."""
+    """Select the items whose dotted name contains `pattern`, such as `q_proj` or `layers.*.mlp`, or raise."""
     found = [(name, item) for name, item in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
     if not found:
         some = ", ".join(name for name, _ in named[:3])

@@ -19,7 +19,7 @@ Weights = Iterable[tuple[str, Tensor]]
 
 
 def build_on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
-    """The model with fp32 parameters on the meta device, and buffers as its constructor computes them."""
+    """Build the model with fp32 parameters on the meta device. Buffers keep the constructor's values."""
     with real_parameters(range(0)):
         model = construct()
     loaded: dict[Tensor, nn.Parameter] = {}
@@ -56,7 +56,7 @@ def allocate(model: nn.Module, parameter_device: torch.device, device: torch.dev
 
 @torch.no_grad()
 def fill(model: nn.Module, weights: Weights, origin: str, is_partial: bool = False) -> None:
-    """Copy this rank's part of each whole tensor into the model. Unless `is_partial`, all get one."""
+    """Copy this rank's part of each whole tensor into the model. Unless `is_partial`, none may lack."""
     targets = model.state_dict(keep_vars=True)
     filled: dict[int, str] = {}
     for name, whole in weights:
@@ -80,7 +80,7 @@ def fill(model: nn.Module, weights: Weights, origin: str, is_partial: bool = Fal
 
 
 def grown(table: Tensor, rows: int) -> Tensor:
-    """New tokens start as the mean of the others, which leaves the predictions nearly as they were."""
+    """Extend an embedding or a head to `rows` with its mean row, which barely changes the predictions."""
     mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
     return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])
 
@@ -102,7 +102,10 @@ def _local_part(target: Tensor, whole: Tensor) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def real_parameters(share: range) -> Iterator[list[int]]:
-    """Of the parameters that modules register, in order, all but `share` go to meta. Yields their sizes."""
+    """Move each parameter that a module registers to meta, unless its index in that order is in `share`.
+
+    The list that this yields gains the number of elements of each parameter.
+    """
     sizes: list[int] = []
     replaced, kept, ours = WeakIdKeyDictionary(), WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
