@@ -1,1 +1,1 @@
-"""transformers' `Trainer`. Start reading at `api.py`, and then `trainer.py`."""
+"""HSDP and Muon under transformers' `Trainer`. Start reading at `api.py`, and then `trainer.py`."""

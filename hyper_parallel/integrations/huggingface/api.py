@@ -1,4 +1,4 @@
-"""`sharded_trainer`."""
+"""`sharded_trainer`, which makes a sharded subclass of a trainer class."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def sharded_trainer(
     shard_over_replicas: bool = False,
     **muon_options: Any,
 ) -> type[_Trainer]:
-    """A subclass of transformers' `Trainer`, or of any subclass of it, that trains with HSDP and Muon.
+    """Return a subclass of transformers' `Trainer`, or of any subclass of it, that trains with HSDP and Muon.
 
     Args:
         muon: False keeps the trainer's own optimizer.
@@ -49,7 +49,7 @@ def sharded_trainer(
             if isinstance(given, TrainingArguments):
                 check_arguments(given, options)
         super(sharded, self).__init__(*args, **kwargs)
-        # Last, since a subclass may still copy or change the model, or load a reference model.
+        # Sharding is last, since a subclass may still copy or change the model, or load a reference model.
         self._shard_models()
 
     # Our methods go below the subclass's own, whose calls of super() then reach them.

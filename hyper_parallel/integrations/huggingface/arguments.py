@@ -1,4 +1,4 @@
-"""What a sharded trainer is asked for, and what of that it must refuse."""
+"""The options of `sharded_trainer`, and the `TrainingArguments` that it refuses."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from hyper_parallel.optim import Muon, muon_param_groups
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-# Each is refused if it is set. The last is TRL's.
+# Each of these arguments is refused if it is set, for the reason given. The last is TRL's.
 _REFUSED = {
     "fsdp": "the model is sharded already. Remove it",
     "fsdp_config": "the model is sharded already. Remove it",
     "deepspeed": "the model is sharded already. Remove it",
     "parallelism_config": "give sharded_trainer `replicate` and `shard` instead",
     "fp16": "losses are not scaled. Use bf16",
-    "fp16_full_eval": "it casts the weights for good. Use bf16, which evaluation obeys too",
-    "bf16_full_eval": "it casts the weights for good. Use bf16, which evaluation obeys too",
+    "fp16_full_eval": "it casts the weights permanently. Use bf16, which evaluation obeys too",
+    "bf16_full_eval": "it casts the weights permanently. Use bf16, which evaluation obeys too",
     "auto_find_batch_size": "one rank cannot start again alone. Set per_device_train_batch_size",
     "enable_jit_checkpoint": "ranks save together, but see a signal at different steps. Use save_steps",
     "save_on_each_node": "save_pretrained writes on the first rank alone. Use a folder that hosts share",
     "ddp_static_graph": "there is no DDP. Remove it",
-    "use_liger_kernel": "its kernels have never run on these units. Remove it",
+    "use_liger_kernel": "its kernels are untested with this sharding. Remove it",
     "activation_offloading": "it takes gathered weights for activations. Use activation_checkpointing",
 }
 _ADAMW = ("adamw_torch", "adamw_torch_fused")
@@ -42,7 +42,7 @@ _NOT_MUON_OPTIONS = {
     "eps": "Set adam_epsilon in TrainingArguments",
     "qk_clip": "Trainer gives the optimizer no attention logits",
     "process_group": "The mesh says which ranks share a parameter",
-    "params": "They are the model's",
+    "params": "Muon takes the parameters of the trainer's model",
     "model": "Give it to the trainer",
 }
 
@@ -72,7 +72,7 @@ class Options:
 
 
 def check_arguments(args: TrainingArguments, options: Options) -> None:
-    """Raise, naming each argument that cannot be obeyed."""
+    """Raise a `ValueError` that names each argument which a sharded trainer cannot obey."""
     if refusals := [f"{name}: {why}." for name, why in _refusals(args, options)]:
         raise ValueError("\n".join(["sharded_trainer cannot obey these arguments.", *refusals]))
 

@@ -28,7 +28,7 @@ def on_whole_weights(callbacks: list[Any]) -> Iterator[None]:
 
 
 class _WholeBEMA:
-    """The callback keeps the parameters of the model that it first sees, so those are refreshed for it."""
+    """Wraps a `BEMACallback`, and refreshes in place the parameters that it keeps from its first call."""
 
     def __init__(self, callback: Any) -> None:
         self.callback = callback

@@ -1,4 +1,4 @@
-"""Between shards and Trainer's own files, whose tensors are whole and so suit any number of ranks."""
+"""Saving shards to Trainer's own files and loading them. The files hold whole tensors, for any mesh."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def mapped_weights(model: nn.Module, folder: Path) -> dict[str, Any] | None:
 
 
 def mapped_optimizer_state(model: nn.Module, saved: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    """Do as `mapped_weights` does, for an optimizer's `state_dict()`."""
+    """Give the first rank the optimizer's `state_dict()`, whole, in a scratch file. All ranks call this."""
     states = sorted(saved["state"].items())
     batches = [
         {f"{at}.{key}": value for key, value in own.items() if isinstance(value, DTensor)}
@@ -53,7 +53,7 @@ def mapped_optimizer_state(model: nn.Module, saved: dict[str, Any], folder: Path
 
 
 def _mapped(model: nn.Module, batches: list[dict[str, Any]], folder: Path) -> dict[str, torch.Tensor] | None:
-    """The kernel may drop a mapped file's pages at any time, so they need no memory to speak of."""
+    """Gather tensors into a mapped scratch file on rank 0, whose pages the kernel may drop at will."""
     with closing(whole_tensors(model, batches, to_rank=0)) as wholes:
         if torch.distributed.get_rank():
             return None
@@ -77,7 +77,7 @@ def _mapped(model: nn.Module, batches: list[dict[str, Any]], folder: Path) -> di
 
 
 def weights_to_save(model: nn.Module) -> dict[str, Any]:
-    """Under peft, all but the blocks' frozen matrices. It may save biases, embeddings and frozen adapters."""
+    """Return the state dict. Under peft, leave out the blocks' frozen matrices, which it never saves."""
     state = model.state_dict(keep_vars=True)
     if not (adapters := set(getattr(model, "peft_config", ()))):
         return state
@@ -91,7 +91,7 @@ def weights_to_save(model: nn.Module) -> dict[str, Any]:
 
 
 def read_weights(model: nn.Module, folder: Path) -> Iterable[Named]:
-    """Find the whole weights in `folder`, which are read as they are used. It raises unless all are there."""
+    """Return the whole weights in `folder`, read as they are used. Raise unless they fit `model`."""
     saved = stored_tensors(lambda name: folder / name if (folder / name).is_file() else None)
     if not saved:
         raise ValueError(f"{folder} has no model.safetensors. Give a checkpoint of this trainer.")
@@ -131,7 +131,7 @@ def _misfits(model: nn.Module, saved: Mapping[str, torch.Tensor]) -> set[str]:
 
 
 def _in_the_models_layout(model: PreTrainedModel, folder: Path) -> dict[str, torch.Tensor]:
-    """Only from_pretrained knows all the ways in which a model may have been stored. It loads it whole."""
+    """Load the checkpoint whole by `from_pretrained`, which alone knows every layout that it may have."""
     whole, report = type(model).from_pretrained(
         folder, config=copy.deepcopy(model.config), output_loading_info=True, ignore_mismatched_sizes=True
     )
@@ -142,14 +142,14 @@ def _in_the_models_layout(model: PreTrainedModel, folder: Path) -> dict[str, tor
 
 
 def read_groups(file: Path) -> list[dict[str, Any]]:
-    """The parameter groups of the optimizer's state in `file`, if there is such a file."""
+    """Read the parameter groups of the optimizer's state in `file`, or none if there is no such file."""
     if not file.is_file():
         return []
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)["param_groups"]
 
 
 def read_optimizer_state(optimizer: torch.optim.Optimizer, file: Path) -> dict[str, Any]:
-    """This rank's shards of the state in `file`, which is mapped and so never in memory as a whole."""
+    """Read this rank's shards of the optimizer's state. `file` is mapped, so it is never in memory whole."""
     saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     own_groups, saved_groups = optimizer.param_groups, saved["param_groups"]
     if [len(g["params"]) for g in own_groups] != [len(g["params"]) for g in saved_groups] or any(

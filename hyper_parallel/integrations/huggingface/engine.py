@@ -19,7 +19,7 @@ _WRAPPERS = (".base_layer", ".modules_to_save.default")
 
 
 def check_engine(trainer: Any, model: nn.Module) -> None:
-    """Raise unless the engine can be given the very model that is trained."""
+    """Raise unless the vLLM server can be sent exactly the model that is trained."""
     if not hasattr(getattr(trainer, "vllm_generation", None), "sync_weights"):
         raise ValueError(
             f"use_vllm: {type(trainer).__name__} sends weights in a way of its own, and would send shards. "
@@ -74,7 +74,7 @@ def _engine_names(model: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _merged(model: nn.Module, state: Mapping[str, Any], wholes: Iterator[Named]) -> Iterator[Named]:
-    """Pass `wholes` on, with each LoRA layer merged by peft. A layer's tensors follow each other."""
+    """Yield `wholes`, with each LoRA layer merged by peft. A layer's tensors must be consecutive in it."""
     layers = {id(next(iter(layer.state_dict(keep_vars=True).values()))): layer for layer in _outermost(model)}
     for key, whole in wholes:
         if (layer := layers.get(id(state[key]))) is None:
@@ -102,7 +102,7 @@ def _outermost(model: nn.Module) -> list[nn.Module]:
 
 
 def _from_stream(own: Stream, tensors: Iterator[Named], platform: Platform) -> Iterator[Named]:
-    """Make each tensor on our stream, and copy it to the caller's. vLLM packs on several by turns."""
+    """Make each tensor on the stream `own`, and copy it to the consumer's, since vLLM alternates streams."""
     while True:
         with platform.stream(own):
             pair = next(tensors, None)

@@ -17,7 +17,7 @@ from hyper_parallel.integrations.huggingface.twin import plain_class, plain_twin
 
 
 class _EvaluatorOnEveryRank(ShardedTrainer):
-    """Lies between the two evaluation loops: Trainer's, and the one that then runs the evaluator."""
+    """Makes each rank evaluate all texts. In the MRO, it runs after Trainer's loop, before the evaluator."""
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, **kwargs)
@@ -27,12 +27,12 @@ class _EvaluatorOnEveryRank(ShardedTrainer):
 
 
 class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
-    """Lies above their base class, whose methods for saving and loading never call `super()`."""
+    """Overrides the saving and loading of sentence-transformers' base class, which never call `super()`."""
 
     model: Any
 
     def _blocks_of(self, model: nn.Module) -> list[nn.Module]:
-        """The model is a `Sequential`, in which one module holds a whole transformer."""
+        """List the blocks within the model's modules too, since one of those holds a whole transformer."""
         return [
             unit
             for block in find_blocks(model)
@@ -59,7 +59,7 @@ class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
             self.is_fsdp_enabled = False
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """The first rank alone is here. Each module saves itself, and the model card runs the model."""
+        """Save an unsharded twin on rank 0, since each module saves itself and the model card runs it."""
         model, card = self.model, self._root.model_card_data
         wholes = {id(own): state_dict[name] for name, own in self._root.state_dict(keep_vars=True).items()}
         self.model = card.model = plain_twin(self._root, wholes)
@@ -79,7 +79,7 @@ class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
         load_whole_weights(root, whole.state_dict())
 
     def _load_best_model(self) -> None:
-        """Theirs would only log a failure, and leave the last step's weights in place."""
+        """Load the best checkpoint or raise. The base class would log a failure and keep the last weights."""
         checkpoint = self.state.best_model_checkpoint
         self._load_from_checkpoint(checkpoint)
         self._root.model_card_data.set_best_model_step(self.state.best_global_step)

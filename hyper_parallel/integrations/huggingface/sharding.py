@@ -1,4 +1,4 @@
-"""Making units of a model that every rank has loaded."""
+"""Calling `fully_shard` on the blocks and the root of a model that every rank has loaded."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def shard_model(
     policy = _BF16 if gathers_in_bf16 else mp_policy or MixedPrecisionPolicy()
     for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy, **options)
-    # It calls an encoder, or the model within peft's wrapper, without calling the root.
+    # `generate` calls an encoder, or the model within peft's wrapper, without calling the root.
     if hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")
         if gathers_in_bf16:
@@ -82,7 +82,7 @@ def shard_model(
 
 
 def _leave_fp32_modules_uncast(model: nn.Module) -> None:
-    """Those that transformers lists stay as they are, and so do norms with running statistics."""
+    """Exempt from the cast to bf16 the parameters that transformers keeps in fp32, and batch norms'."""
     keys = dict(model.named_parameters())
     listed = listed_for_fp32(model, keys)
     for key in keys:
@@ -93,7 +93,7 @@ def _leave_fp32_modules_uncast(model: nn.Module) -> None:
 
 
 def saved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The other buffers are caches, which may follow the length of a rank's own batch."""
+    """Return the persistent buffers. The others are caches, whose size may follow a rank's own batch."""
     saved = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 

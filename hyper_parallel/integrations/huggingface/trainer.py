@@ -1,4 +1,4 @@
-"""The methods of `Trainer` that take every rank to hold whole weights, written again for shards."""
+"""Overrides of the methods of `Trainer` that assume that every rank holds whole weights."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _TESTED_RELEASE = "5.27"
 
 
 class ShardedTrainer(Trainer):
-    """Units average gradients over ranks as DDP does, so Trainer's batches and loss scaling still hold."""
+    """A `Trainer` on HSDP. That averages gradients as DDP does, so batches and loss scaling are unchanged."""
 
     _sharding_options: ClassVar[Options]
     _root: Any = None
@@ -45,7 +45,7 @@ class ShardedTrainer(Trainer):
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
-        """The first method that sees the arguments, which a subclass may have made or changed."""
+        """Check the arguments and make the mesh. This is the first method to see a subclass's final ones."""
         options = self._sharding_options
         check_arguments(self.args, options)
         super().create_accelerator_and_postprocess()
@@ -54,12 +54,12 @@ class ShardedTrainer(Trainer):
         self._agreement = Agreement(self._mesh.get_all_groups(), "sharded_trainer")
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Only shards need to fit the device, unless the model runs before it is sharded."""
+        """Leave the model on the host, unless it must run before it is sharded. Then only shards must fit."""
         if self.args.place_model_on_device or getattr(self.args, "precompute_ref_log_probs", False):
             super()._move_model_to_device(model, device)
 
     def _shard_models(self) -> None:
-        """The model, and TRL's reference model. Those that are units already stay as they are."""
+        """Shard the model and TRL's reference model, unless they are sharded already."""
         options, cap = self._sharding_options, self.args.ddp_bucket_cap_mb
         models = [
             self.accelerator.unwrap_model(model, keep_torch_compile=False)
@@ -233,7 +233,7 @@ class ShardedTrainer(Trainer):
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any, **kwargs: Any) -> Any:
-        """Trainer finds its place in the data from the number of steps, whatever their size was."""
+        """Warn if the global batch changed, since Trainer finds its place in the data by counting steps."""
         place = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
         if has_length(self.train_dataset) and not self.args.ignore_data_skip:
             done, epoch = self.state.global_step, self.state.epoch or 0
@@ -260,7 +260,7 @@ class ShardedTrainer(Trainer):
 
 
 def check_transformers() -> None:
-    """An override of a method that Trainer lacks would never be called, and nothing would say so."""
+    """Raise if the installed `Trainer` lacks a method that we override, which would silently never run."""
     ours = {"_shard_models", "_blocks_of", "_check_what_was_given"}
     overrides = {name for name, member in vars(ShardedTrainer).items() if inspect.isfunction(member)} - ours
     if lacking := overrides - set(dir(Trainer)):

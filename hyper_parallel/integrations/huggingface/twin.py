@@ -1,4 +1,4 @@
-"""A plain twin of a sharded module, for libraries that merge into it or save it."""
+"""An unsharded twin of a sharded module, for libraries that merge into it or save it."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from hyper_parallel.hsdp.init import UNIT_ATTRIBUTE
 
 
 def plain_class(module: nn.Module) -> Any:
+    """Return the class that `module` had before `fully_shard`."""
     return next(each for each in type(module).__mro__ if not issubclass(each, fsdp.FSDPModule))
 
 
 def plain_twin(module: nn.Module, wholes: Mapping[int, torch.Tensor]) -> Any:
-    """Copy the tree of modules, without units. `wholes` has the new tensors, by the ids of the old."""
+    """Copy a tree of modules without its sharding. `wholes` maps each parameter's id to its whole tensor."""
     twin = object.__new__(kind := plain_class(module))
     for name, value in vars(module).items():
         # A method that was set on the module, such as accelerate's forward, would run the sharded one.

@@ -26,7 +26,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class WeightFiles:
-    """How transformers stores a model. It renames some weights, and splits others, such as experts."""
+    """Writes and reads a model's files as transformers does, which renames weights and splits experts."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, state = model, model.state_dict(keep_vars=True)
@@ -34,9 +34,9 @@ class WeightFiles:
         outline = _outline({name: tensor for name, tensor in state.items() if name not in unsaved})
         outline = remove_tied_weights_from_state_dict(outline, model)
         self.units = by_unit(model, {name: state[name] for name in outline})
-        """The model's own tensors that are stored."""
+        """The model's tensors that are stored, by their names in the model, in one dict for each unit."""
         self.stored = _outline(self._as_stored(outline))
-        """The names, shapes and dtypes in the files."""
+        """The files' tensors on the meta device, by their keys in the files."""
 
     @property
     def go_unit_by_unit(self) -> bool:
@@ -81,7 +81,7 @@ class WeightFiles:
         return shapes[0] == shapes[1] and self.go_unit_by_unit
 
     def read(self, saved: Mapping[str, Stored]) -> Iterator[Named]:
-        """Yield the model's own tensors, from those of the files."""
+        """Yield the model's tensors, whole, converted from the `saved` ones a unit at a time."""
         for unit in self.units:
             outline = _outline(unit)
             keys = {id(tensor): key for key, tensor in self._as_stored(outline).items()}
@@ -91,7 +91,10 @@ class WeightFiles:
                 yield from self._put_together(converted, saved).items()
 
     def _put_together(self, outline: Tensors, saved: Mapping[str, Stored]) -> Tensors:
-        """Convert the elements' positions in place of their values, to see where each is stored."""
+        """Rebuild the tensors of `outline` from the `saved` pieces that transformers split them into.
+
+        Running the conversion on the elements' indices shows where each element is stored.
+        """
         sizes = [tensor.numel() for tensor in outline.values()]
 
         def as_weights(flat: torch.Tensor) -> Tensors:
