@@ -68,7 +68,7 @@ def keep_layout(stored: Mapping[str, Stored], model: nn.Module, folder: Path) ->
     for name, merge in naming.merges.items():
         sources = list(merge.run(name, lambda key: stored[key].outline, model))
         reverted = revert_weight_conversion(model, {source: state[source].detach() for source in sources})
-        # The reverted keys may differ in their prefix from the stored ones, but match the same patterns in order.
+        # The reverted keys may have another prefix than the stored ones, but match the same patterns.
         again = Naming.of(reverted, model).merges.get(name)
         if again and list(again.patterns.values()) == list(merge.patterns.values()):
             for key, its_key in zip(merge.patterns, again.patterns, strict=True):
