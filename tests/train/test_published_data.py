@@ -65,6 +65,7 @@ def texts(*words):
         ("b.csv", (CSV + ",,\n\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("b.csv", 'instruction;input;output\n"Say ""é"",\nplease";;007\na;b;NA'),
         ("b.csv", "sep=,\n" + CSV),
+        ("b.csv", 'id,"a\nnote",instruction,input,output\n1,,"Say ""é"",\nplease",,007\n2,,a,b,NA'),
         ("b.csv", '"sep=|"\r\n\r\ninstruction|input|output\n"Say ""é"",\nplease"||007\na|b|NA'),
         ("b.csv", 'sep=;;;\nChats, 2024;;\n;;\ninstruction;input;output\n"Say ""é"",\nplease";;007\na;b;NA'),
         ("b.csv", 'Output, instructions, and more\n# by "us\n' + CSV),

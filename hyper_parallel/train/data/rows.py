@@ -98,7 +98,7 @@ def _find_header(lines: list[str], delimiters: str, forms: Sequence[set[str]]) -
     widths: list[int] = []
     for at, line in enumerate(lines):
         dialect = _dialect(line, delimiters)
-        names = {cell.strip().lower() for cell in next(csv.reader([line], **dialect))} - {""}
+        names = {cell.strip().lower() for cell in next(csv.reader(lines[at:], **dialect))} - {""}
         if any(form <= names for form in forms):
             # A comma before a space is a title's punctuation.
             above = csv.reader((each.replace(", ", " ") for each in lines[:at]), **dialect)
