@@ -137,7 +137,7 @@ def test_thoughts_that_the_template_drops_are_counted_aloud(learnt, chat_templat
 # These render an excerpt of a chat otherwise than the whole, or refuse it.
 NUMBERED = template("<|start|>{{ loop.index }} {{ m.role }}:{{ m.content }}" + CALLS + "<|end|>", "<|start|>")
 NO_GAPS = template(
-    "{% if m.at != loop.index0 %}{{ raise_exception('A gap') }}{% endif %}<|start|>{{ m.content }}"
+    "{% if m.at and m.at != loop.index0 %}{{ raise_exception('A gap') }}{% endif %}<|start|>{{ m.content }}"
     + CALLS
     + "<|end|>",
     "<|start|>",
