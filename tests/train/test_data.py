@@ -80,7 +80,7 @@ def test_compressed_and_legacy_files(read):
         ("a.jsonl", '{"text": "\\ud83d"}', "a.jsonl:1: .*half of a character"),
         ("a.json", '[{"text": "a"}, 5]', "a.json, row 2: .*JSON object"),
         ("a.json", '[{"text": "a"}, {"te', "Cannot read .*a.json"),
-        ("a.csv", "text,id\na,1\nb,2,3", "a.csv, row 2: it has 3 cells"),
+        ("a.csv", "text,id\na,1\nb,2,3", "a.csv, row 2: the row has 3 cells"),
         ("a.csv", "text\ncaf\xe9".encode("cp1252"), "a.csv:2: .*data.encoding"),
         ("a.jsonl", '{"messages": [{"by": "gpt", "says": "a"}]}', "a.jsonl:1: message 1 .*by, says"),
         ("a.jsonl", '{"messages": [{"role": "bot", "content": "a"}]}', "a.jsonl:1: .*`assistant`.*bot"),
