@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hyper_parallel._huggingface import stored_tensors
-from hyper_parallel.hsdp.comm.joining import sharded_like
 from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
 from hyper_parallel.integrations.huggingface.weight_files import WeightFiles, as_bytes, saves_plainly
+from hyper_parallel.layout import sharded_like
 
 _ALIGNMENT = 64
 
