@@ -80,7 +80,9 @@ def test_every_format_gives_the_tokens_of_jsonl(read, name, content):
     )
 
 
-@pytest.mark.parametrize("top", ["", "sep=;\n", "Poems\n", "Poems, old\nExported today\n\n"])
+@pytest.mark.parametrize(
+    "top", ["", "sep=;\n", "Poems\n", "# Poems\n# 2024\n", "Poems, old\nExported today\n\n"]
+)
 def test_a_csv_of_one_column_may_have_a_title(read, top):
     assert bytes(tokens_of(read({"a.csv": top + "body\na\nbody\nb\n"}, text_field="body"))) == b"a\nbody\nb\n"
 
@@ -90,6 +92,7 @@ def test_a_csv_of_one_column_may_have_a_title(read, top):
     [
         ("sentence,kind\na,text\nb,image\n", "sentence, kind"),
         ("sentence,kind\n\na,text\n\nb,image\n", "sentence, kind"),
+        ("sentence,kind\n,a\nb,c\nd,e\n", "sentence, kind"),
         ("word\na\nb\ntext\nc\n", "word"),
         ("Poems\nsentence,kind\na,b\n", "sentence, kind"),
     ],

@@ -93,7 +93,7 @@ def _find_header(lines: list[str], delimiters: str, forms: Sequence[set[str]]) -
     """Return the index of the first line that has the names of a form, and only a title above it.
 
     A row of data may hold the word `text` too. So a title must be narrower than the header, or, in a table
-    of one column, be a single line or end with an empty one.
+    of one column, be a single line, or end with an empty line or a `#` comment.
     """
     widths: list[int] = []
     for at, line in enumerate(lines):
@@ -103,11 +103,13 @@ def _find_header(lines: list[str], delimiters: str, forms: Sequence[set[str]]) -
             # A comma before a space is a title's punctuation.
             above = csv.reader((each.replace(", ", " ") for each in lines[:at]), **dialect)
             widest = max((sum(bool(cell.strip()) for cell in cells) for cells in above), default=0)
-            if widest < len(names) or (widest == 1 and (at == 1 or not widths[-1])):
+            if widest < len(names) or (
+                widest == 1 and (at == 1 or not widths[-1] or lines[at - 1][0] == "#")
+            ):
                 return at
         widths.append(len(names))
     # The rows will be refused for their fields, and that message should list those of the likeliest header.
-    return next((at for at, width in enumerate(widths[:-1]) if width > 1 and widths[at + 1] > 1), 0)
+    return next((at for at, width in enumerate(widths[:-1]) if width > 1), 0)
 
 
 def parsed(value: Any) -> Any:
