@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
 from hyper_parallel.integrations.huggingface.twin import plain_twin
@@ -48,7 +49,7 @@ def send_weights(generation: Any, model: nn.Module, platform: Platform, agreemen
     ):
         if generation.accelerator.is_main_process:
             sent = [(name, state[key]) for key, name in names.items()]
-            metadata = [(name, str(each.dtype).removeprefix("torch."), [*each.shape]) for name, each in sent]
+            metadata = [(name, dtype_name(each.dtype), [*each.shape]) for name, each in sent]
             tensors = ((names[key], tensor) for key, tensor in _merged(model, state, wholes) if key in names)
             generation.vllm_client.update_named_params(
                 metadata, _from_stream(platform.current_stream(), tensors, platform)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.checkpoint.base_changes import base_changes
 from hyper_parallel.train.checkpoint.manifest import (
     Manifest,
@@ -29,7 +30,7 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export.check import WrittenExport, check_export
 from hyper_parallel.train.export.tensors import ExportedTensors
 from hyper_parallel.train.files.writing import edit_json, save_safetensors, writing
-from hyper_parallel.train.models.export_layout import FOLDER, Entry, dtype_name
+from hyper_parallel.train.models.export_layout import FOLDER, Entry
 from hyper_parallel.train.models.tuning import is_adapter
 
 FILE_BYTES = 2**31

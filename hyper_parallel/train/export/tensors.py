@@ -14,10 +14,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, Entry, dtype_name, read_layout
+from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, Entry, read_layout
 from hyper_parallel.train.models.hub import import_transformers
 from hyper_parallel.train.models.tuning import is_adapter
 

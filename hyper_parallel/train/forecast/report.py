@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.optim.redistribute import PlanSummary
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
@@ -27,7 +28,6 @@ from hyper_parallel.train.forecast.traffic import (
     forecast_flows,
     forecast_meetings,
 )
-from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.settings.section import Conflict
 
 FORMAT_VERSION = 1

@@ -6,8 +6,6 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import torch
-
 FOLDER = ".export"
 """The folder in a run's `model_files` with the layout, the tensors that pass through, and LoRA's config."""
 PASSED_THROUGH = "passed_through.safetensors"
@@ -39,7 +37,3 @@ def read_layout(model_files: Path) -> dict[str, Entry] | None:
     return (
         {k: Entry(**entry) for k, entry in json.loads(path.read_bytes()).items()} if path.exists() else None
     )
-
-
-def dtype_name(dtype: torch.dtype | None) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel._huggingface import Stored, listed_for_fp32
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.parallel.context import check_context
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.parallel.transformers_attention import DocumentAttention
@@ -23,7 +24,6 @@ from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import edit_json
 from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
-from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.hf_small import crossed_limits, small_configs
 from hyper_parallel.train.models.hf_weights import Naming, checkpoint_tensors, pretrained_weights
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading

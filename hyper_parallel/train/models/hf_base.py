@@ -11,9 +11,10 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel._huggingface import Stored
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.files.writing import save_safetensors
 from hyper_parallel.train.models.config import ModelConfig
-from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, Entry, dtype_name, write_layout
+from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, Entry, write_layout
 from hyper_parallel.train.models.hf_weights import Naming
 from hyper_parallel.train.models.hub import list_files
 

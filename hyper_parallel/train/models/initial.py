@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from hyper_parallel.train.models.export_layout import dtype_name
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.models.weights import Weights, real_parameters
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.seeds import seed_generators

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.checkpoint.base_changes import base_changes, base_changes_of_config
 from hyper_parallel.train.checkpoint.changes import compare
 from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, list_checkpoints
@@ -22,7 +23,6 @@ from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import write_atomically, writing
-from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.initial import depends_on_seed
 from hyper_parallel.train.models.source import ModelSource
 from hyper_parallel.train.models.tuning import base_name, with_adapters

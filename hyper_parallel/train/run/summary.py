@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import groupby
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.data.cache import TokenCache
 from hyper_parallel.train.data.corpus import Corpus
 from hyper_parallel.train.data.tokenizer import Tokenizer
-from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.run.trainer import Trainer
 
 _LONGEST_STRETCH = 300
