@@ -1,4 +1,4 @@
-"""Muon and AdamW on any layout, with the bits of one process."""
+"""Muon and AdamW for plain tensors and DTensors. Any sharding gives the same bits as one process."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ __all__ = [
 
 
 def get_optimizer(name: str) -> type[Muon] | type[AdamW]:
-    """The optimizer class that a config calls `name`. It takes its kernels from its parameters' platform."""
+    """Return the optimizer class called `name`: "muon" or "adamw"."""
     optimizers: dict[str, type[Muon] | type[AdamW]] = {"adamw": AdamW, "muon": Muon}
     if (optimizer := optimizers.get(str(name).strip().lower())) is None:
         raise ValueError(f"There is no optimizer {name!r}. Choose from: {', '.join(optimizers)}.")

@@ -32,7 +32,7 @@ from hyper_parallel.platform.lookup import platform_for
 
 
 class AdamW(ShardedOptimizer):
-    """`torch.optim.AdamW` on any layout, with fp32 state and the bits of one process.
+    """`torch.optim.AdamW` for any sharding, with fp32 state and the same bits as in one process.
 
     The keyword arguments are those of `Muon`.
     """
@@ -107,7 +107,8 @@ def step_adamw(
             )
             cuts = [cut(param.without_padding(local_tensor(t)), limit) for t in tensors if t is not None]
             by_step[count] += [_Part(*views) for views in zip(*cuts, strict=True)]
-        # One count at a time: on Ascend, a foreach kernel with a list of scalars is a loop.
+        # Each step count gets its own calls, since Ascend runs a foreach kernel with a list of scalars as a
+        # loop.
         for step, parts in by_step.items():
             for run in runs([part.weight.numel() for part in parts], limit):
                 _update(parts[run], hyper, step, platform_for(device).kernels.use_fused_adamw)

@@ -34,10 +34,13 @@ class Options:
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """Validate, then step: if anything is wrong on any rank, all raise and nothing has changed."""
+    """The base of Muon and AdamW.
+
+    A step first validates. If anything is wrong on any rank, all ranks raise, and nothing has changed.
+    """
 
     last_step_skipped: bool = False
-    """Whether `skip_nonfinite` held the last step back."""
+    """Whether the last step was skipped, because `skip_nonfinite` found a NaN or inf."""
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], options: Options, group: dist.ProcessGroup | None
@@ -57,21 +60,21 @@ class ShardedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _row_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
-        """Of state with a number for each row of a matrix. A checkpoint may lack it."""
+        """Return the keys of the state that has one number for each matrix row. Checkpoints may lack it."""
         return ()
 
     def _check_param(self, param: Param, group: dict[str, Any]) -> None:
-        """Raise `ValueError`, with the end of a sentence, if the group cannot step this parameter."""
+        """Raise `ValueError` if `group` cannot step `param`. The caller adds the parameter's name."""
 
     def _settings(self, device: torch.device) -> dict[str, str]:
-        """What ranks must agree on, besides their parameters."""
+        """Return the settings that must be equal on all ranks, as text by name."""
         settings = {key: repr(value) for key, value in vars(self._options).items()}
         return settings | {
             "pipeline's budget": "default" if self._options.pipeline._budget_may_grow else "given"
         }
 
     def _lacks_kernel(self) -> bool:
-        """Whether this rank cannot have an optional kernel that its step would use."""
+        """Whether this rank lacks an optional kernel that its step would use."""
         return False
 
     def _forget(self) -> None:
@@ -143,7 +146,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._params_changed()
 
     def _follow_from_meta(self) -> None:
-        """A model may be built on the meta device, given to the optimizer, and only then given memory."""
+        """Make new state for parameters that joined on the meta device and are materialised now."""
         moved = [
             p.tensor for p in self._params if p.device.type == "meta" and not local_tensor(p.tensor).is_meta
         ]
@@ -154,7 +157,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._fill_state(param for param in self._params if param.tensor.requires_grad)
 
     def _follow_replacements(self, in_model: bool = False) -> None:
-        """Before the first step, a framework may put sharded parameters in the place of those it gave."""
+        """Adopt parameters that were replaced before the first step, as a framework does when it shards.
+
+        Replacements are looked for in `param_groups`, and with `in_model` also in the model.
+        """
         listed = [tensor for group in self.param_groups for tensor in group["params"]]
         if self._has_stepped or [t.shape for t in listed] != [param.shape for param in self._params]:
             return
@@ -197,9 +203,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _begin_step(
         self, arguments: Callable[[], Mapping[Ranks, list[str]]] = dict
     ) -> tuple[list[Hyperparameters], dict[int, Param]]:
-        """Each group's hyperparameters, and by index the parameters to step, their gradients ready for use.
+        """Validate the step on all ranks, then reduce and clip the gradients.
 
-        `arguments` checks those of `step`, and says what each mesh must agree on about them.
+        Return each group's hyperparameters, and the parameters to step by their indices. `arguments`
+        validates the arguments of `step`, and returns what the ranks of each mesh must agree on about them.
         """
         hypers: list[Hyperparameters] = []
         checked: Mapping[Ranks, list[str]] = {}
@@ -227,7 +234,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._fill_state(active.values())
         if any(hyper.clip_value or hyper.clip_norm for hyper in hypers):
             clip_each(active.values(), hypers, self._pass_elements)
-        # Shards are written behind their DTensors' backs.
+        # The step writes to local shards, which would not raise their DTensors' version counters.
         torch.autograd.graph.increment_version([param.tensor for param in active.values()])
         return hypers, active
 
@@ -266,7 +273,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy into this optimizer's own tensors. torch's method would round them to the weights' dtype."""
+        """Load `state_dict` by copying it into this optimizer's own tensors.
+
+        torch's method would round the fp32 state to the weights' dtype.
+        """
         self._follow_replacements()
         self._follow_from_meta()
         loaded: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
@@ -277,7 +287,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             loaded.update(self.state)
             return {"state": {}, "param_groups": groups}
 
-        # As the last hook before and the first after, so that the user's hooks see the usual things.
+        # Ours are the last pre-hook and the first post-hook, so the user's hooks see what they would in
+        # torch.
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
@@ -286,7 +297,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @contextmanager
     def _grouped_as_saved(self, saved: list[dict[str, Any]]) -> Iterator[None]:
-        """State that was stored under an earlier version of `muon_param_groups` goes on in those groups."""
+        """Regroup the parameters as `saved` has them, if an earlier `muon_param_groups` made those groups.
+
+        If loading then fails, the groups are put back.
+        """
         before = self.param_groups, self.state
         if groups := stored.earlier_groups(self.param_groups, saved, self._watches):
             self.param_groups, self.state = groups, defaultdict(dict)

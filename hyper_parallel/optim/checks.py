@@ -1,4 +1,4 @@
-"""What the option classes check their fields with."""
+"""Validation of the fields of the option classes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gradient clipping over logical tensors, on any mix of meshes and plain tensors."""
+"""Gradient clipping by the norm of the whole tensors, for any mix of meshes and plain tensors."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, with the norm of the whole gradients as a plain tensor.
+    """Clip as `torch.nn.utils.clip_grad_norm_` does, and return the total norm as a plain tensor.
 
-    Every rank of the parameters' meshes calls it. A plain tensor counts once, with its own rank's values.
-    `foreach` only chooses kernels in torch; here the platform does.
+    Every rank of the parameters' meshes must call it. A plain tensor counts once, with this rank's values.
+    `foreach` only chooses kernels in torch, and has no effect here: the platform chooses them.
     """
     order = float(norm_type)
     if not order > 0:
@@ -74,7 +74,7 @@ def clip_grad_norm_(
 def clip_grad_value_(
     parameters: torch.Tensor | Iterable[torch.Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
-    """As `torch.nn.utils.clip_grad_value_`. A gradient that is still `Partial` is reduced first."""
+    """Clip as `torch.nn.utils.clip_grad_value_` does. A gradient that is still `Partial` is reduced first."""
     if not clip_value >= 0:
         raise ValueError(f"clip_value must be 0 or more, not {clip_value!r}.")
     clamp_([local_tensor(p.grad) for p in _settled(parameters) if p.grad is not None], float(clip_value))
@@ -93,7 +93,10 @@ def clip_factor(norm: torch.Tensor, max_norm: float | torch.Tensor) -> torch.Ten
 def local_norms(
     tensors: Sequence[torch.Tensor], order: float, device: torch.device, limit: int | None = None
 ) -> torch.Tensor:
-    """Each tensor's norm, in fp32 or better, on `device`. At most `limit` elements are widened at once."""
+    """Return each tensor's norm on `device`, in fp32 or better.
+
+    At most `limit` elements are upcast at once.
+    """
     norms: dict[int, torch.Tensor] = {}
     for alike in _by_device_and_dtype(tensor for tensor in tensors if tensor.numel()):
         dtype = arithmetic_dtype(alike[0].dtype)
@@ -110,7 +113,10 @@ def local_norms(
 
 
 def logical_norms(norms: torch.Tensor, order: float, split: Groups, copy: Groups) -> torch.Tensor:
-    """The norms of whole tensors from those of their shards, with the same bits on every rank."""
+    """Reduce the norms of shards to those of the whole tensors, with the same bits on every rank.
+
+    `split` has the process groups that shard the tensors, and `copy` those that replicate them.
+    """
     if not split and not copy:
         return norms
     collectives = platform_for(norms.device).collectives
@@ -125,7 +131,7 @@ def logical_norms(norms: torch.Tensor, order: float, split: Groups, copy: Groups
 
 
 def _settled(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Each parameter once, however often it is listed."""
+    """Return the parameters without duplicates, after giving each gradient its parameter's placements."""
     listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     params = list({id(param): param for param in listed}.values())
     for param in params:
@@ -134,7 +140,7 @@ def _settled(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Te
 
 
 def _groups(param: torch.Tensor) -> tuple[Groups, Groups]:
-    """The process groups that cut the tensor, and those that replicate it."""
+    """Return the process groups that shard the tensor, and those that replicate it."""
     if not isinstance(param, DTensor) or param.device_mesh.get_coordinate() is None:
         return (), ()
     mesh = param.device_mesh

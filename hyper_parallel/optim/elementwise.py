@@ -1,4 +1,4 @@
-"""Elementwise work on shards: in fp32 and rounded once, so that it does not matter where a shard is cut."""
+"""Helpers for elementwise work on shards. It is done in fp32 and rounded once, so sharding changes no bit."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from hyper_parallel.platform import Kernels
 from hyper_parallel.platform.lookup import platform_for
 
 PASS_BYTES_PER_ELEMENT = 16
-"""The most that a pass allocates for each of its elements."""
+"""The most bytes that one round of foreach kernels allocates for each element."""
 
 
 def pass_elements(budget_bytes: int, kernels: Kernels) -> int:
-    """How many elements one round of foreach kernels takes."""
+    """Return how many elements one round of foreach kernels may take."""
     return min(kernels.pass_elements, max(2**14, budget_bytes // 8 // PASS_BYTES_PER_ELEMENT))
 
 
@@ -26,7 +26,7 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def cut(tensor: torch.Tensor, limit: int) -> list[torch.Tensor]:
-    """Views of at most `limit` elements."""
+    """Split `tensor` into views of at most `limit` elements."""
     if tensor.numel() <= limit:
         return [tensor]
     origin = (0,) * tensor.dim()
@@ -34,7 +34,7 @@ def cut(tensor: torch.Tensor, limit: int) -> list[torch.Tensor]:
 
 
 def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
-    """Consecutive runs whose sizes add up to at most `limit`."""
+    """Yield slices of `sizes` that each add up to at most `limit`. A larger item gets a slice of its own."""
     start, total = 0, 0
     for index, size in enumerate(sizes):
         if total + size > limit and index > start:
@@ -45,7 +45,7 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host, through pinned memory, so that the copy does not wait for the device's queue."""
+    """Copy a host tensor to `device` through pinned memory, so that the host does not wait for the device."""
     if tensor.device == device:
         return tensor
     return platform_for(device)._empty_on_host(tensor).copy_(tensor).to(device, non_blocking=True)
@@ -56,13 +56,13 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
     if is_on_one_device and not _is_pinned(targets[0], sources[0]):
         foreach_copy_(list(targets), list(sources))
     else:
-        # Between devices, not every foreach copy minds dtypes and strides.
+        # Between devices, torch-npu's foreach copy ignores dtypes and strides.
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
 
 def select_lines(source: torch.Tensor, dim: int, index: torch.Tensor, out: torch.Tensor) -> None:
-    """As `torch.gather` with an `index` that broadcasts. Where it can, it copies whole rows."""
+    """Do `torch.gather` with an `index` that broadcasts. Where it can, this copies whole rows."""
     if dim < out.dim() - 1 and index.numel() == index.size(dim) == out.size(dim) and out.is_contiguous():
         torch.index_select(source, dim, index.flatten(), out=out)
     else:
@@ -70,13 +70,13 @@ def select_lines(source: torch.Tensor, dim: int, index: torch.Tensor, out: torch
 
 
 def _is_pinned(*tensors: torch.Tensor) -> bool:
-    """Such memory is the host's, where a foreach copy is a loop anyway."""
+    """Whether any of the tensors is pinned. On the host a foreach copy is only a loop, and gains nothing."""
     may_be = tensors[0].is_cpu and platform_for("cpu").capabilities.pinned_memory
     return may_be and any(tensor.is_pinned() for tensor in tensors)
 
 
 def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor with the dtype and device of its partner in `like`: itself, or else a copy."""
+    """Convert each tensor to the dtype and device of its partner in `like`. Copy only where they differ."""
     results, sources, targets = list(tensors), [], []
     for index, (tensor, partner) in enumerate(zip(tensors, like, strict=True)):
         if tensor.dtype != partner.dtype or tensor.device != partner.device:
@@ -92,7 +92,10 @@ def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> 
 def updating(
     weights: Sequence[torch.Tensor], masters: Sequence[torch.Tensor | None]
 ) -> Iterator[list[torch.Tensor]]:
-    """The tensors to do the arithmetic on: fp32 weights, masters, or copies that are rounded back."""
+    """Yield the tensors to update in place of `weights`, and round them back into the weights at the end.
+
+    A weight of fp32 or wider is yielded itself. For a narrower one it is its master, or else an fp32 copy.
+    """
     working, narrow, wide, fresh = list(weights), [], [], []
     for index, (weight, master) in enumerate(zip(weights, masters, strict=True)):
         if weight.element_size() >= 4:
@@ -101,7 +104,7 @@ def updating(
             working[index] = torch.empty_like(weight, dtype=torch.float32)
             fresh.append(index)
         else:
-            # A weight that no longer is its master's rounding was loaded or edited since: it wins.
+            # A weight that differs from its rounded master was loaded or edited since, and replaces it.
             working[index] = torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
         narrow.append(weight)
         wide.append(working[index])

@@ -1,4 +1,4 @@
-"""The optimizers' options that act on gradients before a step: the guard, and clipping tensor by tensor."""
+"""What the optimizers do to gradients before a step: `skip_nonfinite`, `clip_value` and `clip_norm`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hyper_parallel.optim.params import Param, Ranks
 
 
 def all_finite(params: Iterable[Param], pass_elements: Callable[[torch.device], int]) -> bool:
-    """Of this rank's shards. Reads once from each device."""
+    """Whether all of this rank's gradient shards are finite. This reads once from each device."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for param in params:
         by_device.setdefault(param.device, []).append(param.without_padding(param.local_grad))
@@ -26,7 +26,7 @@ def all_finite(params: Iterable[Param], pass_elements: Callable[[torch.device], 
 def clip_each(
     params: Iterable[Param], hypers: Sequence[Hyperparameters], pass_elements: Callable[[torch.device], int]
 ) -> None:
-    """In place: by value, then by the norm of the logical tensor."""
+    """Clip each gradient in place: first by value, and then by the norm of the whole tensor."""
     alike: dict[tuple[Ranks, Groups, int, torch.device], list[torch.Tensor]] = {}
     for param in sorted(params, key=lambda param: param.ranks.members):
         key = param.ranks, param.split_groups, param.group, param.work_device

@@ -32,12 +32,13 @@ class AdamWHyperparameters(Hyperparameters):
             raise ValueError(f"betas must be two numbers, not {group['betas']!r}.")
         beta1, beta2 = (number("Each of betas", beta, below=1) for beta in group["betas"])
         if "max_momentum" in group and "momentum" in group:
-            # A scheduler such as OneCycleLR has left that key, and takes `momentum` for every group's.
+            # A scheduler such as OneCycleLR has added that key, and cycles `momentum` in every group.
             beta1 = number("momentum", group["momentum"], below=1)
         return cls(*common(group), beta1, beta2, number("eps", group["eps"]))
 
 
 def common(group: dict[str, Any]) -> tuple[float, float, float | None, float | None]:
+    """Validate and return a group's lr, weight_decay, clip_value and clip_norm."""
     value, norm = (
         None if group[key] is None else number(key, group[key]) for key in ("clip_value", "clip_norm")
     )

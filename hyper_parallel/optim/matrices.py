@@ -1,4 +1,4 @@
-"""A parameter seen as matrices: which of its dims are the stack, the rows and the columns."""
+"""How a parameter is read as matrices: which of its dims are the stack, the rows and the columns."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from hyper_parallel.optim.checks import check_count
 
 
 def padded(size: int) -> int:
-    """Matrices are zero-padded to multiples of 16: only then are products equal in every batch."""
+    """Round up to a multiple of 16. With matrices padded so, a product has the same bits in every batch."""
     return -(-size // 16) * 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixView:
-    """Which matrices a parameter holds. It goes under the key `"view"` of a parameter group.
+    """Says which matrices a parameter holds. Put it under the key `"view"` of a parameter group.
 
     By default 2 dims are a matrix, 3 a stack of matrices, and more a convolution: (out, everything else).
     """
@@ -28,11 +28,11 @@ class MatrixView:
     split: tuple[int, ...] = ()
     """The numbers of rows (outputs) of fused matrices, such as (q, k, v), (gate, up) or each head's."""
     transposed: bool = False
-    """The storage is (in, out), as in GPT-2's `Conv1D` and in transposed convolutions."""
+    """Whether the weight is stored as (in, out), as in GPT-2's `Conv1D` and in transposed convolutions."""
     convolution: bool = False
-    """3 dims are a `Conv1d` weight and not a stack."""
+    """Whether a weight of 3 dims is a `Conv1d`'s, and not a stack of matrices."""
     flat_shape: tuple[int, ...] | None = None
-    """The parameter is 1-D: a tensor of this shape, flattened, then padding."""
+    """The original shape of a parameter that was flattened to 1-D and then padded."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "split", tuple(self.split))
@@ -43,7 +43,7 @@ class MatrixView:
 
 
 def check_table(shape: Sequence[int], view: MatrixView) -> None:
-    """Raise `ValueError`, with the end of a sentence, unless Sinkhorn can step such a parameter."""
+    """Raise `ValueError` unless Sinkhorn can step such a parameter. The caller adds the parameter's name."""
     if len(shape) != 2 or view.split or view.flat_shape:
         found = f"its shape is {tuple(shape)}" if len(shape) != 2 else "its view splits it"
         raise ValueError(f"Sinkhorn takes one table of 2 dims, such as an embedding, but {found}")
@@ -84,7 +84,7 @@ class Matrices:
 
     @property
     def rows(self) -> int:
-        """Of all fused matrices together."""
+        """The number of rows of all fused matrices together."""
         return self.shape[self.row_dim]
 
     @property
@@ -100,7 +100,7 @@ class Matrices:
 
     @cached_property
     def row_axes(self) -> tuple[int, ...]:
-        """Likewise for fused matrices, such as heads: the axes whose shards end only where those do."""
+        """The mesh axes that shard the rows only between fused matrices, and so keep each head whole."""
         if len(self.view.split) < 2 or self.view.flat_shape is not None:
             return ()
         return self.layout.axes_cutting_only_at(self.row_dim, {*accumulate(self.view.split, initial=0)})
@@ -110,7 +110,7 @@ class Matrices:
         return self.stack_axes + self.row_axes
 
     def row_parts(self, coordinate: Shape) -> list[tuple[int, int]]:
-        """(first row, rows) of each fused matrix that a rank has to do with."""
+        """Return the (first row, rows) of each fused matrix that the submesh at `coordinate` works on."""
         sizes = self.view.split or (self.rows,)
         parts = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
         if not self.row_axes:
@@ -119,17 +119,17 @@ class Matrices:
         return [part for part in parts if any(start <= part[0] < start + length for start, length in runs)]
 
     def state_shape(self, coordinate: Shape) -> tuple[int, int]:
-        """Of a number for each row of those matrices."""
+        """Return the local shape of a state that has one number for each row: (matrices, rows)."""
         return sum(n for _, n in self.stack_runs(coordinate)), sum(n for _, n in self.row_parts(coordinate))
 
     def stack_runs(self, coordinate: Shape) -> list[tuple[int, int]]:
-        """(first, count) of the matrices in the stack that a rank has to do with."""
+        """Return the (first, count) of each run in the stack that the submesh at `coordinate` works on."""
         if self.stack_axes:
             return self.layout.runs(0, coordinate)
         return [(0, self.shape[0] if self.stacked else 1)]
 
     def box(self, first: int, count: int, first_row: int, rows: int) -> tuple[Shape, Shape]:
-        """(start, size) in the parameter, of some rows of some matrices of the stack."""
+        """Return the (start, size) in the parameter of some rows of `count` matrices of the stack."""
         start, size = [0] * len(self.shape), list(self.shape)
         if self.stacked:
             start[0], size[0] = first, count
@@ -137,7 +137,7 @@ class Matrices:
         return tuple(start), tuple(size)
 
     def batch_strides(self, rows: int) -> Shape:
-        """The stride of each dim in a padded, contiguous (matrices, rows, columns) batch."""
+        """Return the stride of each of the parameter's dims in a padded (matrices, rows, columns) batch."""
         strides, step = [padded(rows) * padded(self.columns)] * len(self.shape), 1
         strides[self.row_dim] = padded(self.columns)
         for dim in reversed(range(self.stacked, len(self.shape))):
@@ -146,7 +146,10 @@ class Matrices:
         return tuple(strides)
 
     def line_strides(self, of_rows: bool, rows: int, length: int) -> Shape:
-        """The stride of each dim in a (matrices, `length`) tensor that starts with the rows or columns."""
+        """Return the stride of each of the parameter's dims in a (matrices, `length`) tensor of vectors.
+
+        Each vector starts with one number for each row, or else for each column.
+        """
         strides = [0 if of_rows else stride for stride in self.batch_strides(rows)]
         strides[self.row_dim] = int(of_rows)
         if self.stacked:
@@ -154,14 +157,14 @@ class Matrices:
         return tuple(strides)
 
     def blocks(self, coordinate: Shape) -> list[Block]:
-        """What a rank holds, without a flat shard's padding."""
+        """Return the blocks that the rank at `coordinate` holds, without a flat shard's padding."""
         blocks = self.layout.blocks(coordinate)
         if self.view.flat_shape is None:
             return blocks
         return [part for block in blocks for part in unflatten(block, self.shape)]
 
     def largest_share(self, size: Shape) -> int:
-        """No rank holds more elements than this of a box of `size`."""
+        """Return the most elements of a box of shape `size` that any one rank holds."""
         largest = self.layout.largest_local_shape
         if self.view.flat_shape is not None:
             return min(prod(size), largest[0])

@@ -18,18 +18,18 @@ from hyper_parallel.optim.matrices import Matrices, MatrixView
 from hyper_parallel.platform.lookup import platform_for
 
 UNNAMED = "param_groups["
-"""How the name of a parameter starts that was given without one."""
+"""The prefix of the names that are made up for parameters that were given without one."""
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """A mesh without its axes of size 1, as one rank sees it. Equal if the process groups are."""
+    """One rank's view of a mesh, without the axes of size 1. Two are equal if their process groups are."""
 
     groups: tuple[dist.ProcessGroup, ...] = ()
     coordinate: Shape = field(default=(), compare=False)
     members: Shape = field(default=(), compare=False)
-    """Global ranks. Sorting by them gives every rank the same order of meshes."""
+    """The global ranks of the mesh. Sorting meshes by them gives the same order on every rank."""
 
     @classmethod
     def of_mesh(cls, mesh: DeviceMesh) -> Ranks:
@@ -55,13 +55,13 @@ class Ranks:
 
 
 def layout_of(tensor: DTensor, placements: tuple[Placement, ...]) -> Layout:
-    """On the axes of `Ranks.of_mesh`."""
+    """Return the layout that `placements` give `tensor`, on the mesh axes that are longer than 1."""
     axes = [(size, p) for size, p in zip(tensor.device_mesh.shape, placements, strict=True) if size > 1]
     return Layout.from_placements(tensor.shape, [size for size, _ in axes], [p for _, p in axes])
 
 
 def work_device(tensor: torch.Tensor) -> torch.device:
-    """Where collectives and products run: an offloaded shard is on the host, but its mesh is not."""
+    """Return the device for a tensor's collectives and products. For an offloaded shard it is the mesh's."""
     device = local_tensor(tensor).device
     if isinstance(tensor, DTensor) and device.type not in (tensor.device_mesh.device_type, "meta"):
         return platform_for(tensor.device_mesh.device_type).device
@@ -76,7 +76,7 @@ def settle_gradient(param: torch.Tensor) -> None:
 
 
 class Param:
-    """A parameter as it was when it joined the optimizer. Raises `ValueError` for one that cannot."""
+    """A record of a parameter as it joined the optimizer. Raises `ValueError` if it cannot be optimized."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Param:
         view: MatrixView,
         meshes: dict[DeviceMesh | None, Ranks],
     ) -> None:
-        """`meshes` is a cache, which holds the ranks that replicate plain tensors under None."""
+        """`meshes` caches each mesh's `Ranks`. Its key None has the ranks that replicate plain tensors."""
         if tensor.dtype not in _DTYPES:
             raise ValueError(f"its dtype is {tensor.dtype}, not float32, bfloat16, float16 or float64")
         self.tensor, self.name, self.group, self.view = tensor, name, group, view
@@ -115,7 +115,7 @@ class Param:
 
     @cached_property
     def matrices(self) -> Matrices:
-        """Raises `ValueError` unless its view makes it some."""
+        """The parameter as matrices. Raises `ValueError` if its view does not fit its shape."""
         return Matrices(self.layout, self.view)
 
     @cached_property
@@ -137,7 +137,7 @@ class Param:
         return local[: sum(max(0, min(length, numel - start)) for start, length in runs)]
 
     def mismatch(self, tensor: torch.Tensor, dtype: torch.dtype) -> str | None:
-        """How `tensor` differs from a tensor of `dtype` that is laid out as this parameter was."""
+        """Say how `tensor` differs from a tensor of `dtype` with this parameter's layout, or return None."""
         mesh, placements, local = None, self.placements, tensor
         if isinstance(tensor, DTensor):
             mesh, placements, local = tensor.device_mesh, tensor.placements, local_tensor(tensor)
@@ -170,7 +170,7 @@ class Param:
             raise ValueError(f"{self} is frozen, but has a gradient. Set its .grad to None, or unfreeze it.")
         if grad.layout != torch.strided:
             raise ValueError(f"{self} has a sparse gradient, which this optimizer cannot use.")
-        # torch lets a parameter ask for gradients of another dtype, or with None of any.
+        # A parameter's `grad_dtype` may name another dtype for its gradient, or be None to allow any.
         dtype = self.dtype if grad.dtype == self.dtype else tensor.grad_dtype or grad.dtype
         if wrong := self.mismatch(grad, dtype):
             raise ValueError(f"{self} has a gradient that {wrong}.")

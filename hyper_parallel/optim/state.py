@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 MASTER = "master_weight"
 ADAMW_KEYS = ("step", "exp_avg", "exp_avg_sq")
-# These say what a group is, and not how fast it learns: a checkpoint does not replace them.
+# These keys define a group and are no hyperparameters, so loading does not replace them.
 _STRUCTURE = ("view", "param_names", "use_muon", "sinkhorn", "format_version")
 
 
@@ -33,7 +33,10 @@ def initial_state(param: Param, key: str, dtype: torch.dtype) -> torch.Tensor:
 
 
 def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dict[str, Any]:
-    """Our group with a checkpoint's hyperparameters. One from torch's own Muon or AdamW lacks some keys."""
+    """Return our group with a checkpoint's hyperparameters.
+
+    A group from torch's optimizers lacks some keys.
+    """
     if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise ValueError(
             f"This optimizer state has format version {saved['format_version']}, but this release reads "
@@ -54,7 +57,7 @@ def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dic
 def earlier_groups(
     ours: list[dict[str, Any]], saved: list[dict[str, Any]], watches: Iterable[ModelWatch]
 ) -> list[dict[str, Any]] | None:
-    """Our parameters in the saved groups, if those are what an earlier version makes of the model."""
+    """Return our parameters in the saved groups if an earlier `muon_param_groups` made those, or None."""
     roles, saved_roles = _roles(ours), _roles(saved)
     if roles == saved_roles or roles.keys() != saved_roles.keys():
         return None
@@ -77,7 +80,7 @@ def earlier_groups(
 def version_of(
     saved: Sequence[dict[str, Any]], groups_of: Callable[[int], list[dict[str, Any]]]
 ) -> int | None:
-    """The newest version of `muon_param_groups` that treats each parameter as the saved groups do."""
+    """Return the newest version of `muon_param_groups` that sorts each parameter as `saved` does, or None."""
     for version in reversed(GROUPINGS):
         # An earlier version may find no heads where today's does.
         with suppress(ValueError):
@@ -95,7 +98,7 @@ def _roles(groups: Sequence[dict[str, Any]]) -> dict[str, tuple[bool, bool, str]
 
 
 def carry_over(param: Param, state: dict[str, Any], ours: dict[str, torch.Tensor]) -> None:
-    """What was loaded for a parameter that has since been replaced."""
+    """Copy the state that was loaded for a parameter into the state of the parameter that replaced it."""
     for key, value in state.items():
         if key in ours and not (local := local_tensor(value)).is_meta and local.any():
             check_loadable(param, key, ours[key], value)
@@ -125,7 +128,7 @@ def check_loadable(param: Param, key: str, ours: torch.Tensor, saved: Any) -> No
 
 
 def load_into(ours: torch.Tensor, saved: Any) -> None:
-    """From a tensor of the same layout, or from the whole tensor."""
+    """Copy `saved` into `ours`. It may be a number, a tensor of the same layout, or the whole tensor."""
     if not isinstance(saved, torch.Tensor):
         ours.fill_(saved)
     elif not isinstance(ours, DTensor) or (isinstance(saved, DTensor) and not _is_whole(saved)):
@@ -137,7 +140,7 @@ def load_into(ours: torch.Tensor, saved: Any) -> None:
 
 
 def row_zeros(param: Param) -> torch.Tensor:
-    """One number for each row. Ranks that share a matrix all hold its rows, whichever of them owns it."""
+    """Return a state of zeros, one for each matrix row. All ranks that share a matrix hold all its rows."""
     matrices = param.matrices
     local = torch.zeros(
         matrices.state_shape(param.ranks.coordinate), dtype=torch.float32, device=param.device

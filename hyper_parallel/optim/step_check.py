@@ -22,19 +22,23 @@ _PLACE = "the optimizer's step"
 
 
 class _News(NamedTuple):
-    """What passes from mesh to mesh. Sets of ranks are bit masks, in hex."""
+    """What the ranks have learnt so far, as it is passed from mesh to mesh.
+
+    Sets of ranks are bit masks in hex.
+    """
 
     problem: list[Any]
-    """The lowest rank that has one, and its message."""
+    """The lowest rank that has found a problem, and its message. Empty if there is none."""
     linked: bool
-    """Some rank is in several meshes."""
+    """Whether some rank is in several meshes, so that news may need several sweeps to spread."""
     heard: str
+    """The ranks whose news this includes."""
     named: str
-    """The ranks that share a mesh with one that was heard."""
+    """The ranks that share a mesh with one in `heard`."""
     informed: str
-    """The ranks that have heard all."""
+    """The ranks that have the news of all others."""
     sweeps: int
-    """How many it took them."""
+    """The most sweeps over the meshes that any rank needed to become informed."""
     lacks_kernel: bool
 
     @staticmethod
@@ -45,7 +49,10 @@ class _News(NamedTuple):
 
 
 class StepCheck:
-    """Among the ranks that an optimizer's meshes link, directly or through others, and no more."""
+    """Lets ranks agree on a step.
+
+    They are those that the optimizer's meshes link, directly or through others.
+    """
 
     def __init__(self, params: Sequence[Param], settings: Callable[[torch.device], Facts]) -> None:
         self._settings = settings
@@ -58,7 +65,7 @@ class StepCheck:
         self._fixed_digests: dict[Ranks, str] = {}
         self._sweeps = 1
         self.any_lacks_kernel = False
-        """Whether some rank told the latest `confirm` that it cannot have an optional kernel."""
+        """Whether any rank lacked an optional kernel at the latest `confirm`."""
 
     def confirm(
         self,
@@ -75,17 +82,21 @@ class StepCheck:
             raise RuntimeError(problem)
 
     def anywhere(self, flag: bool) -> bool:
+        """Whether `flag` is set on any of the linked ranks."""
         return self._sweep(flag, max)
 
     def first_message(self, message: str | None) -> str | None:
-        """This rank's message, or else that of another rank, if any has one."""
+        """Return this rank's message, or else that of the lowest rank that has one, or else None."""
         first = self._sweep([dist.get_rank(), message] if message and self._agreements else [], _first)
         return message or (f"On rank {first[0]}: {first[1]}" if first else None)
 
     def _spread(
         self, hypers: Sequence[Hyperparameters], arguments: Mapping[Ranks, list[str]], problem: str | None
     ) -> str | None:
-        """Sweep over the meshes until all ranks know that all have heard all. They then stop together."""
+        """Exchange news over each mesh in turn, and return the first problem that any rank has.
+
+        Ranks repeat this sweep until each knows that all have heard from all, and then stop together.
+        """
         rank = dist.get_rank()
         own = [] if problem is None else [rank, f"On rank {rank}: {problem}"]
         news = _News(

@@ -1,4 +1,4 @@
-"""`muon_param_groups`."""
+"""Sorts a model's parameters into groups for Muon, AdamW and Sinkhorn."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def muon_param_groups(
     per_head: bool = False,
     version: int = VERSION,
 ) -> list[dict[str, Any]]:
-    """Groups for `Muon`: hidden matrices get Muon, and the other trainable parameters get AdamW.
+    """Return parameter groups for `Muon`: hidden matrices get Muon, and other trainable parameters get AdamW.
 
     AdamW takes embeddings, depthwise convolutions and the output head, and without weight decay norms,
     biases and scalars. Fused QKV and gate/up weights, transposed storage and `Conv1d` weights get their

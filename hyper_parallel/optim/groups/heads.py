@@ -1,4 +1,4 @@
-"""Cutting the rows of Q, K and V into heads, for per-head Muon."""
+"""Splits the rows of Q, K and V into heads, for per-head Muon."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hyper_parallel.optim.matrices import MatrixView
 PROJECTION = re.compile(
     r"(?:w|to_|in_proj_|project_)?(?P<of>q|k|v|kv|query|key|value|q_gate|query_key_value|qkvz?)(?P<up>_b)?(?:_proj|_lin|_attn)?"
 )
-# Layers that only hold the real one, as peft's do.
+# A name ends so if a wrapper, such as peft's, holds the real layer.
 _HOLDERS = (".base_layer.weight", ".linear.weight")
 _SIZES = "head_dim head_size attention_head_size d_head dim_head dim_per_head kv_channels depth"
 _KEY_SIZES = f"qk_head_dim q_head_dim head_k_dim {_SIZES}".split()
@@ -22,7 +22,7 @@ _COUNTS = ["num_heads", "n_heads", "n_head", "num_attention_heads", "heads"]
 
 
 def by_head(use: Use, view: MatrixView) -> MatrixView | None:
-    """None unless it is a projection to queries, keys or values."""
+    """Return `view` split into heads, or None if the weight is no projection to queries, keys or values."""
     depth = 1 + use.name.endswith(_HOLDERS) if use.name.endswith(".weight") else 0
     layer = use.name.split(".")[-1 - depth].lower()
     found = PROJECTION.fullmatch("qkv" if layer in FUSED_QKV else layer.removesuffix("_weight"))
@@ -48,7 +48,7 @@ def by_head(use: Use, view: MatrixView) -> MatrixView | None:
 
 
 def head_sizes(attention: nn.Module) -> tuple[int, int]:
-    """Of a key head and of a value head, or 0."""
+    """Return the sizes of a key head and of a value head, or zeros if the module does not tell them."""
     key, value = _number(attention, _KEY_SIZES), _number(attention, _VALUE_SIZES)
     if key:
         return key, value or key
@@ -57,7 +57,7 @@ def head_sizes(attention: nn.Module) -> tuple[int, int]:
 
 
 def attention_width(attention: nn.Module) -> int:
-    """The output projection comes last, and takes all heads side by side."""
+    """Return the width of all heads together, read from the last matrix: the output projection."""
     return [0, *(weight.size(1) for weight in attention.parameters() if weight.dim() == 2)][-1]
 
 

@@ -1,4 +1,4 @@
-"""What each parameter of a model is to an optimizer, in each version of the groups."""
+"""Classifies each parameter as a vector, a table or a matrix, in each version of the groups."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hyper_parallel.optim.groups.wrappers import Unwrapped
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _LAYERS = nn.Linear, nn.Bilinear, *_CONVOLUTIONS
-# A class is what the end of its name says: a ConvNextLayerNorm is a norm, and a LayerNormLinear is none.
+# The end of a class's name decides: a ConvNextLayerNorm is a norm, and a LayerNormLinear is not.
 _NORM = re.compile(
     r"Norm(?:ali[sz](?:ation|er?))?(?![a-z])(?!.*(?:Linear|Conv|MLP|Mlp|Dense|Proj|Attention|Expert|Head$))"
 )
@@ -22,14 +22,14 @@ _NORM = re.compile(
 @dataclass(frozen=True)
 class Role:
     use: Use
-    """The place that gives the parameter its view."""
+    """The parameter's first use in the model, which decides its view."""
     is_vector: bool
     is_table: bool
-    """An output head counts as a table."""
+    """Whether it is an embedding, an output head, or another weight that is not a hidden matrix."""
 
 
 class LayerUse(UnusualUse):
-    """From version 3 on, what a layer is counts for more than what it is called."""
+    """A `Use` that trusts a layer's type over its name: a `Linear` has a matrix, whatever it is called."""
 
     def is_vector(self) -> bool:
         is_weight = self.name.rpartition(".")[2] == "weight"

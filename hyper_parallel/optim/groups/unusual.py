@@ -1,4 +1,4 @@
-"""Weights that are not what their shape and name suggest. Version 1 of the groups knows none of these."""
+"""Recognises weights that are not what their shape and name suggest. Version 1 of the groups does not."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from hyper_parallel.optim.matrices import MatrixView
 _GAINS = {"scale", "d"}
 _TABLES = re.compile(r"rel_pos|relative_pos|rel_logits|\.query$")
 GATE_AND_UP = {"input_linear": "output_linear", "wi": "Wo", "fc1": "fc2"}
-# Nothing but their code tells these from the modules that put all of Q first.
+# These are listed by name, since only their forward shows that they interleave Q, K and V.
 _INTERLEAVE_QKV = ("CodeGenAttention", "MiniMaxLightningAttention", "InternLM2Attention")
 
 
 class UnusualUse(Use):
+    """A `Use` that also knows depthwise convolutions, transposed experts and interleaved QKV weights."""
+
     def is_vector(self) -> bool:
         return super().is_vector() or (self.is_bare() and self.layer in _GAINS)
 
@@ -41,11 +43,12 @@ class UnusualUse(Use):
         return super().view()
 
     def interleaves_qkv(self) -> bool:
-        """Whether it holds Q, K and V head by head."""
+        """Whether the weight holds Q, K and V head by head, and not all of Q first."""
         by_head = is_a(self.parent, *_INTERLEAVE_QKV) or vars(self.parent).get("multi_query") is False
         return self.layer == "query_key_value" or (self.layer in FUSED_QKV and by_head)
 
     def is_bare(self) -> bool:
+        """Whether the parameter has a name of its own, and is not a layer's `weight`."""
         return not self.name.endswith(".weight") and self.name != "weight"
 
     def _stack_view(self) -> MatrixView:

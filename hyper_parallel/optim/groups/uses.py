@@ -1,4 +1,4 @@
-"""What a parameter is, by its module, its name and its shape."""
+"""Tells what a parameter is from its module, its name and its shape."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ class Use:
 
     @property
     def parent(self) -> nn.Module:
-        """The module that holds the layer."""
+        """The module that holds this layer, such as the attention module of a `q_proj`."""
         return self.path[-2] if self.name.endswith(".weight") and len(self.path) > 1 else self.module
 
     @property
     def layer(self) -> str:
-        """The last part of the name that says something."""
+        """The last part of the name before any ".weight", in lower case."""
         return self.name.removesuffix(".weight").rpartition(".")[2].lower()
 
     def is_vector(self) -> bool:
@@ -89,7 +89,7 @@ class Use:
 
 
 def uses_of(model: nn.Module, kind: type[Use] = Use) -> dict[int, list[Use]]:
-    """By the parameter's id."""
+    """Return every use of each parameter, by the parameter's id."""
     paths: dict[str, tuple[nn.Module, ...]] = {}
     uses: dict[int, list[Use]] = {}
     for at, module in model.named_modules(remove_duplicate=False):
@@ -100,7 +100,7 @@ def uses_of(model: nn.Module, kind: type[Use] = Use) -> dict[int, list[Use]]:
 
 
 def declared_heads(model: nn.Module) -> set[int]:
-    """The ids of the parameters that a Hugging Face model calls its output embeddings."""
+    """Return the ids of the parameters of a Hugging Face model's `get_output_embeddings()`."""
     heads = set()
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
@@ -110,7 +110,11 @@ def declared_heads(model: nn.Module) -> set[int]:
 
 
 def output_heads(uses: Mapping[int, list[Use]], declared: set[int]) -> set[int]:
-    """Those `declared`, and others by a usual name outside the blocks, or by the vocabulary's size."""
+    """Return the ids of the output heads' parameters.
+
+    They are those `declared`, and those with a head's usual name outside the blocks. If there are none, the
+    last matrix is a head if it has an embedding's shape.
+    """
     everywhere = [use for places in uses.values() for use in places]
     heads = declared | {
         id(use.param)
@@ -129,5 +133,5 @@ def clean_name(name: str) -> str:
 
 
 def is_a(module: nn.Module, *class_names: str) -> bool:
-    """Of classes whose package need not be installed."""
+    """Test `isinstance` by class name, so that the class's package need not be installed."""
     return any(kind.__name__ in class_names for kind in type(module).__mro__)

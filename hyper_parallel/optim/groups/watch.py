@@ -1,4 +1,4 @@
-"""What an optimizer still knows of the model that its groups were made from."""
+"""Lets an optimizer notice that the model has changed since its groups were made."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from hyper_parallel.optim.groups.uses import clean_name
 
 @dataclass(frozen=True, eq=False)
 class ModelWatch:
+    """A weak reference to a model, with the parameters that `muon_param_groups` found in it."""
+
     model: weakref.ref[nn.Module]
     handed_out: Mapping[str, torch.Tensor] = field(repr=False)
     groups_of: Callable[..., list[dict[str, Any]]]
-    """Makes the same groups of a model under another `version`."""
+    """Calls `muon_param_groups` again with the same options. It takes a model and a `version`."""
 
     def check(self, known: Set[int]) -> None:
-        """Raise for a parameter that the model gained, or unfroze, after its groups were made."""
+        """Raise if a parameter has a gradient, but was added or unfrozen after the groups were made."""
         # The caller may have given some of the groups to another optimizer.
         known = known | set(map(id, self.handed_out.values()))
         for name, param in self._named_parameters().items():
@@ -34,10 +36,10 @@ class ModelWatch:
                 )
 
     def successors(self) -> dict[torch.Tensor, torch.Tensor]:
-        """For each parameter that the model has replaced, as `fully_shard` does, the new one."""
+        """Map each parameter that the model has replaced, as `fully_shard` does, to its replacement."""
         now = self._named_parameters()
         pairs = [(old, now.get(name, old)) for name, old in self.handed_out.items()]
-        # A plain tensor in a DTensor's place is a sharded unit's passing copy.
+        # A plain tensor in a DTensor's place is only the temporary copy of a unit that is unsharded.
         return {
             old: new
             for old, new in pairs
@@ -55,7 +57,7 @@ class ModelWatch:
 
 
 class ModelParams(list[torch.Tensor]):
-    """A group's parameters, and the model that they came from. `list(params)` is free of the model."""
+    """A group's parameters, in a list that also carries a `ModelWatch`. `list(params)` drops the watch."""
 
     def __init__(self, watch: ModelWatch) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A model without the wrappers around its modules and weights, which must not change a parameter's group."""
+"""Strips the wrappers from a model's modules and weights, since they must not change a parameter's group."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hyper_parallel.optim.groups.heads import PROJECTION
 from hyper_parallel.optim.groups.unusual import GATE_AND_UP
 from hyper_parallel.optim.groups.uses import FUSED_GATE_UP, FUSED_QKV, HEADS, WRAPPERS, is_a
 
-# What torch's and peft's wrappers call the module that they hold, whatever else they have.
+# torch's and peft's wrappers keep the wrapped module under one of these names.
 _HELD = (*sorted(WRAPPERS), "base_layer", "token_adapter", "original_module")
 _HELD_BY_CLASS = {"PeftModel": "base_model", "PeftMixedModel": "base_model", "BaseTuner": "model"}
 # The hooks of weight_norm, spectral_norm and prune keep a weight under its name with one of these.
@@ -21,13 +21,16 @@ _SUFFIXES = ("_v", "_orig")
 
 @dataclass
 class Unwrapped:
-    """A stand-in for a model, with the same parameters. The model itself is not changed."""
+    """A copy of a model's module tree without wrappers.
+
+    It shares the parameters, and leaves the model as it is.
+    """
 
     model: nn.Module = field(init=False)
     originals: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By the id of each copy that a wrapper trains in a parameter's place: that parameter."""
+    """Maps the id of each trainable copy that peft has made of a parameter to the original."""
     adapted: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By the id of each parameter of an adapter: the weight that it changes."""
+    """Maps the id of each parameter of an adapter to the weight that it adapts."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Unwrapped:
@@ -63,7 +66,7 @@ class Unwrapped:
 
 
 def _held_by(module: nn.Module, children: dict[str, nn.Module]) -> str | None:
-    """The name of the module that this one wraps, if it is a wrapper."""
+    """Return the name of the child that `module` wraps, or None if it is no wrapper."""
     names = (*_HELD, *(name for kind, name in _HELD_BY_CLASS.items() if is_a(module, kind)))
     if held := next((name for name in names if name in children), None):
         return held
@@ -75,7 +78,8 @@ def _held_by(module: nn.Module, children: dict[str, nn.Module]) -> str | None:
     own = [own for own, _ in child.named_parameters(recurse=False)]
     if name == "module" or "weight" in own:
         return name
-    # A block's number tells its `output` from the model's head, and a module's name tells a bare table.
+    # Names that decide a role are kept: a block's number tells its `output` from the model's head, and a
+    # module's name may mark a bare table.
     is_list = isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential)
     return None if is_list or name.isdigit() or own else name
 

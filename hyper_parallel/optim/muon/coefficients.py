@@ -49,14 +49,14 @@ NAMED = {
 
 @dataclass(frozen=True)
 class Iteration:
-    """What Newton-Schulz computes: one triple for each step."""
+    """The Newton-Schulz iteration of a parameter group: one triple of coefficients for each step."""
 
     coefficients: tuple[Triple, ...] = (JORDAN,) * 5
     eps: float = 1e-7
 
     @classmethod
     def parse(cls, coefficients: Any, steps: int, eps: float) -> Iteration:
-        """From a name, a triple or a list of triples. The last triple repeats if there are more steps."""
+        """Parse a name, a triple or a list of triples. The last triple repeats if there are more steps."""
         if not isinstance(steps, int) or not 0 <= steps < 100:
             raise ValueError(f"ns_steps must be a whole number from 0 to 99, not {steps!r}.")
         try:

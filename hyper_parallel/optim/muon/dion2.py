@@ -29,7 +29,7 @@ class Dion2(Rule):
     fraction: float = 0.25
     """The share of a matrix's rows that a step updates; of its columns, if those are fewer."""
     decay: float = 0.95
-    """What the accumulated gradient of those rows is then multiplied by."""
+    """The factor by which the accumulated gradient of the updated rows is then multiplied."""
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
@@ -65,7 +65,10 @@ class Dion2(Rule):
         return self._orthogonalize_chosen(step, batch)[0], rows, columns
 
     def _orthogonalize_chosen(self, step: Step, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the padded result, and the numbers of the lines that it is for."""
+        """Orthogonalise the lines with the largest norms.
+
+        Return the padded result and those lines' indices.
+        """
         task, whole, places = batch.tasks[0], batch.matrices, batch.vectors
         lines, (_, rows, columns) = task.work.lines, task.lines_shape
         assert lines is not None
@@ -73,7 +76,7 @@ class Dion2(Rule):
         among = task.rows if lines.are_rows else task.columns
         norms = torch.abs(whole, out=batch.spare).sum(other, dtype=torch.float32)[:, :among]
         largest = norms.sort(descending=True, stable=True).indices[:, : lines.count]
-        # An NPU sorts integers very slowly. As fp32, the numbers of up to 2**24 lines are exact.
+        # An NPU sorts integers very slowly. fp32 holds indices of up to 2**24 exactly.
         chosen = (largest.float() if norms.size(1) <= 2**24 else largest).sort().values.long()
         counting = torch.arange(1, lines.count + 1, dtype=places.dtype, device=places.device)
         places.scatter_(1, chosen, counting.expand_as(chosen))

@@ -45,7 +45,7 @@ class Dion3(Dion2):
 
 
 def rule_for(normuon: NorMuon | None, dion2: Dion2 | None) -> Rule:
-    """The built-in rule that these arguments of `Muon` choose."""
+    """Return the built-in rule that these arguments of `Muon` choose."""
     if normuon and dion2:
         return Dion3(fraction=dion2.fraction, decay=dion2.decay, normuon=normuon)
     return normuon or dion2 or Rule()

@@ -1,4 +1,4 @@
-"""Making a Muon for a framework that knows nothing of it."""
+"""Builds a Muon for a framework that creates the optimizer itself."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _GROUP_OPTIONS = inspect.signature(muon_param_groups).parameters.keys()
 
 
 class MuonFactory:
-    """Stands where a framework expects an optimizer's class, and sorts the parameters that it is given.
+    """Takes an optimizer class's place in a framework. It sorts the parameters, and returns a `Muon`.
 
     Call it with a model, or with any of `model`'s parameters or groups of them, whose settings are kept.
     The keywords, here and in that call, are those of `Muon` and `muon_param_groups`. `betas` and `eps`
@@ -44,7 +44,7 @@ class MuonFactory:
 
 
 def as_saved(model: nn.Module, options: Mapping[str, Any], saved: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """A factory's `options`, with the `version` that gives `model` the saved groups, unless they have one."""
+    """Return `options` with the `version` that gives `model` the saved groups, unless they name a version."""
     sorting = {key: options[key] for key in _GROUP_OPTIONS & options.keys() - {"version"}}
     version = version_of(saved, lambda version: muon_param_groups(model, **sorting, version=version))
     return {"version": version, **options} if version else dict(options)
@@ -55,7 +55,7 @@ def _for_adamw(key: str) -> str:
 
 
 def _sorted(theirs: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The framework's group, cut by ours."""
+    """Split one of the framework's groups along our `groups`, and keep its settings in each part."""
     items = [theirs["params"]] if isinstance(theirs["params"], torch.Tensor) else theirs["params"]
     tensors = [item[1] if isinstance(item, tuple) else item for item in items]
     left, parts = {id(tensor) for tensor in tensors if tensor.requires_grad}, []

@@ -16,31 +16,37 @@ class MuonHooks:
     """Functions that run inside the pipeline. Each gets the parameter's name first, and plain tensors."""
 
     momentum: Callable[[str, torch.Tensor, torch.Tensor, dict[str, Any]], torch.Tensor] | None = None
-    """(name, gradient, momentum_buffer, group) -> what to orthogonalise. On this rank's shards; it
-    replaces the momentum rule, so it updates the buffer itself."""
+    """Called as (name, gradient, momentum_buffer, group) on this rank's shards, and returns what to
+    orthogonalise. It replaces the momentum rule, so it must update the buffer itself."""
     before_orthogonalize: Callable[[str, torch.Tensor], torch.Tensor | None] | None = None
-    """(name, matrix) -> matrix, or None after changing it in place. One whole (out, in) matrix, on its
-    owner."""
+    """Called as (name, matrix) with one whole (out, in) matrix, on the rank that owns it. It returns the new
+    matrix, or None after changing it in place."""
     after_orthogonalize: Callable[[str, torch.Tensor], torch.Tensor | None] | None = None
-    """The same, on the result."""
+    """Called as `before_orthogonalize` is, with the orthogonalised matrix."""
     after_update: Callable[[str, torch.Tensor], object] | None = None
-    """(name, weight), on this rank's updated shard, which it may change in place."""
+    """Called as (name, weight) with this rank's updated shard, which it may change in place."""
 
 
 class HookCalls:
-    """Those of one step. Other ranks count on this one's collectives, so it goes on if one fails."""
+    """Calls the hooks during one step, and keeps the first error for its end.
+
+    The step must go on after an error, since other ranks are waiting for this one's collectives.
+    """
 
     def __init__(self, hooks: MuonHooks) -> None:
         self.hooks = hooks
         self.error: Exception | None = None
         self.failure: str | None = None
-        """What the other ranks are told of `error`."""
+        """The message about `error` that the other ranks raise."""
         self._directions: dict[Param, torch.Tensor | None] = {}
 
     def direction(
         self, param: Param, grad: torch.Tensor, momentum: torch.Tensor, group: dict[str, Any]
     ) -> torch.Tensor | None:
-        """What the momentum hook gives, which runs once for each parameter. None leaves it to the rule."""
+        """Return the momentum hook's result, or None if there is no hook or it failed.
+
+        It runs once a parameter.
+        """
 
         def run(hook: Callable[..., torch.Tensor]) -> None:
             wide = grad.to(momentum.dtype)

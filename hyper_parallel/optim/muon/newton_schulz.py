@@ -26,18 +26,22 @@ _BF16_GROWTH, _FP16_GROWTH, _FULL_PRECISION_GROWTH = 160, 1700, 3e5
 
 @dataclass(frozen=True, kw_only=True)
 class NewtonSchulz:
-    """How the iteration is computed. Its coefficients and steps are arguments of `Muon`."""
+    """Says how Muon computes Newton-Schulz.
+
+    The coefficients and the number of steps are arguments of `Muon`.
+    """
 
     method: Literal["auto", "standard", "symmetric", "gram"] = "auto"
     """`standard` is the textbook's. `symmetric` computes half of each symmetric product. `gram` also
     iterates on the small side. `auto` takes the cheaper of the last two for each shape."""
     dtype: torch.dtype | None = None
-    """bfloat16, float16 or float32, for the products. By default the platform's choice. With float16, the
-    matrices travel in bfloat16."""
+    """The dtype of the products: bfloat16, float16 or float32. By default the platform chooses. With float16,
+    the matrices are sent in bfloat16."""
     compile: bool = False
-    """Run the iteration through `torch.compile`, once for each shape of batch."""
+    """Whether to run the iteration through `torch.compile`, which compiles once for each shape of batch."""
     batched: bool = True
-    """False takes one matrix at a time: equal bits where a device's kernels depend on the batch size."""
+    """Whether to batch equal matrices. False keeps the bits equal where a device's kernels depend on the
+    batch size."""
 
     def __post_init__(self) -> None:
         check_choice("NewtonSchulz.method", self.method, ("auto", "standard", "symmetric", "gram"))
@@ -49,18 +53,19 @@ class Method:
     """How one shape is orthogonalised. It follows from the logical shape alone, so all ranks agree."""
 
     segments: tuple[tuple[Triple, ...], ...]
-    """The steps between two updates of X. With one step in each, it is the textbook iteration."""
+    """The steps, in runs after each of which X is updated. With one step a run, this is the textbook
+    iteration."""
     eps: float
     symmetric: bool
     full_precision: bool
     flops: int
     workspace_bytes: int
-    """What `iterate` allocates for each matrix."""
+    """The bytes that `iterate` allocates for each matrix."""
 
 
 @dataclass(frozen=True)
 class Orthogonalizer:
-    """The options, on one platform."""
+    """Runs Newton-Schulz with the user's options and one platform's dtype and kernels."""
 
     options: NewtonSchulz
     dtype: torch.dtype
@@ -85,7 +90,7 @@ class Orthogonalizer:
         return choose_method(rows, columns, iteration, self.options.method, self.dtype, self.kernels)
 
     def run(self, matrices: torch.Tensor, spare: torch.Tensor, method: Method) -> None:
-        """In place, on a padded batch."""
+        """Orthogonalise a padded batch in place. `spare` is scratch of the same shape."""
         is_odd, is_cast = len(method.segments) % 2, self.dtype != matrices.dtype
         own, other = (each.view(self.dtype) if is_cast else each for each in (matrices, spare))
         # Each segment writes to the other buffer. The last should write to `matrices`, unless a cast does.
@@ -123,7 +128,7 @@ def normalize(x: torch.Tensor, out: torch.Tensor, eps: float) -> None:
     """Divide each matrix of `x` by its Frobenius norm. For fp16 the norm is kept in fp32."""
     dtype = x.dtype if out.dtype == x.dtype else torch.float32
     lines, out = (each.view(x.size(0), min(x.shape[1:]), -1) for each in (x, out))
-    # A CPU converts by way of whole copies, so it takes few lines at a time.
+    # A CPU casts by copying the whole input, so it gets few lines at a time.
     are_few = dtype != x.dtype and x.is_cpu
     parts, targets = (each.split(16, dim=1) if are_few else [each] for each in (lines, out))
     norms = [torch.linalg.vector_norm(part, dim=-1, dtype=dtype) for part in parts]
@@ -145,7 +150,10 @@ def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kerne
     squares = [x.new_empty(x.size(0), size, size) for _ in range(_squares(method.segments))]
 
     def polynomial(z: torch.Tensor, r: torch.Tensor, a: float, b: float, c: float) -> float:
-        """Returns the a that is still to be added. Adding it to Z saves passes, but loses bits in bf16."""
+        """Write bR + cR² to `z`, and return the part of `a` that the caller still has to add.
+
+        In full precision `a` goes onto Z's diagonal here, which saves passes. In bf16 that would lose bits.
+        """
         if c:
             product(z, r, r, r, b, c)
         else:
@@ -176,7 +184,8 @@ def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kerne
 
 
 def frobenius(row_norms: torch.Tensor) -> torch.Tensor:
-    # In stages, each with several outputs or few inputs, so that threads never share one sum.
+    # The norm is taken in stages, each with several outputs or few inputs. So threads never share a sum,
+    # whose bits would then depend on the batch.
     parts = torch.linalg.vector_norm(row_norms.view(row_norms.size(0), 16, -1), dim=-1, dtype=torch.float32)
     return torch.linalg.vector_norm(parts, dim=-1, keepdim=True)
 
@@ -184,7 +193,7 @@ def frobenius(row_norms: torch.Tensor) -> torch.Tensor:
 def _gram_segments(
     coefficients: tuple[Triple, ...], dtype: torch.dtype, full_precision: bool
 ) -> tuple[tuple[Triple, ...], ...]:
-    """Cut the steps where the Gram form must restart from X. Any fp32 that is not full counts as bf16."""
+    """Split the steps where the Gram form must restart from X. fp32 that may be TF32 counts as bf16."""
     if full_precision:
         limit, least, restarts = _FULL_PRECISION_GROWTH, 2.0, range(0)
     elif dtype != torch.float16:

@@ -46,7 +46,10 @@ class NorMuon(Rule):
 
 
 def normalize_rows(rule: NorMuon, update: torch.Tensor, moments: torch.Tensor, columns: int) -> None:
-    """Move `moments`, which has a number for each true row of the padded `update`, and scale those rows."""
+    """Update the running mean squares in `moments`, and divide each row of `update` by its RMS, in place.
+
+    `update` is padded, and `moments` has one number for each of its real rows.
+    """
     norms, rows = torch.linalg.vector_norm(update, dim=-1).float(), moments.size(1)
     moments.lerp_(norms[:, :rows].square().div_(columns), 1 - rule.beta)
     scale = torch.zeros_like(norms)

@@ -56,7 +56,7 @@ class _MuonOptions(Options):
 
 
 class Muon(ShardedOptimizer):
-    """Momentum, orthogonalised by Newton-Schulz, on plain tensors and on DTensors of any layout.
+    """The Muon optimizer (momentum, orthogonalised by Newton-Schulz) for plain tensors and any DTensors.
 
     Each matrix is orthogonalised once, by one of the ranks that hold it, and the result has the bits
     that one process would get. The positional arguments are those of `torch.optim.Muon`, except that
@@ -212,7 +212,7 @@ class Muon(ShardedOptimizer):
         options, platform, meshes = self._options, platform_for(device), self._step_check.meshes
         orthogonalizer = Orthogonalizer.on(platform, options.newton_schulz)
         if self._step_check.any_lacks_kernel and (optional := platform.kernels.optional_products):
-            # All go without it, or their plans and bits would differ.
+            # All ranks go without the kernel, or their plans and bits would differ.
             orthogonalizer = replace(orthogonalizer, kernels=optional.without_it)
         if (where := (orthogonalizer.kernels, device)) not in self._runners:
             settings, groups = orthogonalizer.settings(options.pipeline), [mesh.groups for mesh in meshes]
@@ -290,7 +290,7 @@ class Muon(ShardedOptimizer):
 
 
 def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
-    """The one of these whose `orthogonalize` is not Newton-Schulz, if any."""
+    """Return the rule that overrides `orthogonalize`, or None if none does."""
     if isinstance(rule, NorMuon | Dion2):
         raise TypeError(
             f"Pass {rule!r} as {'normuon' if isinstance(rule, NorMuon) else 'dion2'}=, not as rule=."
@@ -310,7 +310,10 @@ def _overrides(rule: Rule) -> bool:
 
 
 def _described(rule: Rule | None) -> str:
-    """The rule's class, and a dataclass's plain fields. Any other repr may hold an address."""
+    """Describe a rule for comparison between ranks: its class, and a dataclass's plain fields.
+
+    Any other repr may hold an address, which would differ.
+    """
     names: list[str] = [each.name for each in fields(rule) if each.compare] if is_dataclass(rule) else []
     values = {name: getattr(rule, name, None) for name in names}
     plain = {name: value for name, value in values.items() if isinstance(value, int | float | str | NorMuon)}

@@ -26,7 +26,7 @@ Logits = torch.Tensor | tuple[torch.Tensor, Sequence[int]]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class QKClip:
-    """One attention layer, whose heads shrink when their logits pass `threshold` (arXiv:2507.20534).
+    """One attention layer for QK-clip (arXiv:2507.20534), which shrinks heads whose logits pass `threshold`.
 
     For a fused weight, give it as both `query` and `key`: its rows start with all of Q, then all of K.
     For latent attention (MLA), give the two up-projections, with `rotary` and `value`.
@@ -36,16 +36,16 @@ class QKClip:
     key: torch.Tensor = field(repr=False)
     heads: int
     kv_heads: int | None = None
-    """Fewer than `heads` with grouped-query attention."""
+    """The number of key heads, if grouped-query attention makes it less than `heads`."""
     threshold: float = 100.0
     query_bias: torch.Tensor | None = field(default=None, repr=False)
     key_bias: torch.Tensor | None = field(default=None, repr=False)
     rotary: int = 0
-    """The last rows of each query head, whose key is shared by all heads and stays as it is."""
+    """The number of rotary rows at the end of each query head. Their key is shared, and is not scaled."""
     value: int = 0
-    """The last rows of each head in `key`, which are its values."""
+    """The number of value rows at the end of each head in `key`. They are not scaled."""
     interleaved: bool = False
-    """A fused weight holds, for one key head after the other, its queries, the key and the value."""
+    """Whether a fused weight holds the queries, the key and the value of one key head after the other."""
 
     def __post_init__(self) -> None:
         check_count("QKClip.heads", self.heads, 1)
@@ -76,11 +76,15 @@ class _Rows:
     first: int
     count: int
     run: tuple[tuple[int, int], ...]
-    """(rows, power): that many rows are multiplied by that power of their head's factor, √(τ / S)."""
+    """The parts of one run, as (rows, power). Those rows are multiplied by √(threshold / logit) to that
+    power."""
 
 
 class QKClipper:
-    """Raises `ValueError` if a layer does not fit its parameters."""
+    """Applies QK-clip after a step.
+
+    The constructor raises `ValueError` if a layer does not fit its parameters.
+    """
 
     def __init__(self, layers: Mapping[str, QKClip], params: Sequence[Param], replicas: Ranks) -> None:
         self._layers, self._replicas = layers, replicas
@@ -88,7 +92,7 @@ class QKClipper:
         self._rows = {name: _rows_of(name, layer, by_id) for name, layer in layers.items()}
 
     def check(self, logits: Mapping[str, Logits]) -> dict[Ranks, list[str]]:
-        """Returns the layers that each mesh is about to clip."""
+        """Validate `logits`, and return the layers that each mesh is about to clip, for ranks to compare."""
         if not isinstance(logits, Mapping):
             raise ValueError("qk_logits must be a dict, with the keys of Muon(qk_clip=...).")
         for name, given in logits.items():
@@ -152,7 +156,10 @@ class QKClipper:
     def _local_largest(
         self, name: str, given: Logits, device: torch.device
     ) -> tuple[torch.Tensor, tuple[dist.ProcessGroup, ...]]:
-        """Zero for the heads that this rank has not seen, and the groups that hold the rest of a DTensor."""
+        """Return this rank's largest logit for each head, and the process groups of a DTensor's mesh.
+
+        Heads that this rank has not seen get zero.
+        """
         (values, indices), ranks, heads = self._parse(name, given), Ranks(), self._layers[name].heads
         if isinstance(values, DTensor):
             ranks = Ranks.of_mesh(values.device_mesh)

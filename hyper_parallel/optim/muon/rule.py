@@ -28,7 +28,7 @@ from hyper_parallel.platform.lookup import platform_for
 
 SCALINGS = (None, "original", "match_rms_adamw", "spectral")
 MOMENTUM = "momentum_buffer"
-# Those of the step in progress, for a user's rule that calls `super().orthogonalize`.
+# The Newton-Schulz settings of the running step, for a user's rule that calls `super().orthogonalize`.
 _NEWTON_SCHULZ: ContextVar[tuple[Orthogonalizer, Iteration] | None] = ContextVar("iteration", default=None)
 
 
@@ -51,7 +51,7 @@ class MuonHyperparameters(Hyperparameters):
         return cls(*common(group), momentum, bool(group["nesterov"]), scaling, iteration)
 
     def scale(self, rows: int, columns: int) -> float:
-        """What the learning rate is multiplied by, for a matrix of the true (out, in) shape."""
+        """Return the factor of the learning rate for a matrix of this unpadded (out, in) shape."""
         if self.adjust_lr_fn == "match_rms_adamw":
             return 0.2 * sqrt(max(rows, columns))
         return sqrt(rows / columns if self.adjust_lr_fn == "spectral" else max(1, rows / columns))
@@ -73,7 +73,7 @@ class Shards:
 
 @dataclass(frozen=True)
 class Step:
-    """What a rule works on."""
+    """The tensors and settings that a rule needs during one step."""
 
     shards: Mapping[int, Shards]
     orthogonalizer: Orthogonalizer
@@ -81,17 +81,17 @@ class Step:
     cautious_decay: bool
     frees_gradients: bool
     own_rule: Rule | None
-    """The user's, which takes the place of Newton-Schulz."""
+    """The user's rule, if one replaces Newton-Schulz."""
 
     def orthogonalize(
         self, batch: Batch, matrices: torch.Tensor, spare: torch.Tensor, rows: int, columns: int
     ) -> None:
-        """In place, on the batch's `matrices`, which are padded from `rows` and `columns`."""
+        """Orthogonalise `matrices` in place. `rows` and `columns` are their shape without the padding."""
         task = batch.tasks[0]
         if self.own_rule is None:
             assert isinstance(task.work.method, Method)
             return self.orthogonalizer.run(matrices, spare, task.work.method)
-        # A CPU's operators round by the size of the batch, and a call costs it little.
+        # On a CPU the rule gets one matrix a call: rounding there depends on the batch, and calls are cheap.
         size, owners = 1 if matrices.is_cpu else len(matrices), self.owners(batch)
         token = _NEWTON_SCHULZ.set((self.orthogonalizer, self.shards[task.param].hyper.iteration))
         try:
@@ -103,7 +103,7 @@ class Step:
             _NEWTON_SCHULZ.reset(token)
 
     def owners(self, batch: Batch) -> list[Param]:
-        """The parameter of each matrix."""
+        """Return the parameter that each matrix of the batch belongs to."""
         return [self.shards[task.param].param for task in batch.tasks for _ in range(task.count)]
 
 
@@ -145,7 +145,7 @@ class Rule:
         grads: list[torch.Tensor],
         out: list[torch.Tensor],
     ) -> None:
-        """Move the momenta. Write what is to be orthogonalised to `out`, unless that is empty."""
+        """Update the momenta, and write what is to be orthogonalised to `out`, unless that is empty."""
         compat.foreach_lerp_(momenta, grads, 1 - hyper.momentum)
         if not out:
             return
@@ -157,7 +157,7 @@ class Rule:
             copy_all(out, compat.foreach_lerp(grads, momenta, hyper.momentum))
 
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
-        """Returns the padded result, with its true numbers of rows and columns."""
+        """Orthogonalise a batch. Return the padded result, and its rows and columns without the padding."""
         task = batch.tasks[0]
         step.orthogonalize(batch, batch.matrices, batch.spare, task.rows, task.columns)
         return batch.matrices, task.rows, task.columns
@@ -171,7 +171,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class RuleWork:
-    """A rule's `WorkOf`, for the planner."""
+    """Tells the planner what a rule costs for each shape of matrix. It is a hashable `WorkOf`."""
 
     rule: Rule
     iteration: Iteration
@@ -264,7 +264,10 @@ class RuleFunction:
 def _cautious_factors(
     weights: list[torch.Tensor], updates: list[torch.Tensor], decay: float
 ) -> list[torch.Tensor]:
-    """1 - `decay` where update * weight >= 0, else 1. Each step is exact, or rounds alike on every shard."""
+    """Return each weight's decay factor: 1 - `decay` where update * weight >= 0, and 1 elsewhere.
+
+    Each operation here is exact, or rounds alike on every shard.
+    """
     factors = list(compat.foreach_sign(updates))
     compat.foreach_mul_(factors, weights)
     compat.foreach_sign_(factors)

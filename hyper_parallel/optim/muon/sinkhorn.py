@@ -47,7 +47,7 @@ class SinkhornHyperparameters(Hyperparameters):
 
 
 class Axes(NamedTuple):
-    """The mesh axes that cut a table's rows, that cut its columns, and that replicate what others cut."""
+    """The mesh axes that shard a table's rows, that shard its columns, and that replicate its shards."""
 
     rows: Shape
     columns: Shape
@@ -64,7 +64,10 @@ class Axes(NamedTuple):
 
 
 def all_reduce_sizes(tables: Sequence[tuple[Axes, int, int]], axis: int) -> list[int]:
-    """The fp32 numbers in each all-reduce along `axis`, for the axes and local shape of a mesh's tables."""
+    """Return the length of each fp32 all-reduce along `axis` in a step, for `plan`.
+
+    `tables` has the axes, local rows and local columns of each table on the mesh.
+    """
     row_norms = sum(rows for axes, rows, _ in tables if axis in axes.columns)
     column_norms = sum(columns for axes, _, columns in tables if axis in axes.rows)
     means = sum(axis in axes.rows for axes, *_ in tables)
@@ -73,7 +76,7 @@ def all_reduce_sizes(tables: Sequence[tuple[Axes, int, int]], axis: int) -> list
 
 
 class Table:
-    """This rank's shard, as (rows, columns), with the factors that balance it so far."""
+    """This rank's shard of one table, as (rows, columns), with its row and column factors so far."""
 
     def __init__(
         self, param: Param, hyper: SinkhornHyperparameters, state: dict[str, Any], limit: int
@@ -90,7 +93,7 @@ class Table:
         self._slices = [slice(at, at + step) for at in range(0, rows, step)]
 
     def move_momentum(self) -> torch.Tensor:
-        """Returns the sum of squares of each row of u, over this rank's columns."""
+        """Update the momentum, and return the sum of squares of each row of u, over this rank's columns."""
         squares = torch.empty_like(self.row_factors)
         for rows in self._slices:
             grad = self._grad[rows].to(self._momentum.dtype)
@@ -121,7 +124,10 @@ class Table:
                 weight.add_(u, alpha=-_RMS * self.hyper.lr * sqrt(self.shape[1]))
 
     def _balanced(self, after_rows: bool) -> Iterator[tuple[slice, torch.Tensor]]:
-        """u, slice by slice. A round of rows that needs no other rank is done on the way, to save a pass."""
+        """Yield u, scaled by the factors so far, a few rows at a time.
+
+        With `after_rows`, rows that are whole on this rank are also normalised, which saves a pass.
+        """
         for rows in self._slices:
             momentum, factors = self._momentum[rows], self.row_factors[rows].unsqueeze(1)
             if self.hyper.nesterov:

@@ -1,4 +1,4 @@
-"""A schedule's memory. Its views are made once; the storage behind them exists only during a step."""
+"""The buffers of a schedule. Views of them are made once, but their storage exists only during a step."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from hyper_parallel.optim.redistribute.routes import (
 from hyper_parallel.platform import Collectives, Handle
 
 Actions = list[Callable[[], object]]
-"""Mostly copies."""
+"""Calls without arguments that are bound to their tensors. Most of them are copies."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ class BoundHop:
 
 @dataclass(frozen=True)
 class BoundBucket:
-    """Its fields in the order of their use."""
+    """A `Bucket` whose offsets have become tensor views.
+
+    The fields are in the order in which a step uses them.
+    """
 
     plan: Bucket
     tasks_by_param: Counter[int]
@@ -79,7 +82,7 @@ class Buffers:
             (sizes.line_elements, dtype),
         ]
         with torch.inference_mode(False):
-            # One block: a CPU's allocator then keeps its pages from step to step.
+            # All regions are one allocation, so that a CPU's allocator keeps its pages from step to step.
             self._block = torch.empty(sizes.buffer_bytes, dtype=torch.uint8, device=device)
             parts = iter(self._block.split([n * kind.itemsize for n, kind in kinds] * sizes.slots))
             slots = [[next(parts).view(kind) for _, kind in kinds] for _ in range(sizes.slots)]
@@ -91,7 +94,11 @@ class Buffers:
 
     @contextmanager
     def allocated(self) -> Iterator[None]:
-        """By the end, the current stream must have waited for every other stream that used the buffers."""
+        """Allocate the storage for one step.
+
+        Before the context ends, the current stream must have waited for every other stream that used the
+        buffers.
+        """
         try:
             self._resize(allocated=True)
             yield

@@ -14,7 +14,10 @@ from hyper_parallel.optim.matrices import Matrices, padded
 
 
 class Lines(NamedTuple):
-    """A result that is zero but for `count` rows, or columns. Only those travel back."""
+    """Describes a result that is zero but for `count` rows or columns, its "lines".
+
+    Only those are sent back.
+    """
 
     are_rows: bool
     count: int  # type: ignore[assignment]
@@ -22,21 +25,26 @@ class Lines(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """What the function does to one shape of matrix. Matrices of equal work are computed in batches."""
+    """The cost and the outputs of the function for one shape of matrix.
+
+    Matrices of equal work are batched.
+    """
 
     flops: int
     workspace_bytes: int = 0
-    """What `compute` allocates for each matrix."""
+    """The bytes that `compute` allocates for each matrix."""
     vector: int = 0
-    """How many fp32 numbers for each matrix go from its owner to all who hold a part of it."""
+    """The length of each matrix's "vector": fp32 numbers that its owner sends to every rank that holds a part
+    of the matrix, such as NorMuon's row statistics."""
     lines: Lines | None = None
-    """If given, the vector starts with each row's or column's place among those chosen, from 1, or else 0."""
+    """Set if the result is only some lines. The vector then starts with one number for each row or column:
+    its position among the chosen ones, counted from 1, or 0 if it was not chosen."""
     method: Hashable = None
-    """The function's own."""
+    """Any value that `compute` needs for this shape. The planner only compares it."""
 
 
 WorkOf = Callable[[int, int], Work]
-"""By rows and columns. It is hashable, and equal on all ranks."""
+"""Returns the `Work` for a matrix of (rows, columns). It must be hashable, and equal on all ranks."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +53,9 @@ class Submesh:
 
     mesh: int = 0
     split_axes: Shape = ()
-    """Axes that cut the matrices, in the order in which pieces travel to their owner."""
+    """The mesh axes that shard the matrices, in the order in which pieces travel to their owner."""
     copy_axes: Shape = ()
-    """Axes that replicate them."""
+    """The mesh axes that replicate the matrices."""
 
     @property
     def axes(self) -> Shape:
@@ -56,13 +64,13 @@ class Submesh:
 
 @dataclass(frozen=True)
 class ParamSpec:
-    """One parameter, seen from one rank."""
+    """What the planner needs to know about one parameter, on the rank at `coordinate` of its mesh."""
 
     matrices: Matrices
     work: WorkOf
     coordinate: Shape = ()
     mesh: int = 0
-    """Tells meshes apart. Every rank numbers the meshes that it shares with another in the same order."""
+    """The index of the parameter's mesh. Ranks number the meshes that they share in the same order."""
     group: int = 0
     """Parameters of one group share their hyperparameters, and so their foreach kernels."""
 
@@ -79,7 +87,10 @@ class ParamSpec:
 
 @dataclass(frozen=True)
 class Task:
-    """Some equal matrices of one parameter, with one owner: `size` elements from `start`."""
+    """One or more equally shaped matrices of one parameter, which one rank (their owner) computes.
+
+    They are the box of shape `size` at `start` in the whole parameter.
+    """
 
     param: int
     start: Shape
@@ -89,15 +100,16 @@ class Task:
     columns: int
     work: Work
     batch_limit: int
+    """The most matrices of this shape that are computed in one batch."""
     share: int
-    """No rank holds more of its elements than this."""
+    """The most elements of this task that any one rank holds."""
     first_row: int = 0
     local_first: int = 0
-    """Its place among the matrices of the stack that its submesh has."""
+    """The index of the task's first matrix, among those of the stack that this submesh holds."""
     local_row: int = 0
-    """Likewise among the rows."""
+    """The index of the task's first row, among the rows that this submesh holds."""
     owner: Shape = ()
-    """Coordinates along the submesh's `axes`."""
+    """The owner's coordinates along the submesh's `axes`."""
 
     @property
     def flops(self) -> int:
@@ -113,7 +125,7 @@ class Task:
 
     @property
     def lines_shape(self) -> Shape:
-        """Of its result, if that is some lines."""
+        """The shape of the task's result, where that is only some rows or columns."""
         lines = self.work.lines
         assert lines is not None
         return (
@@ -129,18 +141,18 @@ class Task:
 
 @dataclass(frozen=True)
 class Parts:
-    """Blocks of this rank's shards, of one group and one shape of matrix, for one foreach kernel."""
+    """Blocks of this rank's shards that one foreach kernel can take: of one group and one matrix shape."""
 
     params: list[int]
     blocks: list[Block]
     wire: list[torch.Tensor]
-    """Where each block's input leaves from, or its result has arrived."""
+    """Each block's view in the communication buffer, which holds its input and later its result."""
     rows: int
     columns: int
     is_sent: bool = True
-    """False where the owner is in another replica, which has these blocks itself."""
+    """Whether the blocks are sent. They are not if the owner is in another replica, which has its own."""
     places: Sequence[torch.Tensor] = ()
-    """If the result is some lines: each block's part of the vector, shaped to broadcast over it."""
+    """Each block's part of the vector, shaped to broadcast over it. Empty unless the result is lines."""
 
 
 @dataclass(frozen=True)
@@ -150,31 +162,35 @@ class Batch:
     tasks: tuple[Task, ...]
     matrices: torch.Tensor
     spare: torch.Tensor
-    """Scratch of the same shape."""
+    """A scratch tensor of the same shape as `matrices`."""
     vectors: torch.Tensor
-    """One row for each matrix, zeros at first."""
+    """The vectors that `compute` fills in, one row for each matrix. They start as zeros."""
     lines: torch.Tensor | None
+    """Where `compute` writes a result that is only some rows or columns."""
 
 
 class MatrixFunction(Protocol):
-    """Parameters are named by their keys in the specs. No method may communicate."""
+    """A function of whole matrices, in the stages that `Runner` calls. No method may communicate.
+
+    A parameter is identified by its key in the specs.
+    """
 
     ranges: Mapping[str, str]
     """The profiler's names for the stages gather, compute, scatter and finish."""
 
     def prepare(self, parts: Parts) -> None:
-        """On each rank's shards: write the input to the wire, if it `is_sent`."""
+        """Write the input for this rank's blocks to `parts.wire`, if `parts.is_sent`."""
 
     def prepared(self, param: int) -> None:
-        """All of this rank's blocks of `param` have been through `prepare`."""
+        """Called once all of this rank's blocks of `param` have been through `prepare`."""
 
     def compute(self, batch: Batch) -> None:
-        """On the owner: leave the result in `matrices`, or else in `lines`, and fill in `vectors`."""
+        """Compute a batch on its owner. Write the result to `matrices` or `lines`, and fill in `vectors`."""
 
     def take_vectors(self, task: Task, vectors: torch.Tensor) -> None:
-        """On each rank of the submesh, if the work has any."""
+        """Receive a task's vectors. This is called on every rank of the submesh, if the work has vectors."""
 
     def finish(self, parts: Parts) -> None:
-        """On each rank's shards, with the result on the wire."""
+        """Apply the result, which has arrived in `parts.wire`, to this rank's blocks."""
 
     def finished(self, param: int) -> None: ...

@@ -1,9 +1,10 @@
-"""The way back of a result that is only some rows or columns of its matrix.
+"""Plans how a result that is only some rows or columns ("lines") returns from its owner, as in Dion2.
 
-The host cannot know which lines were chosen without waiting for the device, so all sizes are fixed before.
-The lines first cross the replicas as they are, between ranks of equal shard. Each of those then scatters
-within its replica. A rank gets its part of every chosen line, since any might be its own, unless it holds
-fewer lines than were chosen: then it gets its own lines, with zeros.
+The host cannot know which lines were chosen without waiting for the device, so all sizes are fixed in
+advance. The lines first go to the ranks that hold the owner's shard in the other replicas. Each of those then
+scatters them within its replica. A rank receives its part of every chosen line, since any of them might be
+its own. If it holds fewer lines than were chosen, it receives its own lines instead, with zeros for those
+that were not chosen.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from hyper_parallel.optim.redistribute.function import Lines, Task, Work
 
 @dataclass(frozen=True)
 class WayBack:
-    """A task's result as a dense tensor, which is scattered as any other."""
+    """A task's result, described as a dense tensor so that the usual scatter can send it."""
 
     matrices: Matrices
     task: Task
     dim: int | None
-    """The dim along which it holds the chosen lines, once for each rank. None if it is the whole result."""
+    """The dim along which the tensor holds the chosen lines, repeated for each rank. None if the tensor is
+    the full-sized result, zeros included."""
 
 
 def way_back(task: Task, matrices: Matrices, copy_axes: int) -> WayBack:
@@ -43,6 +45,10 @@ def way_back(task: Task, matrices: Matrices, copy_axes: int) -> WayBack:
 
 @lru_cache(maxsize=1024)
 def _of_lines(matrices: Matrices, lines: Lines, among: int) -> tuple[Matrices, int] | None:
+    """Return the layout of a tensor of only the chosen lines, and the dim that they lie along.
+
+    Return None if the layout does not allow that, or if it would save no bytes.
+    """
     layout, view = matrices.layout, matrices.view
     if view.flat_shape is not None or len(layout.shape) != 2 + matrices.stacked:
         return None

@@ -1,4 +1,4 @@
-"""Running a function whose shards are in host memory, with one wait for the device in all."""
+"""Runs a function on shards that are offloaded to host memory, and waits for the device only once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from hyper_parallel.platform import Event, Platform
 
 
 class OnHost:
-    """Gives `function` pinned copies of the wire, and lets it finish with each once that has arrived."""
+    """Wraps a `MatrixFunction`, so that for offloaded parameters it sees pinned copies of the buffers.
+
+    Calls that need a download are deferred until it has arrived. `drain` runs those that are left.
+    """
 
     def __init__(self, function: MatrixFunction, offloaded: Set[int], platform: Platform) -> None:
         self.ranges = function.ranges

@@ -13,7 +13,7 @@ from hyper_parallel.platform import Kernels
 
 
 class _Default(int):
-    """A number that the user did not give."""
+    """Marks the default memory budget, which may grow. A budget that the user gives may not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +21,10 @@ class Pipeline:
     """How a step moves matrices between ranks. No setting here changes the result."""
 
     overlap: bool = True
-    """Communicate for the neighbouring buckets while this one is orthogonalised."""
+    """Whether to communicate for the neighbouring buckets while one bucket is orthogonalised."""
     memory_budget_bytes: int = _Default(512 * 2**20)
-    """The most that a step allocates beyond its state. One matrix's working set is the floor. By default
-    512 MiB, or as much more as it takes to overlap the largest matrices."""
+    """The most bytes that a step allocates beyond its state, though never less than one matrix needs. The
+    default is 512 MiB, or as much more as it takes to overlap the largest matrices."""
     transport: Literal["all_to_all", "gather_broadcast"] = "all_to_all"
     """`gather_broadcast` moves more bytes, but needs no connection between each pair of ranks."""
     max_bucket_matrices: int | None = None
@@ -32,7 +32,7 @@ class Pipeline:
     lookahead: int = 1
     """The most buckets that are gathered ahead of the one being orthogonalised. 0 is serial."""
     free_gradients: bool = False
-    """Set each `.grad` to None as soon as it has been used."""
+    """Whether to set each `.grad` to None as soon as it has been used."""
 
     def __post_init__(self) -> None:
         check_choice("Pipeline.transport", self.transport, ("all_to_all", "gather_broadcast"))
@@ -48,9 +48,11 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Settings:
+    """The user's `Pipeline`, and what the planner needs to know of the platform and the function."""
+
     pipeline: Pipeline
     dtype: torch.dtype
-    """On the wire, and of the whole matrices."""
+    """The dtype in which matrices are sent, and in which their owner holds them."""
     kernels: Kernels
     batched: bool = True
 

@@ -1,4 +1,4 @@
-"""Who orthogonalises which matrix, and in which bucket. All ranks of a submesh get the same answer."""
+"""Gives each matrix an owner and a bucket. All ranks of a submesh compute the same assignment."""
 
 from __future__ import annotations
 
@@ -19,20 +19,25 @@ from hyper_parallel.optim.redistribute.options import Settings
 
 ALIGNMENT = 256
 """Buffers start at a multiple of this many elements."""
-# The first gather and the last scatter cannot be hidden, so each should be a small share.
+# The first gather and the last scatter cannot be hidden, so a bucket should be a small share of a step.
 _BUCKETS_WANTED = 16
-# The vectors' fp32 region has one number for this many elements of the others.
+# The vectors' region holds one fp32 number for this many elements of a matrix region.
 _ELEMENTS_PER_NUMBER = 8
 # The default budget grows for overlap, as long as a bucket is at most this many of the largest matrix.
 _LARGEST_OVERLAPPED_BUCKET = 4
 
 _Needs = Counter[tuple[str, Shape]]
-"""Elements of a region that the ranks with some leading coordinates need, at one point of the route."""
+"""The elements of buffer that are needed, by the stage of the route and the leading coordinates of the ranks
+that need them."""
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A bucket in flight has a slot: two regions that data moves between, and two for vectors and lines."""
+    """The tasks of each bucket, and the sizes of the buffers that they need.
+
+    Each bucket in flight takes one slot of four regions: two that the matrices move between, one for the
+    vectors and one for the lines.
+    """
 
     buckets: tuple[tuple[Task, ...], ...]
     lookahead: int
@@ -43,6 +48,7 @@ class Assignment:
     buffer_bytes: int
     temporary_bytes: int
     serial_for_budget: bool
+    """Whether overlap was asked for, but does not fit the memory budget."""
     budget_bytes: int
 
 
@@ -52,13 +58,13 @@ def assign(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings)
 
 
 def owned_tasks(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> list[Task]:
-    """Those of `assign`, without the work of putting them into buckets."""
+    """Return the tasks with the owners that `assign` gives them, without the cost of bucketing them."""
     planner = _Planner(specs, submesh, settings)
     return _balance(planner.tasks(), planner.sizes)
 
 
 def _balance(tasks: list[Task], sizes: Shape) -> list[Task]:
-    """Longest first, each to the rank with the least work so far."""
+    """Assign the tasks, the most expensive first, each to the rank with the least work so far."""
     loads = [(0, owner) for owner in product(*map(range, sizes))]
     owned = []
     for task in sorted(tasks, key=lambda task: (-task.flops, task.rows, task.columns)):
@@ -69,9 +75,10 @@ def _balance(tasks: list[Task], sizes: Shape) -> list[Task]:
 
 
 def _smallest_first(buckets: list[list[Task]]) -> list[list[Task]]:
-    """Nothing hides the first gather, or the last scatter, whose bucket is the cheapest already.
+    """Move the smallest bucket to the front, since no compute hides the first gather.
 
-    The others stay in order: each hides its neighbours' transfers, which works best among equals.
+    The last bucket is the cheapest already, and stays last. The others keep their order: each hides its
+    neighbours' transfers, which works best among buckets of like size.
     """
     first = min(range(len(buckets) - 1), key=lambda at: sum(task.padded_numel for task in buckets[at]))
     return [buckets[first], *buckets[:first], *buckets[first + 1 :]]
@@ -95,7 +102,7 @@ class _Planner:
                 first_rows = [first_row for first_row, _ in equal]
                 work = work_of(spec.work, rows, matrices.columns)
                 one = self._first_matrix(param, matrices, rows, work)
-                # Heads lie in a batch as they do in the parameter, if no padding parts them.
+                # Several heads can be one task only if the batch needs no padding between them.
                 can_join = not matrices.stacked and rows == padded(rows) and not work.lines
                 step = self._matrices_per_task(one, len(first_rows)) if can_join else 1
                 for at in range(0, len(first_rows), step):
@@ -179,7 +186,10 @@ class _Planner:
         return max(by_shard.values())
 
     def _matrices_per_task(self, one: Task, length: int) -> int:
-        """Neighbours stay together to save host time, but few enough to balance and to fit."""
+        """Choose how many adjacent matrices form one task.
+
+        Larger tasks save host time, but they must stay small enough to balance and to fit the budget.
+        """
         if length == 1:
             return 1
         fitting = self.budget // 8 // (max(self._needs(one).values()) * self.itemsize)
@@ -216,7 +226,7 @@ class _Planner:
         return workspace + elements * PASS_BYTES_PER_ELEMENT
 
     def _capacity(self, tasks: list[Task], temporaries: int) -> tuple[int, int, bool]:
-        """The size of a region, the look-ahead, and whether the budget forbids any."""
+        """Return the elements of a region, the look-ahead, and whether the budget rules out overlap."""
         has_vectors, has_lines = (
             any(task.work.vector for task in tasks),
             any(task.work.lines for task in tasks),
@@ -249,6 +259,7 @@ class _Planner:
         )
 
     def _wanted(self, tasks: Sequence[Task]) -> int:
+        """Return the elements that a bucket should have if the budget allows."""
         kernels = self.settings.kernels
         smallest = max(kernels.min_bucket_bytes, kernels.batch_bytes * (self.ranks == 1))
         return max(self._need(tasks) // _BUCKETS_WANTED, smallest // self.itemsize)
@@ -261,7 +272,7 @@ class _Planner:
 
 
 def _slots(lookahead: int) -> int:
-    """Those being gathered, the one being orthogonalised and the one being scattered."""
+    """Count the buckets in flight: `lookahead` being gathered, one being computed and one being scattered."""
     return lookahead + 2 if lookahead else 1
 
 

@@ -41,15 +41,15 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
-    """Submeshes run in turn, in one order on all ranks, so that no two can wait for each other."""
+    """The schedules of one step. They run in the same order on all ranks, so that none can deadlock."""
 
     schedules: tuple[Schedule, ...]
     filler: Schedule | None
-    """Matrices that need no communication, run during the first schedule's waits."""
+    """The matrices that need no communication. They are computed while the first schedule waits."""
 
     @property
     def scratch_bytes(self) -> int:
-        """The most that this rank allocates at once."""
+        """The most bytes that this rank allocates at once."""
         sizes = [schedule.scratch_bytes for schedule in self.schedules]
         if self.filler:
             sizes[0] += self.filler.scratch_bytes
@@ -57,7 +57,7 @@ class Plan:
 
 
 def make_plan(specs: Mapping[int, ParamSpec], settings: Settings) -> Plan:
-    """The plan for the parameters that have gradients, given by their indices."""
+    """Plan a step. `specs` has the parameters that have gradients, by their indices."""
     schedules = [_schedule(members, submesh, settings) for submesh, members in _by_submesh(specs).items()]
     shared = [schedule for schedule in schedules if schedule.buckets and schedule.submesh.axes]
     local = [schedule for schedule in schedules if schedule.buckets and not schedule.submesh.axes]
@@ -82,10 +82,12 @@ def _schedule(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settin
 
 @dataclass(frozen=True)
 class AxisTraffic:
+    """What one rank launches and sends along one mesh axis in a step."""
+
     collectives: int
     bytes_sent: int
-    """To other ranks, on an axis of n: an all-to-all's splits for them, n - 1 times the input of an
-    all-gather or of a broadcast's source, and 2 (n - 1) / n times an all-reduce's."""
+    """The bytes sent to other ranks. On an axis of n ranks, that is an all-to-all's splits for them, n - 1
+    times the input of an all-gather or a broadcast, and 2 (n - 1) / n times an all-reduce's."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,9 @@ class PlanSummary:
     """The work of every rank, in the mesh's row-major order."""
     buckets: int
     serial: bool
-    """No communication is overlapped."""
+    """Whether the step overlaps none of its communication."""
     serial_for_budget: bool
-    """Overlap was asked for, but does not fit `memory_budget_bytes`."""
+    """Whether overlap was asked for, but does not fit `memory_budget_bytes`."""
     scratch_bytes: int
     budget_bytes: int
     traffic: Mapping[str, AxisTraffic]
@@ -119,7 +121,7 @@ def summarize_plan(
     work: WorkOf,
     rank: int = 0,
 ) -> PlanSummary:
-    """The step of `rank`, for the (shape, placement by axis name, view) of each parameter.
+    """Summarise the step of `rank`. Each of `params` is a (shape, placements by axis name, view).
 
     A parameter's mesh is the axes that it names, so `{}` is a plain tensor.
     """
@@ -176,7 +178,8 @@ def _flops_by_rank(
     for submesh, members in _by_submesh(specs).items():
         axes = [meshes[submesh.mesh][axis] for axis in submesh.axes]
         submesh_strides = [strides[axis] for axis in axes]
-        # Each place along the other axes has such a submesh. Equal amounts of work are split alike.
+        # There is one such submesh at each coordinate of the other axes. Those with equal amounts of work
+        # split it alike, so each split is computed once.
         kinds = {(spec.matrices, spec.mesh) for spec in members.values()}
         known: dict[tuple[Shape, ...], Counter[int]] = {}
         for corner in product(*(range(1 if axis in axes else size) for axis, size in enumerate(sizes))):
@@ -192,7 +195,7 @@ def _flops_by_rank(
 
 
 def _amounts(matrices: Matrices, coordinate: Shape) -> Shape:
-    """The rows of each part and the length of each run of matrices that a place works on."""
+    """Return a key that is equal for coordinates that hold equally many matrices of equal shapes."""
     return (
         *(rows for _, rows in matrices.row_parts(coordinate)),
         0,

@@ -26,10 +26,12 @@ from hyper_parallel.optim.redistribute.options import Settings
 from hyper_parallel.optim.redistribute.owners import ALIGNMENT, Assignment
 
 VECTORS, LINES = 2, 3
-"""The regions for those. Matrices move between regions 0 and 1."""
+"""The indices of a slot's regions for vectors and for lines. Matrices move between regions 0 and 1."""
 
 
 class Span(NamedTuple):
+    """A contiguous run of elements in one region of a slot."""
+
     region: int
     offset: int
     length: int
@@ -48,7 +50,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Move:
-    """Copies from region `source` to the other one."""
+    """Local copies from region `source` to the other matrix region."""
 
     source: int = 0
     copies: tuple[StridedCopy, ...] = ()
@@ -63,7 +65,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Hop:
-    """Copies, then collectives that run side by side, then copies."""
+    """One step along a mesh axis: local copies, then collectives that run together, then more copies."""
 
     before: Move
     calls: tuple[Collective, ...]
@@ -71,13 +73,13 @@ class Hop:
 
 
 IDLE = Hop(Move(), ())
-"""Where nothing passes through a rank. Left out, its next hop would start earlier than its peers' do,
-and overtake another bucket's collective on the same group."""
+"""The hop of a rank through which nothing passes. Without it, the rank's next hop would start earlier than
+its peers' do, and overtake another bucket's collective on the same group."""
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A block of a local shard, and where it lies on the wire."""
+    """A block of a local shard, and its offset in the communication buffer."""
 
     task: Task
     block: Block
@@ -91,11 +93,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class Pass:
-    """Pieces of one group and one shape of matrix, few enough for one round of foreach kernels."""
+    """Pieces of one parameter group and one matrix shape, few enough for one round of foreach kernels."""
 
     pieces: tuple[Piece, ...]
     sent: bool
-    """False where the owner is in another replica, which has these pieces itself."""
+    """Whether the pieces are sent. They are not if the owner is in another replica, which has its own."""
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,14 @@ class BatchPlan:
 
 @dataclass(frozen=True)
 class Bucket:
+    """Everything that one rank does for one bucket, as offsets and collectives."""
+
     tasks: tuple[Task, ...]
-    """Of all owners, in the order of their vectors."""
+    """The tasks of all owners, in the order in which their vectors lie."""
     passes: tuple[Pass, ...]
     gather: tuple[Hop, ...]
     assemble: Move
-    """From the last table to the batches. No copies where the table already is the batches."""
+    """The copies from the last hop's table into the batches. Empty if the table has their layout already."""
     batches: tuple[BatchPlan, ...]
     scatter: tuple[Hop, ...]
     lines: LinesBack | None = None
@@ -119,30 +123,34 @@ class Bucket:
 
 @dataclass(frozen=True)
 class LinesBack:
-    """Of a bucket whose results are lines. Its `scatter` crosses the replicas, then goes `back`'s way."""
+    """The extra routing of a bucket whose results are only some rows or columns.
+
+    The bucket's `scatter` first crosses the replicas, and then takes the hops of `back`.
+    """
 
     offsets: dict[Task, int]
-    """In their region, of the tasks that this rank computes, or gets from the other replicas."""
+    """The offset in the lines' region of each task that this rank computes or gets from another replica."""
     ways: dict[Task, WayBack]
     back: Bucket
-    """Its parameters are the places of the tasks in their bucket."""
+    """The scatter within a replica. In its tasks, `param` is an index into the outer bucket's tasks."""
     passes: tuple[Pass, ...]
-    """Where the results are read from."""
+    """The pieces from which the results are read."""
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """One axis of the way to the owners: each member hands each other the pieces that go its way."""
+    """The sizes of one hop towards the owners, in which each rank of an axis sends pieces to each other."""
 
     axis: int
     member: int
-    """This rank's place along the axis."""
+    """This rank's coordinate along the axis."""
     columns: dict[int, list[int]]
-    """`columns[receiver][sender]` elements move. Receivers that this rank need not know of are left out."""
+    """`columns[receiver][sender]` counts the elements that move. It has only the receivers that this rank
+    needs to know of."""
     sent: tuple[int, ...]
-    """By receiver."""
+    """The elements that this rank sends to each receiver."""
     start: Span
-    """Where the outgoing pieces lie, by receiver."""
+    """Where the outgoing pieces lie, sorted by receiver."""
 
     @property
     def received(self) -> tuple[int, ...]:
@@ -150,7 +158,7 @@ class Exchange:
 
 
 class Router:
-    """Lays out the buckets of one submesh, for the rank that `specs` are seen from."""
+    """Lays out the buckets of one submesh, for the rank at the coordinates in `specs`."""
 
     def __init__(
         self, specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings, assignment: Assignment
@@ -198,6 +206,7 @@ class Router:
         return Bucket(tuple(tasks), passes, tuple(gather), assemble, batches, (*scatter, *share))
 
     def _held(self, tasks: Sequence[Task], level: int) -> list[Task]:
+        """Return the tasks whose pieces this rank holds after `level` hops."""
         return [task for task in tasks if task.owner[: self.copies + level] == self.me[: self.copies + level]]
 
     def _key(self, task: Task, level: int) -> tuple[Matrices, Shape, Shape, Shape, int]:
@@ -225,7 +234,7 @@ class Router:
         return {to: list(tasks) for to, tasks in groupby(held, lambda task: task.owner[self.copies + level])}
 
     def _repack(self, held: Sequence[Task], level: int, region: int) -> Move:
-        """Cut a table into one for each receiver of the next hop."""
+        """Return the copies that sort a table by the receivers of the next hop."""
         receivers = self._by_receiver(held, level)
         if level == 0 or len(receivers) == 1:
             return Move()
@@ -257,7 +266,7 @@ class Router:
     def _share(
         self, lengths: dict[Shape, int], room: Span, has_vectors: bool
     ) -> tuple[dict[Shape, int], list[Hop]]:
-        """Where each replica's results start in `room`, and the hops that give all replicas all."""
+        """Return where each replica's results start in `room`, and the hops that share them."""
         sizes, me, stride = (
             self.sizes[: self.copies],
             self.me[: self.copies],
@@ -283,7 +292,7 @@ class Router:
             for source, same in groupby(nearby, lambda replica, depth=depth: replica[depth]):  # type: ignore[misc]
                 replicas = list(same)
                 span = Span(room.region, starts[replicas[0]], sum(lengths[replica] for replica in replicas))
-                # The vectors ride on this hop, even to a rank whose shards are empty.
+                # The vectors' all-reduce goes with this hop, so it is needed even if the shards are empty.
                 if span.length or has_vectors:
                     calls.append(Collective("broadcast", self.submesh.copy_axes[depth], span, source=source))
             hops.append(Hop(Move(), tuple(calls)))
@@ -346,7 +355,7 @@ class Router:
         return Move() if in_place else Move.merged(table.region, copies), tuple(batches)
 
     def _with_lines(self, bucket: Bucket) -> Bucket:
-        """Put the way that `lines.py` describes in the place of the usual way back."""
+        """Replace the bucket's scatter with one that sends only the chosen lines. See `lines.py`."""
         copies, specs = self.copies, self.specs
         through_here = [task for task in bucket.tasks if task.owner[copies:] == self.me[copies:]]
         lengths: Counter[Shape] = Counter()
@@ -380,7 +389,7 @@ class Router:
 
 
 def _by_all_to_all(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
-    """The hop there, the hop back, and the region in which the pieces arrive, by sender."""
+    """Return the hop towards the owners, the hop back, and the region in which the pieces arrive."""
     axis, start, sent, received = exchange.axis, exchange.start, exchange.sent, exchange.received
     end = Span(1 - start.region, 0, sum(received))
     there = Hop(repack, (Collective("all_to_all", axis, end, start, received, sent),))
@@ -389,7 +398,10 @@ def _by_all_to_all(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
 
 
 def _by_gather_broadcast(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
-    """The same exchange, in which every member gets everything and picks its own part."""
+    """Do what `_by_all_to_all` does with an all-gather and broadcasts.
+
+    Every rank receives everything, and picks out its own part.
+    """
     axis, me, start, columns = exchange.axis, exchange.member, exchange.start, exchange.columns
     here, other, members = start.region, 1 - start.region, len(exchange.sent)
 
@@ -420,7 +432,7 @@ def _total(columns: Sequence[list[int]], members: int) -> list[int]:
 
 
 def _with_vectors(bucket: Bucket) -> Bucket:
-    """They are summed along each axis that the results travel on."""
+    """Add an all-reduce of the vectors to each hop of the scatter. All but the owner contribute zeros."""
     if not (length := sum(task.vector_numel for task in bucket.tasks)):
         return bucket
     scatter = [

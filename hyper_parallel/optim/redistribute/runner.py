@@ -35,7 +35,10 @@ class _BoundPlan:
 
 
 class Runner:
-    """For one device. `meshes` gives the process groups of each mesh that the specs name."""
+    """Runs a `MatrixFunction` on one device, and caches its plans.
+
+    `meshes` gives the process groups of each mesh that the specs name.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,11 @@ class Runner:
         specs: Callable[[], Mapping[int, ParamSpec]],
         offloaded: Set[int] = frozenset(),
     ) -> None:
-        """`specs` is called only for a `key` that is new. The `offloaded` have their shards on the host."""
+        """Run one step of `function`.
+
+        The plan is cached under `key`, and `specs` is called only if that is new. `offloaded` has the
+        parameters whose shards are in host memory.
+        """
         if offloaded:
             on_host = OnHost(function, offloaded, self._platform)
             try:
@@ -90,7 +97,7 @@ class Streams(NamedTuple):
 
 
 class Transfer:
-    """A bucket on its way from one stream to another, over one hop or more."""
+    """The gather or the scatter of one bucket, which takes one hop or more on the communication stream."""
 
     def __init__(self, hops: Sequence[BoundHop], platform: Platform, communication: Stream) -> None:
         self._hops, self._platform, self._communication = hops, platform, communication
@@ -104,7 +111,7 @@ class Transfer:
             self._launch()
 
     def relay(self) -> None:
-        """Go on until the last hop is in flight."""
+        """Wait for each hop and launch the next, until the last hop is in flight."""
         while self._hop < len(self._hops) - 1:
             with self._platform.stream(self._communication):
                 self._land()
@@ -112,7 +119,7 @@ class Transfer:
                 self._launch()
 
     def finish(self) -> None:
-        """Hand the data to the current stream."""
+        """Make the current stream wait for the last hop."""
         if self._handles:
             self._land()
         else:
@@ -135,7 +142,7 @@ class Transfer:
 
 
 class ScheduleRun:
-    """One step of one schedule."""
+    """Runs the buckets of one schedule, once."""
 
     def __init__(
         self,
@@ -167,7 +174,11 @@ class ScheduleRun:
                 self._run_serially()
 
     def _run_overlapped(self) -> None:
-        """Collectives start in the order G0, G1, S0, G2, S1, ..., on every rank, whatever it owns."""
+        """Overlap each bucket's compute with the next bucket's gather and the previous one's scatter.
+
+        Every rank starts its collectives in the order gather 0, gather 1, scatter 0, gather 2, scatter 1 and
+        so on, whatever it owns.
+        """
         count = len(self._buckets)
         for index in range(self._lookahead):
             self._gather(index)
@@ -177,7 +188,7 @@ class ScheduleRun:
             if index + self._lookahead < count:
                 self._gather(index + self._lookahead)
             self._fill(index)
-            # Where waiting blocks the host, this leaves half of the work for each hop to hide behind.
+            # If a wait blocks the host, computing in halves gives each hop some work to hide behind.
             half = len(bucket.batches) // 2
             self._receive(index)
             self._compute(bucket.batches[:half])
@@ -216,7 +227,7 @@ class ScheduleRun:
             self._stages.finish(bucket)
 
     def _fill(self, wait: int) -> None:
-        """Before the wait of this number, do its share of the work that needs no communication."""
+        """Compute a share of the matrices that need no communication, to fill the wait with this index."""
         buckets = self._filler.buckets if self._filler else []
         while self._filled * (len(self._buckets) + 1) < (wait + 1) * len(buckets):
             self._run_locally(buckets[self._filled])
@@ -256,7 +267,7 @@ class ScheduleRun:
 
     @contextmanager
     def _drained_on_error(self) -> Iterator[None]:
-        """The buffers are about to be freed, so whatever is in flight has to end first."""
+        """On an error, wait for all work in flight, since its buffers are about to be freed."""
         try:
             yield
         except BaseException:
@@ -270,6 +281,8 @@ class ScheduleRun:
 
 
 class Stages:
+    """Calls the function's methods on a bucket's shards, and tells it when a parameter is complete."""
+
     def __init__(self, function: MatrixFunction, buckets: Iterable[BoundBucket]) -> None:
         self.function = function
         self._unprepared = Counter(task.param for bucket in buckets for task in bucket.plan.tasks)
@@ -300,6 +313,6 @@ def _perform(actions: Actions) -> None:
 
 
 def _done(remaining: Counter[int], bucket: BoundBucket) -> Sequence[int]:
-    """The parameters whose last tasks are in `bucket`."""
+    """Count off the tasks of `bucket`, and return the parameters that have none left."""
     remaining.subtract(bucket.tasks_by_param)
     return [param for param in bucket.tasks_by_param if not remaining[param]]
