@@ -31,7 +31,10 @@ _FORMAT = 1
 
 @dataclass
 class CheckReport:
-    """The file, and what `--json` prints. `error` is why the checks could not run, or go on."""
+    """The content of the report file, which `--json` also prints.
+
+    `error` says why the checks could not finish.
+    """
 
     format: int = _FORMAT
     ok: bool = False
@@ -127,7 +130,7 @@ def _check(platform: Platform, report: CheckReport, timeout: int, text: _Text) -
 
 
 class _Text:
-    """Plain lines, each printed as soon as it is known, so that a hang shows where it is."""
+    """Prints each result as soon as it is known, so that the output shows where a hang is."""
 
     def __init__(self, silent: bool) -> None:
         self._silent = silent
@@ -202,7 +205,7 @@ def _versions() -> dict[str, str]:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Communication libraries log to the process's standard output, which is for the JSON alone."""
+    """Redirect file descriptor 1, since communication libraries log to it and it must hold only the JSON."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

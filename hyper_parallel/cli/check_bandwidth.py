@@ -1,4 +1,4 @@
-"""How fast each collective moves bytes."""
+"""Measures the bandwidth of each collective."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Bandwidth:
     """The size of the larger buffer."""
     seconds: float
     bus_gb_per_s: float
-    """The bytes that each rank has to send, over the time. It compares with a link's rate."""
+    """The bytes that each rank has to send, divided by the time. This is comparable with a link's rate."""
 
 
 def measure_bandwidth(platform: Platform, group: dist.ProcessGroup) -> list[Bandwidth]:

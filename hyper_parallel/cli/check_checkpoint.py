@@ -1,4 +1,4 @@
-"""A checkpoint of tensors on the device: copied as for a save in the background, written, and read back."""
+"""Checks that tensors on the device survive a checkpoint."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from hyper_parallel.train.checkpoint.writer import ShardWriter
 
 
 def check_checkpoint(platform: Platform) -> None:
-    """Each rank uses a folder of its own, so this needs no shared disk."""
+    """Snapshot some tensors as a background save does, write them, and read them back.
+
+    Each rank uses a folder of its own, so this needs no shared disk.
+    """
     values = torch.randn(512, 67, generator=torch.Generator().manual_seed(3), device="cpu")
     state = {str(dtype): values.to(platform.device, dtype) for dtype in (torch.float32, torch.bfloat16)}
     state["transposed"] = values.to(platform.device).mT

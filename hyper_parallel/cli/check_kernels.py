@@ -23,7 +23,7 @@ _ROUNDS = 5
 _HEAD_SIZE = 64
 # A default is worth changing only for a gain that stands out of the noise.
 _CLEAR_GAIN = 0.95
-# Of an orthogonalised matrix against fp64, relative. Rounding in bf16 gives about 0.015.
+# The largest relative error of an orthogonalised matrix against fp64. Rounding in bf16 gives about 0.015.
 _LARGEST_ERROR = 0.05
 _NO_SETTING = "It has no setting. Runs use it once it has matched the portable one."
 
@@ -32,7 +32,10 @@ Run = Callable[[], object]
 
 @dataclass(frozen=True)
 class Comparison:
-    """The times are those of the slowest rank. They are None if the kernel could not be timed."""
+    """One kernel beside the portable one.
+
+    The times are the slowest rank's, or None if it could not be timed.
+    """
 
     name: str
     advice: str
@@ -67,7 +70,7 @@ def expert_checks(platform: Platform) -> dict[str, Callable[[], None]]:
 
 
 def compare_kernels(platform: Platform, agreement: Agreement) -> Iterator[Comparison]:
-    """All ranks take part, and get the same comparisons."""
+    """Time each of the backend's own kernels. All ranks must call this, and get the same comparisons."""
     kernels, query = platform.kernels, _query(platform)
     if _has_own_attention(platform):
         runs = [_attention(kernel, query) for kernel in (kernels.attention, AttentionKernel())]
@@ -125,7 +128,10 @@ def _is_better(seconds: float, portable_seconds: float, is_on: bool) -> bool:
 
 
 def _fault(orthogonalizer: Orthogonalizer, device: torch.device) -> str | None:
-    """What is wrong with its result for a matrix whose singular values fall as a gradient's do."""
+    """Orthogonalise a matrix with a gradient's spectrum.
+
+    Say what is wrong with the result, or return None.
+    """
     generator, (rows, columns) = torch.Generator().manual_seed(0), (528, 1584)
     u, v = (torch.linalg.qr(torch.randn(n, rows, generator=generator))[0] for n in (rows, columns))
     values = torch.arange(1, rows + 1, dtype=torch.float64) ** -0.5
@@ -175,7 +181,10 @@ def _grouped_product(kernels: Kernels, like: torch.Tensor) -> Run:
 
 
 def _times(runs: list[Run], platform: Platform, agreement: Agreement) -> tuple[float, float]:
-    """The two take turns, and their first round is dropped."""
+    """Time two runs in turns, and return each one's median on the slowest rank.
+
+    The first round is dropped.
+    """
 
     def seconds(run: Run) -> float:
         platform.synchronize()

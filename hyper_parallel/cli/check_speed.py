@@ -1,4 +1,4 @@
-"""Forward and backward of one small model under our HSDP and under torch's FSDP2, taking turns."""
+"""Times forward and backward of one small model under our HSDP and under torch's FSDP2, in turns."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Speed:
     seconds: float
     fsdp2_seconds: float | None
     error: str | None
-    """Why FSDP2 has no figure: it does not run on every device."""
+    """Why FSDP2 could not be timed. It does not run on every device."""
 
 
 def measure_speed(platform: Platform, mesh: DeviceMesh, agreement: Agreement) -> Speed:

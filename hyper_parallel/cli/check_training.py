@@ -1,4 +1,4 @@
-"""A few steps of HSDP and of Muon on all ranks, beside the same steps in one process."""
+"""Compares a few steps of HSDP and of Muon on all ranks with the same steps in one process."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _UPDATE_TOLERANCE = 5e-2
 
 
 def training_checks(platform: Platform, mesh: DeviceMesh, timeout: float) -> dict[str, Callable[[], None]]:
-    """The checks by name, on `mesh` and, where the ranks allow, on two replicas."""
+    """Return the checks by name. They run on `mesh`, and also on two replicas where the ranks allow that."""
     meshes, two_levels = [mesh], {}
     if mesh.size() % 2 == 0:
         replicas = platform.init_mesh(replicate=2, timeout=timeout)
@@ -88,7 +88,10 @@ def _check_muon(platform: Platform, mesh: DeviceMesh) -> None:
 
 
 def _check_offload(platform: Platform, mesh: DeviceMesh) -> None:
-    """Beside shards that stay on the device. With bf16, the copies between the two also cast."""
+    """Compare steps with and without CPU offload.
+
+    They use bf16, so that the copies to the device also cast.
+    """
     policy, updates = MixedPrecisionPolicy(torch.bfloat16, torch.float32), []
     batch = torch.randn(4, _WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()), device="cpu")
     for options in ({}, {"offload_policy": CPUOffloadPolicy()}):

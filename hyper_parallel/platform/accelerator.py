@@ -12,7 +12,10 @@ from hyper_parallel.platform.interface import Event, Platform, PlatformUnavailab
 
 
 class AcceleratorPlatform(Platform):
-    """One device per rank. A subclass finds its module and states its capabilities."""
+    """A base class for a platform with one device per rank, whose torch module has `torch.cuda`'s names.
+
+    A subclass passes that module to the constructor, and states its capabilities.
+    """
 
     device_type: ClassVar[str]
     auto_priority: ClassVar[int | None] = 10
@@ -35,7 +38,7 @@ class AcceleratorPlatform(Platform):
         self.module.init()
 
     def too_few_devices(self, count: int, ranks: int) -> str:
-        """What to tell a user who starts more ranks on a host than it has devices."""
+        """Return the error message for a host that has fewer devices than ranks."""
         fix = "Start fewer."
         if "SLURM_PROCID" in os.environ:
             fix = "Start fewer, or ask SLURM for devices by the node and not by the task."

@@ -20,20 +20,20 @@ class AttentionKernel:
     """
 
     name = "portable"
-    """A run's summary shows this."""
+    """The name that a run's summary shows for this kernel."""
     statistics = 0
     """How many fp32 numbers `forward` keeps for `backward`, for each token and head."""
     trial_lengths: tuple[int, ...] = (1, 37, 150, 37, 63)
     """The lengths of the documents on which a subclass is compared with the portable kernel."""
 
     def obstacle(self, query: Tensor) -> str | None:
-        """Why the kernel cannot take queries of this dtype and size, or None if it can."""
+        """Return why the kernel cannot take queries of this dtype and head size, or None if it can."""
         return None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, pattern: AttentionPattern
     ) -> tuple[Tensor, Tensor]:
-        """Return the output, and the statistics in any layout."""
+        """Return the output, and the softmax statistics that `backward` needs, in any layout."""
         statistics = query.new_empty(len(query), 0, 0, dtype=torch.float32)
         return forward_by_tiles(_attend, (query, key, value), statistics, pattern), statistics
 
@@ -56,7 +56,10 @@ def _attend(inputs: Sequence[Tensor], statistics: Tensor | None, mask: Tensor | 
 def _differentiate(
     inputs: Sequence[Tensor], grad: Sequence[Tensor], mask: Tensor | None, scale: float
 ) -> Sequence[Tensor]:
-    """No public function of torch gives the softmax's statistics, so this repeats the forward pass."""
+    """Return the inputs' gradients.
+
+    This repeats forward, since torch has no public way to get its statistics.
+    """
     with autograd_within_operator():
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         return torch.autograd.grad(_attend(leaves, None, mask, scale), leaves, grad)

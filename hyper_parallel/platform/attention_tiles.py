@@ -14,12 +14,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class AttentionPattern:
-    """What each query sees: the keys of its own document, up to itself, and within the window."""
+    """Says which keys each query sees: those of its own document, up to itself, and within the window."""
 
     bounds: tuple[int, ...]
     """The start of each document, and then the number of tokens."""
     device_bounds: Tensor
-    """The same numbers on the device, as int32."""
+    """`bounds` on the device, as int32."""
     window: int
     """The most keys that a query sees, counting its own. It is 0 if no document is longer than that."""
     scale: float
@@ -32,7 +32,7 @@ class AttentionPattern:
 
 @dataclass(frozen=True)
 class Tiles:
-    """Equal, evenly spaced blocks of queries, which are one batch of views. Keys end where queries do."""
+    """A batch of equal, evenly spaced blocks of queries. Each block's keys end where its queries do."""
 
     first_query: int
     queries: int
@@ -52,7 +52,7 @@ class Tiles:
         return self._view(tensor, self.first_key, self.keys)
 
     def mask(self, window: int, device: torch.device) -> Tensor | None:
-        """Which keys each query sees, or None if the tiles are plainly causal."""
+        """Return the mask of the keys that each query sees, or None if the tiles are plainly causal."""
         if self.keys == self.queries:
             return None
         own = self.keys - self.queries
@@ -67,7 +67,7 @@ class Tiles:
 def forward_by_tiles(
     attend: Callable[..., Tensor], inputs: Sequence[Tensor], statistics: Tensor, pattern: AttentionPattern
 ) -> Tensor:
-    """`attend(inputs, statistics, mask, scale)` gives the output of a batch of tiles."""
+    """Compute attention tile by tile. `attend(inputs, statistics, mask, scale)` gives one batch's output."""
     query, key, value = inputs
     out = torch.empty_like(query)
     for tiles in tile(pattern.bounds, pattern.window):
@@ -86,7 +86,10 @@ def backward_by_tiles(
     by_query: Sequence[Tensor],
     pattern: AttentionPattern,
 ) -> list[Tensor]:
-    """`differentiate(inputs, by_query, mask, scale)` gives the three gradients of a batch of tiles."""
+    """Compute the gradients of the query, key and value, tile by tile.
+
+    `differentiate(inputs, by_query, mask, scale)` gives those of one batch of tiles.
+    """
     query, key, value = inputs
     of_query, of_key, of_value = map(torch.empty_like, inputs)
     if pattern.window:

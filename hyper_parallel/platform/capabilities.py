@@ -14,27 +14,27 @@ COMMON_WIRE_DTYPES = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """Every field has a safe default, so a backend states only where its device does better."""
+    """What a device can do. The defaults are safe, so a backend sets only those where it does better."""
 
     matmul_dtype: torch.dtype = torch.float32
     """The faster of bf16 and fp32 for matrix products."""
     newton_schulz_dtype: torch.dtype | None = None
-    """The default of Muon's products, where that is not `matmul_dtype`."""
+    """The default dtype of Muon's products. None means `matmul_dtype`."""
     wire_dtypes: frozenset[torch.dtype] = frozenset({torch.float32, torch.uint8})
-    """Dtypes that all-gather, all-to-all and broadcast move natively. Others travel as bytes."""
+    """The dtypes that all-gather, all-to-all and broadcast move natively. Others are sent as bytes."""
     foreach: bool = False
-    """Foreach operations on tensor lists and Python scalars are faster than a loop."""
+    """Whether foreach operations on lists of tensors and Python scalars are faster than a loop."""
     foreach_tensor_scalar: bool = False
-    """Foreach multiplication and division also take a 0-dim tensor."""
+    """Whether foreach multiplication and division also take a 0-dim tensor."""
     fused_adamw: bool = False
-    """torch's fused AdamW is one real kernel."""
+    """Whether torch's fused AdamW is one kernel here, and not a loop."""
     compile: bool = False
-    """`torch.compile` generates code for this device."""
+    """Whether `torch.compile` generates code for this device."""
     pinned_memory: bool = False
-    """Host memory can be pinned for asynchronous copies."""
+    """Whether host memory can be pinned for asynchronous copies."""
     alignment_bytes: int = 64
-    """Slices of a shared buffer should start at a multiple of this."""
+    """Slices of a shared buffer should start at a multiple of this many bytes."""
     peak_flops: float | None = None
-    """Dense FLOP/s in `matmul_dtype`, where known."""
+    """The device's dense FLOP/s in `matmul_dtype`, where that is known."""
     pack_below_bytes: int = 2**20
     """A parameter under this size shares a collective with others, at the price of a copy."""

@@ -10,7 +10,10 @@ from hyper_parallel.platform.collectives import Collectives, Handle
 
 
 class CoalescingCollectives(Collectives):
-    """Calls the group itself: torch's coalescing manager swallows later collectives after an exception."""
+    """Launches coalesced collectives by the process group's own methods.
+
+    torch's coalescing manager is avoided: after an exception in it, later collectives silently do nothing.
+    """
 
     def start_all_gather_coalesced(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
@@ -31,7 +34,7 @@ class CoalescingCollectives(Collectives):
 
 
 def _coalesces(group: dist.ProcessGroup, buffer: torch.Tensor) -> bool:
-    # gloo coalesces host memory alone.
+    # gloo can coalesce only buffers in host memory.
     return buffer.is_cpu or backend_name(group, buffer.device) != "gloo"
 
 

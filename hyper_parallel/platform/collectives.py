@@ -1,4 +1,4 @@
-"""Collectives over flat, contiguous, caller-owned buffers: the part that NCCL, HCCL and gloo all keep."""
+"""Collectives on flat, contiguous buffers that the caller owns. NCCL, HCCL and gloo can all run them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Handle:
         self._finish: Callable[[], object] | None = finish
 
     def wait(self) -> None:
-        """Order the current stream after the collective. The host need not block."""
+        """Make the current stream wait for the collective. The host need not block."""
         finish, self._finish = self._finish, None
         if finish is None:
             raise RuntimeError("This collective was already waited for. Call wait() exactly once.")
@@ -29,7 +29,7 @@ class Handle:
 
 
 class Collectives:
-    """Checks arguments, then calls torch.distributed. A backend overrides the `start_*` methods.
+    """A platform's collectives. Each checks its arguments, and calls a `start_*` method to override.
 
     Each collective starts after the work already on the current stream. Ranks are ranks in `group`.
     """
@@ -38,7 +38,7 @@ class Collectives:
         self._wire_dtypes = wire_dtypes
 
     def __init_subclass__(cls) -> None:
-        # Whoever replaces a collective must not be passed by, through an inherited coalesced form of it.
+        # If a subclass overrides a collective, an inherited coalesced form must not bypass the override.
         for name in ("start_all_gather", "start_reduce_scatter"):
             if name in vars(cls) and f"{name}_coalesced" not in vars(cls):
                 setattr(cls, f"{name}_coalesced", getattr(Collectives, f"{name}_coalesced"))
@@ -64,7 +64,7 @@ class Collectives:
     def all_gather_coalesced(
         self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
     ) -> Handle:
-        """`all_gather` for each output and its input, as one launch where the backend can."""
+        """Run `all_gather` for each output and its input, in one launch where the backend can."""
         _check_pairs("all_gather_coalesced", outputs, inputs)
         if len(outputs) == 1:
             return self.all_gather(outputs[0], inputs[0], group)
@@ -80,7 +80,7 @@ class Collectives:
     def reduce_scatter_coalesced(
         self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], group: dist.ProcessGroup
     ) -> Handle:
-        """`reduce_scatter` for each output and its input, all of one dtype. One launch likewise."""
+        """Run `reduce_scatter` for each pair, in one launch where the backend can. All have one dtype."""
         _check_pairs("reduce_scatter_coalesced", outputs, inputs)
         if len(outputs) == 1:
             return self.reduce_scatter(outputs[0], inputs[0], group)
@@ -146,13 +146,13 @@ class Collectives:
     def start_all_gather_coalesced(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
     ) -> Handle:
-        """By default, `start_all_gather` for each pair."""
+        """Launch several all-gathers. By default this calls `start_all_gather` for each pair."""
         return _all_of([self.start_all_gather(*pair, group) for pair in zip(outputs, inputs, strict=True)])
 
     def start_reduce_scatter_coalesced(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
     ) -> Handle:
-        """By default, `start_reduce_scatter` for each pair."""
+        """Launch several reduce-scatters. By default this calls `start_reduce_scatter` for each pair."""
         return _all_of(
             [self.start_reduce_scatter(*pair, group) for pair in zip(outputs, inputs, strict=True)]
         )
@@ -178,7 +178,7 @@ class Collectives:
 
 
 def _renamed(name: str, before_torch_2_13: str) -> Callable[..., dist.Work]:
-    # Looked up at each call, since torch-npu replaces functions of torch.distributed when imported.
+    # The function is looked up at each call, since importing torch-npu replaces some of torch.distributed's.
     return getattr(dist, name if hasattr(dist, name) else before_torch_2_13)
 
 

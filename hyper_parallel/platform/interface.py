@@ -1,4 +1,4 @@
-"""The class that a backend fills in."""
+"""`Platform`, the class that a backend subclasses, and the protocols of its streams and events."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class PlatformUnavailable(RuntimeError):
 
 
 class PlatformBroken(PlatformUnavailable):
-    """The hardware is here but cannot be used, so `get_platform()` does not pass over it for the CPU."""
+    """The hardware is present but unusable. `get_platform()` raises this rather than choose the CPU."""
 
 
 class Event(Protocol):
@@ -52,9 +52,10 @@ class Platform(ABC):
 
     name: ClassVar[str]
     process_group_backend: str
-    """What `init_mesh` gives `torch.distributed.init_process_group`."""
+    """The backend that `init_mesh` passes to `torch.distributed.init_process_group`."""
     auto_priority: ClassVar[int | None] = None
-    """`get_platform()` takes the available platform with the highest. None: only when asked for."""
+    """`get_platform()` takes the available platform with the highest priority. With None, this one is used
+    only when it is named."""
 
     _checking: ClassVar[Platform | None] = None
     _made_mesh: ClassVar[Platform | None] = None
@@ -80,7 +81,7 @@ class Platform(ABC):
 
     @abstractmethod
     def stream(self, stream: Stream) -> AbstractContextManager[Any]:
-        """A context in which `stream` is the current one."""
+        """Return a context in which `stream` is the current stream."""
 
     @abstractmethod
     def new_event(self) -> Event: ...
@@ -91,10 +92,10 @@ class Platform(ABC):
 
     @abstractmethod
     def peak_memory_bytes(self) -> int:
-        """The most device memory that this process has held."""
+        """Return the most device memory that this process has held."""
 
     def new_comm_stream(self) -> Stream:
-        """A stream for communication: of high priority, where the device has that."""
+        """Return a new stream for communication. It has high priority where the device supports that."""
         return self.new_stream()
 
     @cached_property
@@ -106,34 +107,37 @@ class Platform(ABC):
         return Kernels()
 
     def dtype_size(self, dtype: torch.dtype) -> int:
-        """Bytes per element on this device."""
+        """Return the bytes that an element of `dtype` takes on this device."""
         return dtype.itemsize
 
     def _empty_on_host(self, like: torch.Tensor) -> torch.Tensor:
-        """Pinned where it can be, so that a copy to or from the device does not block the host."""
+        """Return an empty host tensor like `like`.
+
+        It is pinned where possible, so copies do not block the host.
+        """
         pinned = self.capabilities.pinned_memory
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
 
     def describe(self) -> dict[str, str]:
-        """Device and library versions, for logs and bug reports."""
+        """Return the device's name and the libraries' versions, for logs and bug reports."""
         return {"device": str(self.device)}
 
     def get_rng_state(self) -> torch.Tensor:
-        """The state of the device's random number generator, as bytes on the host."""
+        """Return the state of the device's random number generator, as bytes on the host."""
         return torch.get_rng_state()
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         torch.set_rng_state(state)
 
     def profiler(self) -> Any:
-        """A context that profiles host and device, and afterwards has `export_chrome_trace(path)`."""
+        """Return a context that profiles host and device, and afterwards has `export_chrome_trace(path)`."""
         activities = list(torch.profiler.supported_activities())
         # Older torch warns unless events are kept, which takes time.
         return torch.profiler.profile(activities=activities, acc_events=torch.__version__ < "2.13")
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Run on this platform, with whatever checks of stream order it has. Real devices have none."""
+        """Make this the default platform within the context. A simulated one also checks for stream races."""
         before, Platform._checking = Platform._checking, self
         try:
             yield

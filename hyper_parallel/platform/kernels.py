@@ -18,8 +18,9 @@ class OptionalProducts:
     variable: str
     is_on: bool
     obstacle: Callable[[], str | None]
-    """Gives the reason why this rank cannot have the kernel, if there is one. It may compile the kernel."""
+    """Returns why this rank cannot use the kernel, or None if it can. The call may compile the kernel."""
     with_it: Kernels
+    """The backend's kernels with this one turned on. `without_it` has it turned off."""
     without_it: Kernels
 
 
@@ -30,20 +31,22 @@ class Kernels:
     """
 
     batch_bytes: int = 64 * 2**20
-    """Equal matrices are multiplied in batches of up to this size."""
+    """Equally shaped matrices are multiplied in batches of up to this many bytes."""
     min_bucket_bytes: int = 16 * 2**20
-    """A rank's work is not cut finer than this for the sake of overlap."""
+    """Muon does not make buckets smaller than this for the sake of overlap."""
     pass_elements: int = 2**24
     """Elementwise work goes over this many elements at a time."""
     use_fused_adamw: bool = False
-    """Only where torch's kernel treats every element alike. A CPU's rounds a tensor's last few otherwise."""
+    """Whether AdamW uses torch's fused kernel. Set it only if that treats every element alike: a CPU's rounds
+    the last few of a tensor differently, so its bits would depend on the sharding."""
     attention: AttentionKernel = AttentionKernel()
-    """Causal attention within documents."""
+    """The kernel for causal attention within documents."""
     optional_products: OptionalProducts | None = None
-    """`hyper-parallel check` times it. If one rank cannot have it, all go without."""
+    """The backend's optional kernel for Muon, which `hyper-parallel check` times. If one rank cannot use it,
+    no rank does."""
 
     def __repr__(self) -> str:
-        """Ranks compare this: with other kernels they would make other plans."""
+        """Describe what decides Muon's plans. Ranks compare this text, since their plans must be equal."""
         sizes = self.batch_bytes, self.min_bucket_bytes, self.pass_elements
         return f"{type(self).__name__}{sizes}, full fp32: {self.has_full_precision(torch.float32)}"
 
@@ -52,11 +55,11 @@ class Kernels:
         return False
 
     def symmetric_blocks(self, size: int, dtype: torch.dtype) -> int:
-        """Into how many block rows to cut a symmetric result of this size. 1 is a plain product."""
+        """Return the number of block rows for a symmetric result of this size. 1 means a plain product."""
         return min(4, max(1, size // 2048))
 
     def symmetric_cost(self, size: int, dtype: torch.dtype) -> float:
-        """The work of `symmetric_product`, as a share of a plain product's."""
+        """Return the work of `symmetric_product`, as a share of a plain product's."""
         blocks = self.symmetric_blocks(size, dtype)
         return (blocks + 1) / (2 * blocks)
 
@@ -69,7 +72,7 @@ class Kernels:
         beta: float = 0.0,
         alpha: float = 1.0,
     ) -> None:
-        """`out = beta * addend + alpha * left @ right`, rounded once.
+        """Compute `out = beta * addend + alpha * left @ right`, rounded once.
 
         All are batches of matrices whose sizes are multiples of 16. `out` overlaps none of the others.
         """
@@ -96,7 +99,7 @@ class Kernels:
         beta: float = 0.0,
         alpha: float = 1.0,
     ) -> None:
-        """As `product`, where the result is known to be symmetric: the upper blocks, then their mirror."""
+        """Compute a `product` that is known to be symmetric: multiply the upper blocks, and mirror them."""
         size, height = out.size(-1), self._block_height(out)
         if height == size:
             self.product(out, left, right, addend, beta, alpha)
@@ -111,18 +114,19 @@ class Kernels:
                 out[:, stop:, rows] = block[:, :, height:].mT
 
     def argsort(self, keys: torch.Tensor) -> torch.Tensor:
-        """The stable order of flat int64 `keys`, which are numbers of experts and so below 2**24."""
+        """Return the stable argsort of flat int64 `keys`. They are expert indices, and so below 2**24."""
         return keys.argsort(stable=True)
 
     def has_grouped_kernel(self, dtype: torch.dtype, groups: int, inner: int, outer: int) -> bool:
-        """Whether this backend's own two grouped products take such weights, with `ends` on the device.
+        """Whether the backend has its own grouped products for weights of this dtype and shape.
 
-        They are called only then, and after they have matched the portable ones in a trial.
+        `grouped_product` and `grouped_outer_product` are called only if so, and after they have matched the
+        portable ones in a trial. They then get `ends` on the device.
         """
         return False
 
     def grouped_product(self, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        """Each group of `rows` times its matrix of `weights`, which is (groups, inner, outer).
+        """Multiply each group of `rows` by its matrix of `weights`, which is (groups, inner, outer).
 
         Group g stops at row `ends[g]`, an int64, and may be empty. `rows` is contiguous, and so is `weights`
         or its transpose.
@@ -138,7 +142,7 @@ class Kernels:
     def grouped_outer_product(
         self, left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor
     ) -> torch.Tensor:
-        """`left[group].T @ right[group]` for each group of rows, stacked. An empty group gives zeros."""
+        """Stack `left[group].T @ right[group]` for each group of rows. An empty group gives zeros."""
         out, stops = left.new_empty(len(ends), left.size(1), right.size(1)), ends.tolist()[:-1]
         for first, second, result in zip(
             left.tensor_split(stops), right.tensor_split(stops), out, strict=True

@@ -1,4 +1,4 @@
-"""Finding backends by name, and the one that drives a given device."""
+"""Finds a platform by its name, or by the device that it drives."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ _BUILT_IN = {
 
 
 def get_platform(name: str | None = None) -> Platform:
-    """The platform called `name`, else by HYPER_PARALLEL_PLATFORM, else the accelerator here, else the CPU.
+    """Return the platform called `name`, or by default HYPER_PARALLEL_PLATFORM's, the accelerator or the CPU.
 
-    Within a platform's `checking()`, that one is the default. Raises `PlatformUnavailable` for one that is
-    unknown or absent, and for an accelerator that is here but broken. There is no silent fall-back.
+    Within a platform's `checking()`, that one is the default. Raises `PlatformUnavailable` for a platform
+    that is unknown or absent, and for an accelerator that is present but broken. It never falls back
+    silently.
     """
     if named := _normalized(name):
         return _load(named)
@@ -41,7 +42,7 @@ def get_platform(name: str | None = None) -> Platform:
 
 
 def platform_for(device: torch.device | str) -> Platform:
-    """The platform that drives `device`: the one that is checking or made the mesh, if it can."""
+    """Return the platform that drives `device`. One that is checking, or that made the mesh, comes first."""
     device_type = torch.device(device).type
     chosen = Platform._checking or Platform._made_mesh or _from_environment()
     if chosen and chosen.device.type == device_type:
@@ -96,7 +97,7 @@ def _load(name: str) -> Platform:
 
 @cache
 def _survey() -> tuple[list[Platform], list[str]]:
-    """The platforms that may be chosen without being named, best first, and what is wrong with others."""
+    """Return the platforms that can be chosen by default, best first, and the errors of the broken ones."""
     working, broken = [], []
     for name in _backends():
         try:

@@ -65,7 +65,7 @@ class AscendAttention(AttentionKernel):
 
 
 def _calls(query: Tensor, pattern: AttentionPattern) -> list[tuple[slice, dict[str, Any]]]:
-    """The tokens and the arguments of each call, since one call takes only so many documents."""
+    """Return the tokens and the arguments of each call of the kernel, which takes up to 1,024 documents."""
     options = {"head_num": query.size(1), "input_layout": "TND", "atten_mask": _hidden(query.device)}
     if pattern.window:
         options |= {"sparse_mode": _BAND, "pre_tockens": pattern.window - 1, "next_tockens": 0}

@@ -13,7 +13,10 @@ from hyper_parallel.platform.attention_tiles import backward_by_tiles, forward_b
 
 
 class CpuAttention(AttentionKernel):
-    """It keeps the softmax's statistics, so that backward need not repeat the forward pass."""
+    """Attention on torch's CPU flash kernel.
+
+    It keeps the softmax's statistics, so backward repeats nothing.
+    """
 
     name = "CPU flash"
     statistics = 1

@@ -1,4 +1,4 @@
-"""CPU devices. Operations finish before they return, so streams and events have nothing to order."""
+"""The CPU platform. Operations finish before they return, so streams and events have nothing to order."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class CpuPlatform(Platform):
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large buffers back to the kernel, so that each new one faults its pages in again."""
+    """Tell glibc to keep freed memory. Otherwise each large new buffer faults its pages in again."""
     is_set = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
     if platform.libc_ver()[0] == "glibc" and not is_set:
         trim_threshold, mmap_threshold = -1, -3

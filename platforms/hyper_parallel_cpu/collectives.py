@@ -49,7 +49,7 @@ class GlooCollectives(Collectives):
     def _reduce(self, outputs: list[torch.Tensor], inputs: Parts, group: dist.ProcessGroup) -> Handle:
         routes, outgoing = Routes.of(group), _by_rank(inputs, group)
         incoming = _messages(routes, [outputs] * routes.size)
-        # Shared memory is summed from where it lies. Only what comes by gloo needs a place to land.
+        # Messages in shared memory are summed where they lie. Only those that come by gloo need a buffer.
         by_gloo = [message for message in incoming if not message.is_shared]
         scratch = self._give_landings(by_gloo) if by_gloo else None
         totals = list(outgoing[routes.rank])
@@ -61,7 +61,7 @@ class GlooCollectives(Collectives):
                 torch._foreach_add_([outputs[at] for at in message.places], parts)
 
         exchange = _exchange(routes, incoming, _messages(routes, outgoing), add)
-        # A lone sum needs no copy of this rank's part to start from.
+        # With one output, the first addition reads this rank's part directly, and needs no copy.
         if len(outputs) > 1 or not routes.peers:
             torch._foreach_copy_(outputs, totals)
 
@@ -84,7 +84,7 @@ class GlooCollectives(Collectives):
 
 
 def _by_rank(buffers: Parts, group: dist.ProcessGroup) -> list[Parts]:
-    """For each rank, its slice of each buffer."""
+    """Return, for each rank, its slice of each buffer."""
     size = group.size()
     return list(zip(*[each.split_with_sizes([each.numel() // size] * size) for each in buffers], strict=True))
 
@@ -99,7 +99,7 @@ def _exchange(
     outgoing: list[Message],
     use: Callable[[Message, list[torch.Tensor]], None],
 ) -> Callable[[], None]:
-    """Start all messages, and return what finishes them."""
+    """Start all sends and receives, and return the function that finishes them."""
     for message in incoming:
         routes.expect(message)
     for message in outgoing:

@@ -15,7 +15,10 @@ _VARIABLE = "HYPER_PARALLEL_CPU_KERNEL"
 
 
 class CpuKernels(Kernels):
-    """Symmetric products are built from blocks, by torch's operators alone."""
+    """The CPU's kernels that need no compiler.
+
+    Symmetric products are built from blocks by torch's operators.
+    """
 
     batch_bytes = 2**20
     min_bucket_bytes = 2 * 2**20
@@ -44,7 +47,11 @@ class CpuKernels(Kernels):
         beta: float = 0.0,
         alpha: float = 1.0,
     ) -> None:
-        """A BLAS divides a sum among the threads that its batch leaves idle, so those get no batches."""
+        """Multiply one matrix at a time if there are several threads.
+
+        A BLAS splits each sum among the threads that its batch leaves idle, so the bits would depend on the
+        batch size.
+        """
         if torch.compiler.is_compiling() or torch.get_num_threads() == 1:
             return super().product(out, left, right, addend, beta, alpha)
         batches = out, left, right, out if addend is None else addend
@@ -60,7 +67,7 @@ class CpuKernels(Kernels):
         beta: float = 0.0,
         alpha: float = 1.0,
     ) -> None:
-        """The BLAS writes each block in its place, one matrix at a time."""
+        """Have the BLAS write each upper block straight into `out`, one matrix at a time, and mirror it."""
         size, height = out.size(-1), self._block_height(out)
         if height == size or out.dtype != torch.float32 or torch.compiler.is_compiling():
             return super().symmetric_product(out, left, right, addend, beta, alpha)
@@ -76,10 +83,10 @@ class CpuKernels(Kernels):
 
 
 class CompiledKernels(CpuKernels):
-    """The products are those of `products.c`. Where that cannot be compiled, they are `CpuKernels`'."""
+    """Multiplies with the kernel in `products.c`, or as `CpuKernels` does where that cannot be compiled."""
 
     def __init__(self) -> None:
-        # The library multiplies bf16 on AMX's tiles, which no vector instruction can match.
+        # torch multiplies bf16 on AMX's tiles, which no vector instruction can match.
         self._dtypes = (torch.float32,) + (torch.bfloat16,) * (not torch.cpu._is_amx_tile_supported())
 
     def __repr__(self) -> str:
@@ -142,7 +149,7 @@ class CompiledKernels(CpuKernels):
 
 
 def chosen_kernels(kind: type[CompiledKernels] = CompiledKernels) -> CpuKernels:
-    """The compiled kernels, unless the environment turns them off."""
+    """Return the compiled kernels, unless HYPER_PARALLEL_CPU_KERNEL=0."""
     setting = os.environ.get(_VARIABLE) or "1"
     if setting not in ("0", "1"):
         raise PlatformUnavailable(f"{_VARIABLE} must be 0 or 1, not {setting!r}.")

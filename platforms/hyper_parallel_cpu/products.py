@@ -36,7 +36,7 @@ class KernelUnavailable(Exception):
 
 
 def best_instructions() -> str:
-    """The key in `INSTRUCTIONS` for this CPU. Raises `KernelUnavailable` if it has none."""
+    """Return the key in `INSTRUCTIONS` for this CPU. Raises `KernelUnavailable` if there is none."""
     if platform.machine() in ("aarch64", "arm64"):
         return "NEON"
     capability = torch.backends.cpu.get_cpu_capability()
@@ -48,14 +48,18 @@ def best_instructions() -> str:
 
 
 class Products:
-    """The kernel for one set of instructions. Raises `KernelUnavailable` if it cannot be had."""
+    """The compiled kernel for one instruction set.
+
+    Raises `KernelUnavailable` if it cannot be built or loaded.
+    """
 
     def __init__(self, instructions: str) -> None:
         try:
             self._multiply = ctypes.CDLL(str(_library((*_FLAGS, *INSTRUCTIONS[instructions])))).multiply
         except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
             raise KernelUnavailable(str(error)) from None
-        # Another thread is outside the caller's modes, which may count, check or fake operators.
+        # The test runs in another thread, outside the caller's dispatch modes, which may count or fake
+        # operators.
         with ThreadPoolExecutor(1) as thread:
             if not all(thread.map(self._is_right, (torch.float32, torch.bfloat16))):
                 raise KernelUnavailable(f"as compiled here for {instructions}, it gives wrong products")
@@ -74,7 +78,10 @@ class Products:
             raise MemoryError("The CPU's matrix kernel could not allocate its few MiB of scratch.")
 
     def _is_right(self, dtype: torch.dtype) -> bool:
-        """Whether it is exact on small whole numbers. No test of ours has met this host's compiler."""
+        """Whether the kernel is exact on small integers.
+
+        This host's compiler may be one that was never tested.
+        """
         numbers = torch.arange(2 * 80 * 208, device="cpu").view(2, 80, 208).square() % 251 % 3 - 1
         x, y = numbers.to(dtype).split(1)
         for left, right in (x, x.mT), (x.mT, x), (x, y.mT.contiguous()):
@@ -87,7 +94,7 @@ class Products:
 
 
 def takes(batches: Operands, is_symmetric: bool) -> bool:
-    """Whether these are batches that the kernel can multiply. It checks nothing itself."""
+    """Whether the C kernel can multiply these batches. It does not check its arguments itself."""
     out, left, right, addend = batches
     (count, rows, columns), depth = out.shape, left.size(-1)
     return (

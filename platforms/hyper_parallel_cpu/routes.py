@@ -24,7 +24,7 @@ Parts = Sequence[torch.Tensor]
 
 @dataclass(slots=True)
 class Message:
-    """Some of the parts that go to one rank, or come from it."""
+    """The tensors of one send to a peer, or of one receive from it."""
 
     peer: int
     is_shared: bool
@@ -56,7 +56,10 @@ class Routes:
         return owned_by(group, Routes, lambda: Routes(group))
 
     def messages(self, peer: int, parts: Parts, max_shared_bytes: int) -> list[Message]:
-        """Parts share a segment as far as they fit. One that is larger, or for another host, goes alone."""
+        """Group `parts` into messages.
+
+        Those for this host share a segment as far as they fit, and others go alone.
+        """
         messages: list[Message] = []
         for at, part in enumerate(parts):
             if not (nbytes := part.nbytes):
@@ -87,7 +90,7 @@ class Routes:
             message.work = self.group.send(message.parts, message.peer, _TAG + message.nbytes % _TAG)
 
     def receive(self, message: Message, use: Callable[[Message, list[torch.Tensor]], None]) -> None:
-        """`use` gets the tensors: in lent memory, or else `message.parts` themselves."""
+        """Wait for `message`, and call `use` with its tensors, which may be views of shared memory."""
         if message.ticket is None:
             self.wait(message)
             return use(message, message.parts)

@@ -1,4 +1,4 @@
-"""Passing tensors to ranks on the same host through shared memory, with no thread and no rendezvous."""
+"""Passes tensors to ranks on the same host through shared memory, with no thread and no rendezvous."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from hyper_parallel.distributed.local_link import LocalLink, Message
 
 AVAILABLE = hasattr(os, "memfd_create")
 MAX_BYTES = 16 * 2**20
-"""Segments are kept for the whole job, so a larger message is better left to gloo."""
+"""The largest message that goes through shared memory. Segments last for the whole job, so gloo takes more.
+"""
 
 _NOTICE = struct.Struct("<II")  # segment, bytes in it
 _HEADER_BYTES = 64
@@ -29,10 +30,13 @@ class _Segment:
         self._mapping, self.size = mapped.untyped_storage(), total - _HEADER_BYTES
         self._bytes = (ctypes.c_char * self.size).from_address(mapped.data_ptr() + _HEADER_BYTES)
         self.is_lent = ctypes.c_bool.from_address(mapped.data_ptr())
-        """Set by the sender, and cleared by the receiver, which saves a message."""
+        """Whether the segment holds an unread message. The receiver clears this flag in place of a reply."""
 
     def like(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Views for flat `tensors` of one dtype, one after the other. They must not outlive the segment."""
+        """Return consecutive views with the sizes and dtype of the flat `tensors`.
+
+        They must not outlive the segment.
+        """
         sizes = [tensor.numel() for tensor in tensors]
         whole = torch.frombuffer(self._bytes, dtype=tensors[0].dtype, count=sum(sizes))
         return [whole] if len(sizes) == 1 else list(whole.split_with_sizes(sizes))
@@ -76,7 +80,7 @@ class SharedMemory:
                 os.close(file)
 
     def open(self, peer: int, notice: Message, expected_bytes: int) -> _Segment:
-        """The segment that `notice` tells of. It can be read until its `is_lent` is cleared."""
+        """Return the segment that `notice` names. It can be read until its `is_lent` is cleared."""
         index, nbytes = _NOTICE.unpack(notice.body)
         if notice.file is not None:
             self._theirs[peer, index] = _Segment(notice.file)

@@ -15,7 +15,10 @@ _LARGEST_HEAD = 256
 
 
 class CudaAttention(AttentionKernel):
-    """It calls the two operators under torch's `varlen_attn`, which in torch 2.11 refuses fewer key heads."""
+    """Attention on the two FlashAttention operators under torch's `varlen_attn`.
+
+    That function itself is not used, since in torch 2.11 it refuses grouped-query attention.
+    """
 
     name = "FlashAttention"
     statistics = 1

@@ -28,7 +28,7 @@ from hyper_parallel_cuda.kernels import CudaKernels
 
 _SHARE_GPUS = "HYPER_PARALLEL_SHARE_GPUS"
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
-# Nominal dense bf16 TFLOP/s. The first name that is part of the device's counts.
+# Nominal dense bf16 TFLOP/s. The first key that is part of the device's name applies.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,

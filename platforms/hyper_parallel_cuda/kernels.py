@@ -14,7 +14,7 @@ from hyper_parallel_cuda.attention import CudaAttention
 
 _TRITON = "HYPER_PARALLEL_CUDA_TRITON"
 TILE = 128
-# With fewer tiles along a side, too few are saved, and cuBLAS has better tiles for the size.
+# With fewer tiles along a side, symmetry saves too little, and cuBLAS has better tiles for the size.
 _MIN_TILES = 4
 # These are the limits of `grouped_mm`.
 _ALIGNMENT_BYTES = 16
@@ -24,7 +24,10 @@ _MAJORS_WITH_A_KERNEL = (9, 10)
 
 
 class CudaKernels(Kernels):
-    """The Triton kernel is off unless HYPER_PARALLEL_CUDA_TRITON=1: it has yet to be measured on a GPU."""
+    """CUDA's kernels.
+
+    The Triton one needs HYPER_PARALLEL_CUDA_TRITON=1, since it has not been timed on a GPU.
+    """
 
     use_fused_adamw = True
     attention = CudaAttention()

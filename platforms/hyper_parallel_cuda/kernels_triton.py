@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-# Fixed, not autotuned: another tiling would sum in another order, and runs would not repeat.
+# These are not autotuned: another tiling would sum in another order, and runs would not repeat.
 WARPS, STAGES = 8, 3
 
 
@@ -69,7 +69,7 @@ def symmetric_kernel(
 
 
 def symmetric_product(out, left, right, addend, beta: float, alpha: float, tile: int) -> None:
-    """As `Kernels.symmetric_product`."""
+    """Compute `Kernels.symmetric_product` in one launch. `out` and `addend` must be contiguous."""
     if not out.is_contiguous() or (addend is not None and not addend.is_contiguous()):
         raise ValueError("The Triton symmetric product needs `out` and `addend` contiguous.")
     batch, size, depth = left.shape

@@ -26,7 +26,7 @@ class _Band:
     scale: float
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the log of the softmax's sum as (heads, tokens)."""
+        """Return the output, and the log of the softmax's sum as (heads, tokens)."""
         outs, log_sums = [], []
         for tokens, scores in self._scores(query, key):
             outs.append(scores.softmax(2) @ _by_head(value[tokens], query))
@@ -34,7 +34,7 @@ class _Band:
         return _by_token(outs, query), torch.cat(log_sums, 1)
 
     def backward(self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sums: Tensor) -> list[Tensor]:
-        """Like the real kernels, it trusts `out` and `log_sums`."""
+        """Return the inputs' gradients. Like the real kernels, this trusts `out` and `log_sums`."""
         parts = []
         for tokens, scores in self._scores(*inputs[:2]):
             q, k, v, g, o = (_by_head(tensor[tokens], grad) for tensor in (*inputs, grad, out))

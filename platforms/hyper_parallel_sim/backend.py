@@ -18,7 +18,11 @@ from hyper_parallel_sim.checking import checked, is_checking
 
 
 class _WatchedKernels(CompiledKernels):
-    """The CPU's, and so with its bits. The checker sees only operators, so some touch the same memory."""
+    """The CPU's compiled kernels, made visible to the race checker.
+
+    The checker sees only torch's operators, so each product is followed by some that read and write the same
+    memory.
+    """
 
     def multiply(self, batches: Operands, beta: float, alpha: float, is_symmetric: bool) -> None:
         out, *factors, addend = batches
@@ -44,7 +48,7 @@ class SimPlatform(CpuPlatform):
 
     @cached_property
     def collectives(self) -> Collectives:
-        # The calls that an accelerator makes, not the CPU's own fast forms.
+        # The simulator makes the calls that an accelerator would, and not the CPU's sends and receives.
         return CoalescingCollectives(self.capabilities.wire_dtypes)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The current stream, which autograd changes: an operation's backward runs on its forward's stream.
+"""Tracks the current stream through backward, where each node runs on the stream of its forward.
 
 On an accelerator autograd also orders those streams. Each starts after the caller's, a node waits for
 the nodes whose gradients it takes, and the caller's stream waits for all of them at the end.
@@ -41,7 +41,7 @@ class _Task:
 
 
 class Position(threading.local):
-    """Where this thread is: on which stream, and in which node of which backward."""
+    """This thread's current stream, and the autograd node and backward call that it is running."""
 
     def __init__(self) -> None:
         self._queue = default_queue

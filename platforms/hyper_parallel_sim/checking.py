@@ -1,4 +1,4 @@
-"""Turning the checks on and off."""
+"""Turns the race checks on and off."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Vector clocks: which work of which stream is certain to be done before which other."""
+"""Vector clocks, which record what work is certain to be done before a stream's next operation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Clock = dict[int, int]
 
 
 class Queue:
-    """The order of one stream's work."""
+    """One stream's vector clock."""
 
     def __init__(self, id: int, made_at: SourceLine | None = None) -> None:
         self.id = id
@@ -39,7 +39,10 @@ class Queue:
 
 
 class Host(Queue):
-    """What the host has waited for. Whatever it issues afterwards, on any stream, comes later."""
+    """The clock of what the host has waited for.
+
+    Whatever it issues afterwards, on any stream, comes later.
+    """
 
     def __str__(self) -> str:
         return "the host"
@@ -49,7 +52,7 @@ class Host(Queue):
 
 
 class Timeline:
-    """Ticks count operations across all streams, in the order that the host issued them."""
+    """Numbers the operations of all streams with ticks, in the order in which the host issued them."""
 
     def __init__(self) -> None:
         self.now = 0

@@ -36,7 +36,10 @@ class Flight:
             allocation.in_flight.append((access, operation))
 
     def land(self) -> None:
-        """Other streams can learn of the collective's end only through the stream that waited for it."""
+        """End the collective on the current stream.
+
+        Other streams are ordered after it only by waiting for this one.
+        """
         queue = position.queue()
         queue.wait(self._started)
         landed = self._operation.on(queue)
@@ -49,7 +52,10 @@ class Flight:
 
 
 class SimWork(dist.Work):
-    """gloo works on copies, so results arrive at `wait` and no sooner, and its threads own no buffer."""
+    """A collective whose results arrive at `wait` and no sooner.
+
+    gloo works on copies, and never sees a buffer.
+    """
 
     def __init__(
         self, work: dist.Work, flight: Flight, copies: list[tuple[torch.Tensor, torch.Tensor, bool]]

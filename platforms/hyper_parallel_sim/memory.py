@@ -1,4 +1,4 @@
-"""Who touched which bytes of each storage, and the rule that makes two such accesses a race."""
+"""Records which stream accessed which bytes of each storage, and finds the accesses that race."""
 
 from __future__ import annotations
 
@@ -57,7 +57,10 @@ class Access(NamedTuple):
 
 
 class Findings:
-    """Races are raised only while checking. A finalizer cannot raise, so its race waits here."""
+    """Raises races while checking is on.
+
+    A finalizer cannot raise, so its race is kept for the next operator.
+    """
 
     def __init__(self) -> None:
         self.checking_since: int | None = None
@@ -140,7 +143,10 @@ class Allocation:
             self.producer = operation.node
 
     def allocate(self, storage: torch.UntypedStorage, operation: Operation) -> None:
-        """New memory may be the allocating stream's old, still in use there: that counts as a write."""
+        """Record an allocation.
+
+        It counts as a write, since the stream may still be using the memory's old content.
+        """
         self.owner, self.producer, self.freed_by = operation.queue, operation.node, None
         self.history, self.recorded_streams = {}, set()
         if storage.nbytes() and not self.pinned:
@@ -189,7 +195,7 @@ class Allocation:
     def _check_refilled(self, access: Access, operation: Operation) -> None:
         storage = self._storage()
         if self.freed_by is not None and storage is not None and not storage.nbytes():
-            # Not left to `findings`: going on would crash the process.
+            # This is raised at once, and not through `findings`, since going on would crash the process.
             raise _race(
                 self.freed_by, "frees it", operation, access.verb, "Give the storage its size back first."
             )

@@ -1,4 +1,4 @@
-"""The modes that see each operator, and tell the memory's history what it reads and writes."""
+"""The torch modes that see each operator, and record what it reads and writes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class OperatorWatch(TorchDispatchMode):
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return func(*args, **kwargs)
         if any(type_.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for type_ in types):
-            # DTensor and its like come back with plain tensors.
+            # A subclass such as DTensor unwraps its tensors, and its operators then come here again.
             return NotImplemented
         if func.namespace == "hyper_parallel":
             # The library's own operators launch collectives and kernels, which must be checked one by one.

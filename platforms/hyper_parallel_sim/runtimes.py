@@ -1,4 +1,4 @@
-"""What stands in for `torch.cuda` and `torch_npu`. Each has only names that the real one has."""
+"""Stand-ins for `torch.cuda` and `torch_npu`. Each has only names that the real one has."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hyper_parallel_sim import attention, grouped, streams
 
 
 class Runtime:
-    """The names that both have, for a host of `device_count` devices."""
+    """The functions that `torch.cuda` and `torch.npu` share, for a host with `device_count` devices."""
 
     def __init__(self, device_count: int = 16) -> None:
         self._device_count, self._index, self._initialized = device_count, 0, False

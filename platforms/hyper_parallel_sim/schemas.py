@@ -15,11 +15,11 @@ class Kind(Enum):
     KERNEL = auto()
     METADATA = auto()
     MAYBE_VIEW = auto()
-    """Like `reshape`: a view where it can be, else a copy."""
+    """An operator like `reshape`, which returns a view where it can and else a copy."""
     RESIZE = auto()
     COPY = auto()
     HOST_READ = auto()
-    """Its result, or the result's shape, has to reach the host."""
+    """An operator whose result, or the result's shape, has to reach the host."""
     COLLECTIVE = auto()
     FUNCTIONAL_COLLECTIVE = auto()
     WAIT_TENSOR = auto()
@@ -34,7 +34,7 @@ _KINDS = {
     "aten::_to_copy": Kind.COPY,
     "aten::_unsafe_view": Kind.METADATA,
     "aten::copy_": Kind.COPY,
-    # Tagged as if it always had a mask among its indices.
+    # torch tags this as if it always had a mask among its indices.
     "aten::index": Kind.KERNEL,
     "aten::is_pinned": Kind.IS_PINNED,
     "aten::is_same_size": Kind.METADATA,
@@ -69,7 +69,7 @@ class Signature:
     fresh_results: tuple[bool, ...]
 
     def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[torch.Tensor, bool]]:
-        """Each tensor that a call uses, and whether it is written."""
+        """Return each tensor that a call uses, and whether it is written."""
         return [
             (tensor, writes)
             for index, name, writes in self.arguments
@@ -83,7 +83,7 @@ class Signature:
 
 
 def dense_tensors(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors in `value` that have plain memory."""
+    """Yield the tensors in `value` that have plain, strided memory."""
     if isinstance(value, torch.Tensor):
         if value.is_cpu and value.layout is torch.strided and not value.is_nested:
             yield value

@@ -1,4 +1,4 @@
-"""The real CUDA and Ascend backends, over the simulator. Only the tensors' device and gloo differ."""
+"""The real CUDA and Ascend backends, run over the simulator with CPU tensors and gloo."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class SimEvent:
         _queue(stream).wait(self.clock)
 
     def query(self) -> bool:
-        """Work counts as running when first asked about, and as done the next time, so polling ends."""
+        """Report work as running on the first call and as done on the next, so that polling ends."""
         if self._polled:
             host.wait(self.clock)
         self._polled = True

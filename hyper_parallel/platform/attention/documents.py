@@ -1,4 +1,4 @@
-"""Where the documents lie in a batch, known on the host, so that attention never reads the device for it."""
+"""The bounds of the documents in a batch. The host keeps a copy, so attention never reads the device."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ class Documents:
 
     @staticmethod
     def of_rows(count: int, length: int, device: torch.device) -> Documents:
-        """Each sequence is one document."""
+        """Return the documents of a batch in which each sequence is one document."""
         return Documents(range(0, count * length + 1, length), device)
 
     @staticmethod
     def of_positions(positions: Tensor, device: torch.device) -> Documents:
-        """A document starts wherever the positions, of shape (sequences, length), do not rise.
+        """Start a document wherever `positions`, of shape (sequences, length), does not rise.
 
         The host waits for the device if the positions are there.
         """
@@ -47,12 +47,12 @@ class Documents:
 
 
 def read_bounds(on_host: Tensor) -> tuple[int, ...]:
-    """The bounds in `Documents.on_host`, without the repeats of the last."""
+    """Return the bounds in `Documents.on_host`, without the repeats of the last."""
     return tuple(on_host[: int(torch.searchsorted(on_host, len(on_host) - 1)) + 1].tolist())
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy through pinned memory, since a copy from pageable memory waits for the device."""
+    """Copy `tensor` to `device` through pinned memory, so that the host does not wait for the device."""
     if tensor.is_cpu and platform_for(device).capabilities.pinned_memory:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)

@@ -52,7 +52,7 @@ def _as_operand(tensor: Tensor, size: int) -> Tensor:
 
 
 def pattern_of(bounds: Tensor, device_bounds: Tensor, window: int, scale: float) -> AttentionPattern:
-    """The pattern that the last four arguments of `ATTENTION` describe."""
+    """Return the pattern that the last four arguments of `ATTENTION` describe."""
     listed = read_bounds(bounds)
     pattern = AttentionPattern(listed, device_bounds[: len(listed)], window, scale)
     return replace(pattern, window=0) if window and window >= pattern.longest else pattern

@@ -1,4 +1,4 @@
-"""A device's attention kernel proves itself against the portable one before it is used."""
+"""Compares a backend's attention kernel with the portable one before it is first used."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hyper_parallel.platform.lookup import platform_for
 
 PORTABLE = AttentionKernel()
 _HEADS, _KEY_HEADS, _WINDOW = 4, 2, 19
-# The largest error of a token, by the bytes of the dtype. One key too many or too few gives over 0.2.
+# The largest relative error of a token, by the dtype's bytes. One key too many or too few gives over 0.2.
 _TOLERANCES = {2: 5e-2, 4: 1e-2, 8: 1e-2}
 
 
@@ -33,7 +33,7 @@ _choices: dict[tuple[AttentionKernel, torch.dtype, int, bool], Choice] = {}
 
 
 def choose_kernel(query: Tensor, has_window: bool) -> Choice:
-    """The kernel for queries of this dtype and size. The first call for each tries the device's own."""
+    """Choose the kernel for queries of this dtype and head size. The first call for each runs the trial."""
     kernel = platform_for(query.device).kernels.attention
     case = kernel, query.dtype, query.size(-1), has_window
     if case not in _choices:
@@ -49,7 +49,7 @@ def choose_kernel(query: Tensor, has_window: bool) -> Choice:
 
 
 def fault(kernel: AttentionKernel, like: Tensor, has_window: bool) -> str | None:
-    """How `kernel` fails on the device, dtype and head size of `like`, or None if it is right."""
+    """Say how `kernel` fails on the device, dtype and head size of `like`, or return None if it is right."""
     bounds, size = tuple(accumulate(kernel.trial_lengths, initial=0)), like.size(-1)
     on_device = torch.tensor(bounds, dtype=torch.int32, device=like.device)
     # The scale is not the default one, so that a kernel that ignores it fails.

@@ -17,9 +17,11 @@ __all__ = ["Outcome", "run_contract"]
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one check on all ranks."""
+
     name: str
     error: str | None = None
-    """None if the check passed on every rank."""
+    """The first rank's error, or None if the check passed on every rank."""
 
 
 def run_contract(platform: Platform, group: dist.ProcessGroup | None = None) -> list[Outcome]:
@@ -37,7 +39,7 @@ def run_contract(platform: Platform, group: dist.ProcessGroup | None = None) -> 
 def run_on_all_ranks(
     name: str, check: Callable[[], object], platform: Platform, group: dist.ProcessGroup
 ) -> Outcome:
-    """The first failure of `check` on any rank."""
+    """Run `check` on every rank of `group`, and give all of them the first failure."""
     error = None
     try:
         with platform.checking():

@@ -21,13 +21,16 @@ _MOVED = (*_REDUCED, torch.uint8, torch.int16, torch.bool)
 
 
 def _data(rank: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-    """Different for each rank and position, and exact in every dtype."""
+    """Return values that differ by rank and position, and are exact in every dtype."""
     values = (torch.arange(size, device="cpu") * 7 + rank * 3 + 1) % 101
     return (values % 3 == 0) if dtype is torch.bool else values.to(dtype)
 
 
 def _addends(rank: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-    """Sparser in a larger job, so that any partial sum is exact in bf16."""
+    """Return one rank's terms of a sum.
+
+    From rank 8 on most are zero, so that every partial sum is exact in bf16.
+    """
     position = torch.arange(size, device="cpu")
     return ((position + rank * 3) % 7 + 1).mul(rank < 8 or position % 4096 == rank % 4096).to(dtype)
 
@@ -107,7 +110,7 @@ def _broadcast(dtype: torch.dtype, platform: Platform, group: ProcessGroup) -> N
 
 
 def _between_streams(platform: Platform, group: ProcessGroup) -> None:
-    """A collective starts after its stream's work, and `wait` orders the stream that calls it."""
+    """Check that a collective follows its stream's work, and that `wait` orders the calling stream."""
     tensor, producer = torch.zeros(256, device=platform.device), platform.new_stream()
     producer.wait_stream(platform.current_stream())
     with platform.stream(producer):

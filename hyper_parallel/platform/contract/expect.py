@@ -1,4 +1,4 @@
-"""Comparisons that hold under `python -O` too."""
+"""Assertions that `python -O` does not remove."""
 
 from __future__ import annotations
 
