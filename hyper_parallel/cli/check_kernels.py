@@ -89,7 +89,7 @@ def compare_kernels(platform: Platform, agreement: Agreement) -> Iterator[Compar
 def compare_products(optional: OptionalProducts, platform: Platform, agreement: Agreement) -> Comparison:
     name = f"Muon's {optional.name} products"
     if obstacle := _first(optional.obstacle(), agreement):
-        return Comparison(name, f"They cannot be had {obstacle}. All ranks use the portable ones.")
+        return Comparison(name, f"They are unavailable {obstacle}. All ranks use the portable ones.")
     default = Orthogonalizer.on(platform, NewtonSchulz())
     pair = [replace(default, kernels=each) for each in (optional.with_it, optional.without_it)]
     if fault := _first(_fault(pair[0], platform.device), agreement):

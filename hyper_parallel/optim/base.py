@@ -126,7 +126,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         names = group.get("param_names") or [f"{UNNAMED}{index}][{at}]" for at in range(len(tensors))]
         if len(names) != len(tensors) or not isinstance(view, MatrixView):
             raise ValueError(
-                f"Group {index} needs a name for each parameter or none, and a MatrixView as its view."
+                f"Parameter group {index} needs one entry in 'param_names' for each parameter, or no names. "
+                "Its 'view', if it has one, must be a MatrixView."
             )
         params = []
         for name, tensor in zip(names, tensors, strict=True):

@@ -32,7 +32,10 @@ class MuonFactory:
     def __call__(self, params: nn.Module | ParamsT, **options: Any) -> Muon:
         model = params if isinstance(params, nn.Module) else self._model
         if model is None:
-            raise ValueError("Tensors alone do not tell matrices from embeddings. Use MuonFactory(model).")
+            raise ValueError(
+                "MuonFactory was given parameters but no model, so it cannot tell hidden matrices from "
+                "embeddings. Use MuonFactory(model)."
+            )
         options = {_for_adamw(key): value for key, value in (self._options | options).items()}
         sorting = {key: options.pop(key) for key in _GROUP_OPTIONS & options.keys()}
         groups = muon_param_groups(model, **sorting)

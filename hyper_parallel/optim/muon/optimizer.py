@@ -146,7 +146,9 @@ class Muon(ShardedOptimizer):
         self._qk_clipper()
         has_tables = any(group.get("sinkhorn") for group in self.param_groups)
         if dion2 and (not nesterov or (momentum != _MOMENTUM and not has_tables)):
-            warnings.warn("Dion2 has no momentum or nesterov. Its own decay takes their place.", stacklevel=2)
+            warnings.warn(
+                "Dion2 has no momentum or nesterov. Set Dion2(decay=...) in their place.", stacklevel=2
+            )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and param_group.get("sinkhorn"):
@@ -300,7 +302,8 @@ def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
         raise ValueError("Only one of rule, normuon and dion2 may override orthogonalize.")
     if rule is not None and type(rule) is not Rule and not _overrides(rule):
         raise TypeError(
-            f"{type(rule).__name__} changes nothing. Give it a method orthogonalize(self, matrices)."
+            f"The rule {type(rule).__name__} changes nothing, since it does not override orthogonalize. "
+            "Give it a method orthogonalize(self, matrices)."
         )
     return own[0] if own else None
 

@@ -59,7 +59,8 @@ class QKClip:
         check_count("QKClip.value", self.value, 0)
         if self.interleaved if self.query is not self.key else self.rotary or self.value:
             raise ValueError(
-                "QKClip takes `interleaved` with a fused weight, and `rotary` and `value` with two."
+                "QKClip's `interleaved` works only with a fused weight, given as both `query` and `key`. "
+                "Its `rotary` and `value` work only with two separate weights."
             )
 
     def _on(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> QKClip:

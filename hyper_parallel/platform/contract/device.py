@@ -107,7 +107,7 @@ def _random_state(platform: Platform) -> None:
 def _capabilities(platform: Platform) -> None:
     can, device = platform.capabilities, platform.device
     expect(can.matmul_dtype in (torch.bfloat16, torch.float32), "matmul_dtype is neither bf16 nor fp32")
-    expect(torch.uint8 in can.wire_dtypes, "wire_dtypes lacks uint8, as which other dtypes travel")
+    expect(torch.uint8 in can.wire_dtypes, "wire_dtypes lacks uint8, which is needed to send other dtypes")
     expect(
         can.alignment_bytes >= 8 and can.alignment_bytes.bit_count() == 1,
         "alignment_bytes is not 8, 16, 32...",
