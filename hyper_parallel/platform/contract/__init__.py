@@ -40,15 +40,13 @@ def run_on_all_ranks(
     name: str, check: Callable[[], object], platform: Platform, group: dist.ProcessGroup
 ) -> Outcome:
     """Run `check` on every rank of `group`, and give all of them the first failure."""
-    error = None
     try:
-        with platform.checking():
+        with (
+            Agreement([group], "contract").all_or_none(name, all_raise=lambda first: first),
+            platform.checking(),
+        ):
             check()
             platform.synchronize()
-    except Exception as failure:
-        error = failure
-    try:
-        Agreement([group], "contract").meet(name, error=error)
     except RankFailed as first:
         return Outcome(name, f"rank {first.rank}: {first.kind}: {first.message}")
     return Outcome(name)
