@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hyper_parallel._huggingface import Stored, listed_for_fp32
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.parallel.context import check_context
 from hyper_parallel.parallel.sequence_split import SequenceSplit
 from hyper_parallel.parallel.transformers_attention import DocumentAttention
@@ -22,9 +24,8 @@ from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import edit_json
 from hyper_parallel.train.models import hf_base
 from hyper_parallel.train.models.config import ModelConfig
-from hyper_parallel.train.models.export_layout import dtype_name
 from hyper_parallel.train.models.hf_small import crossed_limits, small_configs
-from hyper_parallel.train.models.hf_weights import Naming, Stored, pretrained_weights, stored_tensors
+from hyper_parallel.train.models.hf_weights import Naming, checkpoint_tensors, pretrained_weights
 from hyper_parallel.train.models.hub import find_file, import_transformers, load_tokenizer, loading
 from hyper_parallel.train.models.source import ModelSource, TrialCopy, argument_names, forward_options
 from hyper_parallel.train.models.weights import Weights, build_on_meta, grown, real_parameters
@@ -83,20 +84,15 @@ class HfModel(ModelSource):
         return ", or set model.args.is_decoder=true" * is_encoder
 
     def kept_in_fp32(self, dtype: torch.dtype | None) -> frozenset[str]:
-        """As `from_pretrained` has it: those that the model lists, and those that it constructs in fp32."""
+        """Name the tensors that `from_pretrained` keeps in fp32: those listed, and those constructed so."""
         if dtype in (None, torch.float32):
             return frozenset()
-        model = self._in_half
-        listed = [re.compile(glob.replace("*", ".*")) for glob in model._keep_in_fp32_modules_strict or ()]
-        return frozenset(
-            name
-            for name, tensor in model.state_dict().items()
-            if tensor.dtype == torch.float32
-            or (tensor.is_floating_point() and any(pattern.search(name) for pattern in listed))
-        )
+        floats = {name: t.dtype for name, t in self._in_half.state_dict().items() if t.is_floating_point()}
+        constructed = {name for name in floats if floats[name] == torch.float32}
+        return frozenset(constructed | listed_for_fp32(self._in_half, floats))
 
     def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
-        """It does unless it has buffers in `dtype`, since the run's are in fp32."""
+        """The model does, unless it would have buffers in `dtype`: the run keeps all buffers in fp32."""
         if dtype in (None, torch.float32) or not (self.rules.lets_models_cast or self.kept_in_fp32(dtype)):
             return False
         kept = self.kept_in_fp32(dtype)
@@ -224,7 +220,7 @@ class HfModel(ModelSource):
 
     @cached_property
     def _forgetful_cache(self) -> type:
-        """transformers looks for restarts only if it is given no cache."""
+        """A cache class that keeps nothing. Given any cache, transformers does not look for packed rows."""
 
         class Forgetful(self._transformers.DynamicCache):  # type: ignore[name-defined]
             def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -234,7 +230,7 @@ class HfModel(ModelSource):
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        return stored_tensors(self.config)
+        return checkpoint_tensors(self.config)
 
     def describe(self, seq_len: int, folder: Path) -> None:
         model: Any = build_on_meta(self.construct)
@@ -266,14 +262,14 @@ class HfModel(ModelSource):
         return max(self._sizes(name))
 
     def _sizes(self, name: str) -> list[int]:
-        """Each layer's, where layers have configs of their own. 0 stands for none."""
+        """List the config's size `name`: once, or for each layer if layers differ. A missing size is 0."""
         do_differ = getattr(self._text, "is_heterogeneous", False)
         layers = self._text.per_layer_config if do_differ else [self._text]
         sizes = (getattr(layer, name, 0) for layer in layers)
         return [max(size, 0) if isinstance(size, int) else 0 for size in sizes]
 
     def _check_causal(self) -> None:
-        """transformers also builds a "causal" BERT. The trials would refuse it too, but after more work."""
+        """Refuse an encoder such as BERT by its config. The trials would too, but after more work."""
         kind, facts = type(self._architecture), self._architecture.to_dict()
         encoder = kind in self._transformers.MODEL_FOR_MASKED_LM_MAPPING and facts.get("is_decoder") is False
         known = kind in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING
