@@ -188,7 +188,7 @@ def _advice(advice: Advice, mesh: str) -> Iterator[str | Table]:
     if not advice.changes_suffice:
         yield "Lower data.seq_len, raise parallel.tensor or parallel.context, or take a larger device."
     if ranks := advice.world_size_that_fits:
-        yield f"With none of these changes, the job fits with --world-size {ranks}."
+        yield f"With none of these changes, the same micro-batch fits on {ranks} ranks in one replica."
 
 
 def _table(alignments: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

@@ -227,13 +227,12 @@ class _Search:
         return as_overrides({k: v for k, v in {**settings, **self._needed}.items() if implied.get(k) != v})
 
     def _world_size_that_fits(self, config: Config) -> int | None:
-        """Double the ranks until the job fits, for as long as they can share its global batch."""
+        """Double the ranks until the job fits, for as long as its global batch gives each a micro-batch."""
         for ranks in (hsdp_ranks(config) << doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
             larger = with_settings(config, {"parallel.replicate": 1, "parallel.shard": ranks})
-            settings = keeping_the_batch(larger, self._outline.context_sizes)
-            if ranks > _MOST_SHARDS or settings is None:
+            if ranks > _MOST_SHARDS or keeping_the_batch(larger, self._outline.context_sizes) != {}:
                 break
-            if self._peak_anew(with_settings(larger, settings)) <= self._device.usable_bytes:
+            if self._peak_anew(larger) <= self._device.usable_bytes:
                 return ranks * config.parallel.tensor
         return None
 
