@@ -10,6 +10,7 @@ from hyper_parallel import get_platform
 from hyper_parallel.cli.config_arguments import add_config_arguments, config_from
 from hyper_parallel.cli.launch import add_nproc_argument, is_rank, launch, should_launch, world_size
 from hyper_parallel.platform import Platform
+from hyper_parallel.train.checkpoint.remote import Remote
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.sources import find_sources
@@ -47,4 +48,8 @@ def _check_early(config: Config, platform: Platform, folder: RunFolder) -> None:
     config.parallel.check_fits(platform)
     for origin in filter(None, (*config.data.origins(), config.data.validation_origin())):
         find_sources(origin, folder.rules_begun_with())
-    check_earlier_stage(config)
+    if config.checkpoint.remote:
+        # The store may hold checkpoints, with which the run needs no earlier stage.
+        Remote(config.checkpoint.remote)
+    else:
+        check_earlier_stage(config)

@@ -11,6 +11,7 @@ from typing import Any
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 from hyper_parallel.train.settings.by_step import phases, value_after
 
+LENGTHS = ("train.steps", "train.epochs")
 _FREE: tuple[str, ...] = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.")
 _FREE += ("train.micro_batch_size", "train.stop_at")
 _FIXED: tuple[str, ...] = ("seed", "model.", "optimizer.name", "checkpoint.init_from")
@@ -51,6 +52,13 @@ def refused_changes(saved: dict[str, Any], now: dict[str, Any], defaults: dict[s
     return {key: text for key, text in _changed(saved, now, defaults).items() if key.startswith(_FIXED)}
 
 
+def other_experiment(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    """Describe each changed setting that would change the result of a step, other than the run's length."""
+    changed = _changed(saved, now, defaults)
+    found = [text for key, text in changed.items() if key.startswith(_FIXED + _NOTED) and key not in LENGTHS]
+    return found + ["the weights of data.mix differ"] * (_weights(saved) != _weights(now))
+
+
 def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
     """The changes that keep a new stage from taking over a run's weights."""
     changed = _changed(saved.config, config, defaults)
@@ -67,9 +75,13 @@ def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:
     ][:3]
 
 
+def _weights(config: dict[str, Any]) -> list[Any]:
+    return [source["weight"] for source in config["data"].get("mix", ())]
+
+
 def _first_change_of_weights(saved: dict[str, Any], now: dict[str, Any]) -> int | None:
     """Return after how many steps two configs' mixes first have different weights, if they ever do."""
-    mixes = [[source["weight"] for source in config["data"].get("mix", ())] for config in (saved, now)]
+    mixes = [_weights(saved), _weights(now)]
     if len(mixes[1]) < 2:
         return None
     steps = sorted({done for mix in mixes for weight in mix for done in phases(weight)})

@@ -18,6 +18,7 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import checksum, write_atomically
 
 FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,19 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         body = {"version": FORMAT_VERSION, **asdict(self)}
-        write_atomically(folder / "manifest.json", json.dumps({**body, "checksum": _digest(body)}, indent=1))
+        write_atomically(folder / MANIFEST, json.dumps({**body, "checksum": _digest(body)}, indent=1))
 
     @staticmethod
     def read(folder: Path) -> Manifest:
         try:
-            body = json.loads((folder / "manifest.json").read_bytes())
+            return Manifest.parse((folder / MANIFEST).read_bytes(), str(folder))
+        except OSError as error:
+            raise Damaged("manifest.json is missing or cannot be read") from error
+
+    @staticmethod
+    def parse(content: bytes, folder: str) -> Manifest:
+        try:
+            body = json.loads(content)
             if body["version"] > FORMAT_VERSION:
                 raise TrainError(
                     f"{folder} has format version {body['version']}, and this release reads up to "
@@ -78,24 +86,33 @@ class Manifest:
             if body.pop("checksum") != _digest(body):
                 raise Damaged("manifest.json has changed since it was written")
             return TypeAdapter(Manifest).validate_python(body)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise Damaged("manifest.json is missing or cannot be read") from error
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise Damaged("manifest.json cannot be read") from error
 
 
 def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with the checkpoint in `folder`, if anything. Each of `ranks` checks a share of it."""
     try:
         checksums = Manifest.read(folder).checksums
-        for name in sorted(checksums)[rank::ranks]:
-            if Path(name).name != name or not (folder / name).is_file():
-                raise Damaged(f"{name} is missing")
-            if checksum(folder / name) != checksums[name]:
-                raise Damaged(f"{name} has changed since it was written")
+        for name in share_of(checksums, rank, ranks):
+            check_file(folder, name, checksums[name])
         if rank == 0 and not TensorReader(folder).files <= checksums.keys():
             raise Damaged("its .metadata names a file that is not its own")
     except (Damaged, OSError) as damage:
         return str(damage)
     return None
+
+
+def share_of(files: Iterable[str], rank: int, ranks: int) -> list[str]:
+    """Return one rank's share of a checkpoint's files. On the mesh that saved it, it has the rank's own."""
+    return sorted(files, key=lambda name: (not name.endswith(".distcp"), len(name), name))[rank::ranks]
+
+
+def check_file(folder: Path, name: str, expected_checksum: str) -> None:
+    if Path(name).name != name or not (folder / name).is_file():
+        raise Damaged(f"{name} is missing")
+    if checksum(folder / name) != expected_checksum:
+        raise Damaged(f"{name} has changed since it was written")
 
 
 def checkpoint_name(step: int) -> str:

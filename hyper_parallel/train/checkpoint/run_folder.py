@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from hyper_parallel.train.checkpoint.manifest import list_checkpoints
+from hyper_parallel.train.checkpoint.remote import CLAIM, Claim
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import sync, write_atomically, writing
 from hyper_parallel.train.versions import FORMAT_VERSION, Rules
@@ -51,6 +52,27 @@ class RunFolder:
     @property
     def loss_curve(self) -> Path:
         return self.path / "loss.svg"
+
+    @property
+    def claim(self) -> Path:
+        """The copy of `remote.json`, by which the run knows its own `checkpoint.remote`."""
+        return self.path / CLAIM
+
+    @property
+    def changing_files(self) -> list[Path]:
+        """The small files that go to `checkpoint.remote` anew with each checkpoint."""
+        return [self.config, self.metrics, self.path / "wandb" / "id"]
+
+    def remote_id(self) -> str | None:
+        """Return the id under which the run is known to its `checkpoint.remote`, if it has had one."""
+        return Claim.parse(self.claim.read_bytes(), str(self.claim)).run if self.claim.exists() else None
+
+    def check_shared(self) -> None:
+        """Raise if this rank does not see the folder that rank 0 has claimed."""
+        if not self.marker.exists():
+            raise TrainError(
+                f"{self.path} is not the folder that rank 0 sees. Put output_dir on a shared disk."
+            )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import shutil
 import threading
-from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from hyper_parallel.train.checkpoint.background import Background, Stages
 from hyper_parallel.train.checkpoint.manifest import (
     Manifest,
     Probe,
@@ -20,6 +20,7 @@ from hyper_parallel.train.checkpoint.manifest import (
     checkpoint_name,
 )
 from hyper_parallel.train.checkpoint.retention import LocalRetention
+from hyper_parallel.train.checkpoint.upload import Uploader
 from hyper_parallel.train.checkpoint.writer import NotFinite, ShardWriter, Written
 from hyper_parallel.train.data.order import Progress
 from hyper_parallel.train.errors import TrainError
@@ -31,16 +32,23 @@ _FULL_DISK_FIX = "The earlier checkpoints are intact. Make room, and run the sam
 
 
 class Saver:
-    """One save at a time. A thread does the work on the disk; ranks meet only within these methods."""
+    """Writes one checkpoint at a time. A thread does the work, and ranks meet only in these methods."""
 
-    def __init__(self, root: Path, keep: int, facts: RunFacts, job: Job, keep_every: int = 0) -> None:
-        self._root, self._facts, self._job = root, facts, job
+    def __init__(
+        self,
+        root: Path,
+        keep: int,
+        facts: RunFacts,
+        job: Job,
+        keep_every: int = 0,
+        uploader: Uploader | None = None,
+    ) -> None:
+        """With an `uploader`, old checkpoints are deleted by that, once a newer one is in the store."""
+        self._root, self._facts, self._job, self._uploader = root, facts, job, uploader
         self._retention = LocalRetention(root, keep, keep_every)
         self._unfinished = root / ".unfinished"
-        self._thread, self._cancelled = ThreadPoolExecutor(1, "checkpoint"), threading.Event()
+        self._background, self._cancelled = Background(job, "a save"), threading.Event()
         self._writer: ShardWriter | None = None
-        self._under_way: Generator[None, None, None] | None = None
-        self._waits = False
 
     def save(
         self,
@@ -53,25 +61,34 @@ class Saver:
         self.finish()
         if self._writer is None or self._writer.names != list(tensors):
             self._writer = ShardWriter(tensors, self._job.rank)
-        self._under_way = self._stages(self._writer, tensors, progress, background, probe)
-        self._resume(waits=not background)
+        self._background.start(self._stages(self._writer, tensors, progress, background, probe))
+        if background:
+            self._background.advance()
+        else:
+            self._background.finish()
 
     def advance(self) -> None:
-        """Between steps: move the save on as far as all ranks are ready. Raises if it has failed."""
-        self._resume(waits=False)
+        """Move the save and the uploads on between two steps, without waiting. Raises on a failure."""
+        self._background.advance()
+        if self._uploader:
+            self._uploader.advance()
 
     def finish(self) -> None:
-        self._resume(waits=True)
+        """Wait until the save that is under way is on the disk."""
+        self._background.finish()
+
+    def finish_uploads(self) -> None:
+        """Wait until all checkpoints are on the disk and in the store, at the end of the run."""
+        self.finish()
+        if self._uploader:
+            self._uploader.finish()
 
     def close(self) -> None:
-        """Give up a save that is under way, as a kill would. It needs no other rank."""
+        """Give up the save and the uploads that are under way, as a kill would. It needs no other rank."""
         self._cancelled.set()
-        self._thread.shutdown()
-
-    def _resume(self, waits: bool) -> None:
-        self._waits, stages, self._under_way = waits, self._under_way, None
-        if stages is not None and next(stages, "done") != "done":
-            self._under_way = stages
+        if self._uploader:
+            self._uploader.close()
+        self._background.join()
 
     def _stages(
         self,
@@ -80,7 +97,7 @@ class Saver:
         progress: Progress,
         background: bool,
         probe: Probe | None,
-    ) -> Generator[None, None, None]:
+    ) -> Stages[None]:
         job, folder = self._job, self._root / checkpoint_name(progress.step)
         shards = writer.snapshot(tensors, job.platform) if background else writer.shards(tensors)
 
@@ -106,7 +123,8 @@ class Saver:
                 sync(self._unfinished)
                 self._unfinished.rename(folder)
                 sync(self._root)
-                self._retention.prune(before_step=progress.step)
+                if self._uploader is None:
+                    self._retention.prune(before_step=progress.step)
 
         try:
             job.on_every_rank(prepare if job.is_main else _nothing)
@@ -117,16 +135,13 @@ class Saver:
             # All ranks wait for this, or the first to exit would have the launcher cut it short.
             job.on_main(partial(shutil.rmtree, self._unfinished, ignore_errors=True))
             raise
+        if self._uploader:
+            self._uploader.wake()
 
-    def _on_every_rank(self, action: Callable[[], T], background: bool) -> Generator[None, None, T]:
+    def _on_every_rank(self, action: Callable[[], T], background: bool) -> Stages[T]:
         if not background:
             return self._job.on_every_rank(action)
-        future = self._thread.submit(action)
-        while not self._waits:
-            yield
-            if not self._job.agreement.meet("a save", not future.done()):
-                break
-        return self._job.on_every_rank(future.result)
+        return (yield from self._background.on_every_rank(action))
 
 
 def _nothing() -> None:

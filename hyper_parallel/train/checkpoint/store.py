@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
+from pydantic import AfterValidator
 from torch import Tensor
 
 from hyper_parallel.train.checkpoint.manifest import find_damage, list_checkpoints
+from hyper_parallel.train.checkpoint.remote import checked_url
 from hyper_parallel.train.checkpoint.retention import is_due
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
@@ -24,6 +27,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep."""
     keep_every: Count = 0
     """Also write a checkpoint at each multiple of this step, and never delete it. 0 keeps no milestones."""
+    remote: Annotated[str, AfterValidator(checked_url)] | None = None
+    """A URL, such as `s3://bucket/run`, to which checkpoints are copied, and from which the run resumes."""
     background: bool = True
     """Train on while a checkpoint is written. It keeps a copy of what this rank writes in host memory."""
     init_from: FilePath | None = None

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from hyper_parallel.platform import Platform
+from hyper_parallel.train.checkpoint.download import Downloader
+from hyper_parallel.train.checkpoint.remote import Remote
 from hyper_parallel.train.checkpoint.retention import is_due
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.checkpoint.saver import Saver
+from hyper_parallel.train.checkpoint.upload import Uploader
 from hyper_parallel.train.config.schema import Config
-from hyper_parallel.train.errors import BadData, Diverged
+from hyper_parallel.train.errors import BadData, Diverged, TrainError
 from hyper_parallel.train.ranks.signals import StopRequest
 from hyper_parallel.train.run.evaluate import validation_loss
 from hyper_parallel.train.run.fallbacks import corpus_begun_with, fall_back
@@ -27,62 +31,81 @@ from hyper_parallel.train.watch.sample import generate_sample
 
 
 def train(config: Config, platform: Platform) -> int | None:
-    """Every rank calls this, with a config fitted to the job. Returns the signal that stopped it, if any."""
+    """Run or resume training, on every rank, with a config fitted to the job.
+
+    Returns the number of the signal that stopped the run, if one did.
+    """
     display, folder = Display(), RunFolder(Path(config.output_dir or ""))
     config.parallel.check_fits(platform)
-    check_earlier_stage(config)
-    source, read_data = open_model_and_data(config, folder, display.say)
-    # Before joining the job, whose timeout a large corpus would outlast.
-    corpus = corpus_begun_with(folder, read_data, display.say)
-    fit_vocabulary(source, corpus, config, display.say)
-    with joined(config, platform) as job, ExitStack() as lock:
+    with ExitStack() as membership, ExitStack() as lock:
+        job = uploader = None
+        if config.checkpoint.remote:
+            # How the data is read depends on the checkpoint, which all ranks download together.
+            remote, job = Remote(config.checkpoint.remote), membership.enter_context(joined(config, platform))
+            job.on_main(lambda: lock.enter_context(folder.claimed()))
+            settings, defaults = config.model_dump(mode="json"), Config().model_dump(mode="json")
+            Downloader(remote, folder, job, display.say).catch_up(settings, defaults)
+            uploader = Uploader(remote, folder, config.checkpoint, job, display.say)
+        check_earlier_stage(config)
+        source, read_data = open_model_and_data(config, folder, display.say)
+        # No rank waits for another meanwhile, so a large corpus cannot outlast the job's timeout.
+        corpus = corpus_begun_with(folder, read_data, display.say)
+        fit_vocabulary(source, corpus, config, display.say)
+        job = job or membership.enter_context(joined(config, platform))
         trainer = Trainer(config, source, corpus, job)
         fall_back(trainer, folder, read_data, display.say)
-        job.on_main(lambda: lock.enter_context(folder.claimed()))
+        if uploader is None:
+            job.on_main(lambda: lock.enter_context(folder.claimed()))
         display.say(summary(trainer))
-        saver = start_or_resume(trainer, folder, display.say)
+        saver = start_or_resume(trainer, folder, display.say, uploader)
         monitor = Monitor(config.log, folder, display, job, trainer.steps)
         with closing(saver), closing(monitor):
+            if uploader:
+                uploader.claim(config.model_dump(mode="json"), trainer.progress.step)
             stop_signal = _run_steps(trainer, saver, monitor)
         monitor.show_curve()
-        if stop_signal:
-            display.say(f"Stopped and saved at step {trainer.progress.step}. The same command resumes.")
-        elif trainer.progress.step < trainer.steps:
-            display.say(
-                f"Stopped and saved at step {trainer.progress.step} of {trainer.steps}. "
-                "Raise or unset train.stop_at to go on."
-            )
-        else:
-            with trainer.evaluating():
-                text = generate_sample(
-                    config.sample, trainer.predict, source.tokenizer, trainer.corpus, config.seed
-                )
-            if text:
-                display.say(f"Sample:\n{text}")
+        _say_how_it_ended(trainer, stop_signal, display.say)
         # No rank leaves, and has the launcher end the others, before rank 0 has had its say.
         job.on_main(lock.close)
     return stop_signal
 
 
+def _say_how_it_ended(trainer: Trainer, stop_signal: int | None, say: Callable[[str], None]) -> None:
+    config, step = trainer.config, trainer.progress.step
+    if stop_signal:
+        say(f"Stopped and saved at step {step}. The same command resumes.")
+    elif step < trainer.steps:
+        say(f"Stopped and saved at step {step} of {trainer.steps}. Raise or unset train.stop_at to go on.")
+    else:
+        tokenizer = trainer.source.tokenizer
+        with trainer.evaluating():
+            text = generate_sample(config.sample, trainer.predict, tokenizer, trainer.corpus, config.seed)
+        if text:
+            say(f"Sample:\n{text}")
+
+
 def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
-    config, steps, begun_at = trainer.config, last_step(trainer), trainer.progress.step
-    if trainer.progress.step >= steps:
+    config, end, begun_at = trainer.config, last_step(trainer), trainer.progress.step
+    if begun_at >= end:
+        saver.finish_uploads()
         return None
     with (
         StopRequest(trainer.job) as stop,
         monitor.watching(trainer.progress.step, config.model_dump(mode="json")),
     ):
-        for step in range(trainer.progress.step + 1, steps + 1):
+        for step in range(trainer.progress.step + 1, end + 1):
             try:
                 monitor.record(_step_and_validate(trainer, monitor, step))
-            except Diverged:
+            except (Diverged, BadData) as error:
                 saver.finish()
-                raise
-            except BadData:
-                _save_what_is_done(trainer, saver, monitor, begun_at)
+                if isinstance(error, BadData):
+                    _save_what_is_done(trainer, saver, monitor, begun_at)
+                # This is the error to show. Each failed upload has been reported.
+                with suppress(TrainError):
+                    saver.finish_uploads()
                 raise
             saver.advance()
-            is_last = bool(stop.agreed()) or step == steps
+            is_last = bool(stop.agreed()) or step == end
             if is_last or config.checkpoint.saves_after(step):
                 monitor.flush()
                 in_background = config.checkpoint.background and not is_last
@@ -90,12 +113,12 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
                 if is_last:
                     break
                 monitor.redraw()
+        saver.finish_uploads()
         return stop.signal or stop.agreed()
 
 
 def _save_what_is_done(trainer: Trainer, saver: Saver, monitor: Monitor, begun_at: int) -> None:
     """A fault in the data leaves the state whole, so no step need be trained again."""
-    saver.finish()
     if (done := trainer.progress.step) > begun_at and not trainer.config.checkpoint.saves_after(done):
         monitor.flush()
         saver.save(trainer.state(), trainer.progress)

@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 
 from hyper_parallel.train.checkpoint.base_changes import base_changes, base_changes_of_config
-from hyper_parallel.train.checkpoint.changes import compare
+from hyper_parallel.train.checkpoint.changes import LENGTHS, compare
 from hyper_parallel.train.checkpoint.manifest import Manifest, RunFacts, list_checkpoints
 from hyper_parallel.train.checkpoint.run_folder import RunFolder, run_and_checkpoints
 from hyper_parallel.train.checkpoint.saver import Saver
 from hyper_parallel.train.checkpoint.store import Checkpoints
 from hyper_parallel.train.checkpoint.tensors import Damaged
+from hyper_parallel.train.checkpoint.upload import Uploader
 from hyper_parallel.train.config.load import dump_config
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.corpus import Corpus
@@ -33,8 +34,6 @@ from hyper_parallel.train.run.model_files import write_model_files
 from hyper_parallel.train.run.summary import data_table
 from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
-
-_LENGTHS = ("train.steps", "train.epochs")
 
 
 def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Callable[[str], None]) -> None:
@@ -66,10 +65,12 @@ def last_step(trainer: Trainer) -> int:
     return stop_at or trainer.steps
 
 
-def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> Saver:
+def start_or_resume(
+    trainer: Trainer, folder: RunFolder, say: Callable[[str], None], uploader: Uploader | None = None
+) -> Saver:
     """Nothing in the folder changes until every check has passed and the state is loaded."""
     config, source, job = trainer.config, trainer.source, trainer.job
-    job.on_every_rank(partial(_check_shared, folder))
+    job.on_every_rank(folder.check_shared)
     check_same_data(trainer)
     checkpoints = Checkpoints(folder.checkpoints, job)
     newest = checkpoints.newest(say)
@@ -78,7 +79,9 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
         trainer.keep_groups(manifest.run.groups_version)
     facts = _run_facts(trainer, job.on_main(partial(_base_changes, trainer, manifest)))
     facts = replace(facts, groups_version=trainer.groups_version)
-    saver = Saver(folder.checkpoints, config.checkpoint.keep, facts, job, config.checkpoint.keep_every)
+    saver = Saver(
+        folder.checkpoints, config.checkpoint.keep, facts, job, config.checkpoint.keep_every, uploader
+    )
     trainer.progress = manifest.progress if manifest else trainer.progress
     end = last_step(trainer)
     if newest is None or manifest is None:
@@ -116,7 +119,7 @@ def start_or_resume(trainer: Trainer, folder: RunFolder, say: Callable[[str], No
 def _limit(trainer: Trainer) -> str:
     """Return the key of the setting that keeps the run from training another step."""
     is_paused = trainer.progress.step < trainer.steps
-    return "train.stop_at" if is_paused else _LENGTHS[bool(trainer.config.train.epochs)]
+    return "train.stop_at" if is_paused else LENGTHS[bool(trainer.config.train.epochs)]
 
 
 def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> None:
@@ -160,13 +163,6 @@ def _run_facts(trainer: Trainer, changes_to_base: list[str]) -> RunFacts:
     )
 
 
-def _check_shared(folder: RunFolder) -> None:
-    if not folder.marker.exists():
-        raise TrainError(
-            f"{folder.path} is not the folder that rank 0 sees. Put output_dir on a shared disk."
-        )
-
-
 def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder: RunFolder) -> list[str]:
     config = trainer.config
     step = manifest.progress.step
@@ -176,7 +172,7 @@ def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder
             f"{config.output_dir} holds another run, at step {step}: {'; '.join(changes.refused)}. "
             "Undo the change to resume it, or choose another output_dir."
         )
-    unapplied = [text for key, text in changes.noted.items() if key not in _LENGTHS]
+    unapplied = [text for key, text in changes.noted.items() if key not in LENGTHS]
     if unapplied and step >= last_step(trainer):
         raise TrainError(
             f"{config.output_dir} holds a run that is already at step {step}, but {'; '.join(unapplied)}. "
