@@ -25,7 +25,6 @@ from hyper_parallel.train.run.start import fit_vocabulary, last_step, start_or_r
 from hyper_parallel.train.run.summary import summary
 from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.watch.display import Display
-from hyper_parallel.train.watch.metrics import StepMetrics
 from hyper_parallel.train.watch.monitor import Monitor
 from hyper_parallel.train.watch.sample import generate_sample
 
@@ -85,8 +84,8 @@ def _say_how_it_ended(trainer: Trainer, stop_signal: int | None, say: Callable[[
 
 
 def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
-    config, end, begun_at = trainer.config, last_step(trainer), trainer.progress.step
-    if begun_at >= end:
+    config, end, saved_at = trainer.config, last_step(trainer), trainer.progress.step
+    if saved_at >= end:
         saver.finish_uploads()
         return None
     with (
@@ -95,11 +94,13 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
     ):
         for step in range(trainer.progress.step + 1, end + 1):
             try:
-                monitor.record(_step_and_validate(trainer, monitor, step))
+                _step_and_validate(trainer, monitor, step)
             except (Diverged, BadData) as error:
                 saver.finish()
-                if isinstance(error, BadData):
-                    _save_what_is_done(trainer, saver, monitor, begun_at)
+                # A fault in the data leaves the state whole, so no step need be trained again.
+                if isinstance(error, BadData) and trainer.progress.step > saved_at:
+                    monitor.flush()
+                    saver.save(trainer.state(), trainer.progress)
                 # This is the error to show. Each failed upload has been reported.
                 with suppress(TrainError):
                     saver.finish_uploads()
@@ -112,25 +113,26 @@ def _run_steps(trainer: Trainer, saver: Saver, monitor: Monitor) -> int | None:
                 saver.save(trainer.state(), trainer.progress, in_background, trainer.probe())
                 if is_last:
                     break
+                saved_at = step
                 monitor.redraw()
         saver.finish_uploads()
         return stop.signal or stop.agreed()
 
 
-def _save_what_is_done(trainer: Trainer, saver: Saver, monitor: Monitor, begun_at: int) -> None:
-    """A fault in the data leaves the state whole, so no step need be trained again."""
-    if (done := trainer.progress.step) > begun_at and not trainer.config.checkpoint.saves_after(done):
-        monitor.flush()
-        saver.save(trainer.state(), trainer.progress)
-
-
-def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> StepMetrics:
+def _step_and_validate(trainer: Trainer, monitor: Monitor, step: int) -> None:
     with monitor.profiling(step):
         metrics = trainer.step()
     if trainer.compiler and (note := trainer.compiler.finish_step()):
         monitor.say(note)
     every, is_last = trainer.config.validation.every, step == trainer.steps
-    if not (every and trainer.corpus.validation and (is_last or is_due(step, every))):
-        return metrics
-    mean, by_source = validation_loss(trainer)
-    return replace(metrics, val_loss=mean, val_loss_by_source=by_source if len(by_source) > 1 else None)
+    if every and trainer.corpus.validation and (is_last or is_due(step, every)):
+        try:
+            mean, by_source = validation_loss(trainer)
+        except BadData:
+            # The step is done and will be saved, so it needs its row.
+            monitor.record(metrics)
+            raise
+        metrics = replace(
+            metrics, val_loss=mean, val_loss_by_source=by_source if len(by_source) > 1 else None
+        )
+    monitor.record(metrics)
