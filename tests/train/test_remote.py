@@ -111,7 +111,7 @@ def test_a_damaged_checkpoint_in_the_store_is_passed_over_and_replaced(work, sto
     assert "Resuming from step 4" in train(name="third", ranks=2)
     assert work.column("loss", "third") == pytest.approx(unbroken, abs=1e-5)
     for step in store.steps():
-        store.write(f"checkpoints/step-{step:08d}/{file}", b"rot")
+        store.write(f"checkpoints/step-{step:08d}/{file.replace('1', '0')}", b"rot")
     with pytest.raises(TrainError, match="Every checkpoint in s3://"):
         train(name="fourth")
 
