@@ -56,7 +56,7 @@ class _MuonOptions(Options):
 
 
 class Muon(ShardedOptimizer):
-    """Momentum, orthogonalised by Newton-Schulz, on plain tensors and on DTensors of any layout.
+    """The Muon optimizer (momentum, orthogonalised by Newton-Schulz) for plain tensors and any DTensors.
 
     Each matrix is orthogonalised once, by one of the ranks that hold it, and the result has the bits
     that one process would get. The positional arguments are those of `torch.optim.Muon`, except that
@@ -146,7 +146,9 @@ class Muon(ShardedOptimizer):
         self._qk_clipper()
         has_tables = any(group.get("sinkhorn") for group in self.param_groups)
         if dion2 and (not nesterov or (momentum != _MOMENTUM and not has_tables)):
-            warnings.warn("Dion2 has no momentum or nesterov. Its own decay takes their place.", stacklevel=2)
+            warnings.warn(
+                "Dion2 has no momentum or nesterov. Set Dion2(decay=...) in their place.", stacklevel=2
+            )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and param_group.get("sinkhorn"):
@@ -212,7 +214,7 @@ class Muon(ShardedOptimizer):
         options, platform, meshes = self._options, platform_for(device), self._step_check.meshes
         orthogonalizer = Orthogonalizer.on(platform, options.newton_schulz)
         if self._step_check.any_lacks_kernel and (optional := platform.kernels.optional_products):
-            # All go without it, or their plans and bits would differ.
+            # All ranks go without the kernel, or their plans and bits would differ.
             orthogonalizer = replace(orthogonalizer, kernels=optional.without_it)
         if (where := (orthogonalizer.kernels, device)) not in self._runners:
             settings, groups = orthogonalizer.settings(options.pipeline), [mesh.groups for mesh in meshes]
@@ -290,7 +292,7 @@ class Muon(ShardedOptimizer):
 
 
 def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
-    """The one of these whose `orthogonalize` is not Newton-Schulz, if any."""
+    """Return the rule that overrides `orthogonalize`, or None if none does."""
     if isinstance(rule, NorMuon | Dion2):
         raise TypeError(
             f"Pass {rule!r} as {'normuon' if isinstance(rule, NorMuon) else 'dion2'}=, not as rule=."
@@ -300,7 +302,8 @@ def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
         raise ValueError("Only one of rule, normuon and dion2 may override orthogonalize.")
     if rule is not None and type(rule) is not Rule and not _overrides(rule):
         raise TypeError(
-            f"{type(rule).__name__} changes nothing. Give it a method orthogonalize(self, matrices)."
+            f"The rule {type(rule).__name__} changes nothing, since it does not override orthogonalize. "
+            "Give it a method orthogonalize(self, matrices)."
         )
     return own[0] if own else None
 
@@ -310,7 +313,10 @@ def _overrides(rule: Rule) -> bool:
 
 
 def _described(rule: Rule | None) -> str:
-    """The rule's class, and a dataclass's plain fields. Any other repr may hold an address."""
+    """Describe a rule for comparison between ranks: its class, and a dataclass's plain fields.
+
+    Any other repr may hold an address, which would differ.
+    """
     names: list[str] = [each.name for each in fields(rule) if each.compare] if is_dataclass(rule) else []
     values = {name: getattr(rule, name, None) for name in names}
     plain = {name: value for name, value in values.items() if isinstance(value, int | float | str | NorMuon)}
