@@ -1,4 +1,4 @@
-"""What starting and saving cost one rank of 1,024: part of `python -m benchmarks.replay`."""
+"""Measure what starting and saving cost one rank of a large job, for `python -m benchmarks.replay`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -23,12 +24,13 @@ from benchmarks.harness import Row
 from hyper_parallel._torch_compat import storage_info_class
 from hyper_parallel.distributed.sockets import sparse_gloo
 from hyper_parallel.train.checkpoint.metadata import pickle_part
+from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.checkpoint.writer import ShardWriter
 from hyper_parallel.train.models.initial import draw_share, list_shares
 
 
 def seconds_of(action: Callable[[], object]) -> float:
-    """Of this process's CPU time."""
+    """Return the CPU time that this process spends on `action`."""
     began = time.process_time()
     action()
     return time.process_time() - began
@@ -56,7 +58,7 @@ def weight_rows(construct: Callable[[], torch.nn.Module]) -> Iterator[Row]:
 
 
 def save_rows(state: dict[str, torch.Tensor], ranks: int) -> Iterator[Row]:
-    """`state` is rank 0's, where all `ranks` shard. The others' metadata is made from its own."""
+    """Time a save of rank 0's `state`, where all `ranks` shard. The others' metadata is made from its own."""
     with tempfile.TemporaryDirectory() as name:
         folder, began = Path(name), time.process_time()
         writer = ShardWriter(state, 0)
@@ -79,6 +81,28 @@ def save_rows(state: dict[str, torch.Tensor], ranks: int) -> Iterator[Row]:
         began = time.perf_counter()
         shards = len(dcp.FileSystemReader(folder).read_metadata().storage_data)
         yield Row("load: seconds for torch to read that", time.perf_counter() - began, f"{shards:,} shards")
+
+
+def metadata_rows(state: dict[str, torch.Tensor], ranks: int) -> Iterator[Row]:
+    """Measure the peak of Python's allocations while a checkpoint's metadata is joined, and read."""
+
+    def peak_of(action: Callable[[], object]) -> int:
+        tracemalloc.start()
+        action()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, writer, own = Path(name), ShardWriter(state, 0), create_default_local_save_plan(state, False)
+        written = writer.write(writer.shards(state), folder, threading.Event())
+        for rank in range(ranks):
+            (folder / f"__{rank}.metadata").write_bytes(_part_of(rank, own))
+        joining = peak_of(lambda: writer.join_metadata(folder, [written] * ranks))
+        reading = peak_of(lambda: TensorReader(folder))
+        pieces = len(TensorReader(folder).read_metadata().storage_data)
+    yield Row("metadata: bytes for each piece, to join it", joining / pieces, f"{pieces:,} pieces")
+    yield Row("metadata: bytes for each piece, to read it", reading / pieces)
 
 
 def _part_of(rank: int, own: dcp.SavePlan) -> bytes:

@@ -1,8 +1,7 @@
-"""Making units of a model that every rank has loaded."""
+"""Calling `fully_shard` on the blocks and the root of a model that every rank has loaded."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from hyper_parallel._huggingface import listed_for_fp32
 from hyper_parallel.distributed.agreement import Agreement
 from hyper_parallel.hsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from hyper_parallel.hsdp.param import ShardedParam
@@ -73,7 +73,7 @@ def shard_model(
     policy = _BF16 if gathers_in_bf16 else mp_policy or MixedPrecisionPolicy()
     for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, mp_policy=policy, **options)
-    # It calls an encoder, or the model within peft's wrapper, without calling the root.
+    # `generate` calls an encoder, or the model within peft's wrapper, without calling the root.
     if hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")
         if gathers_in_bf16:
@@ -82,19 +82,18 @@ def shard_model(
 
 
 def _leave_fp32_modules_uncast(model: nn.Module) -> None:
-    """Those that transformers lists stay as they are, and so do norms with running statistics."""
-    globs = {
-        glob for each in model.modules() for glob in getattr(each, "_keep_in_fp32_modules_strict", None) or ()
-    }
-    for key in dict(model.named_parameters()):
+    """Exempt from the cast to bf16 the parameters that transformers keeps in fp32, and batch norms'."""
+    keys = dict(model.named_parameters())
+    listed = listed_for_fp32(model, keys)
+    for key in keys:
         path, _, name = key.rpartition(".")
         module = model.get_submodule(path)
-        if hasattr(module, "running_mean") or any(re.search(glob.replace("*", ".*"), key) for glob in globs):
+        if key in listed or hasattr(module, "running_mean"):
             leave_uncast(module, name)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The other buffers are caches, which may follow the length of a rank's own batch."""
+    """Return the persistent buffers. The others are caches, whose size may follow a rank's own batch."""
     saved = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from hyper_parallel.train.data.chats import THOUGHTS, Chat, ChatTemplate, Encoded
 from hyper_parallel.train.data.documents import PIECE_SIZE, Completion, Piece
+from hyper_parallel.train.data.long_texts import WINDOW, tokens_with_offsets
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.versions import Rules
 
@@ -22,17 +22,17 @@ _BATCH_PIECES, _BATCH_SIZE = 512, 8 * PIECE_SIZE
 class Tokenizer(Protocol):
     vocab_size: int
     fingerprint: str
-    """Differs between tokenizers that give different tokens."""
+    """A string that differs between tokenizers that give different tokens."""
     document_start: list[int]
     end_of_text: list[int]
     known_stop_tokens: list[int]
-    """Those at which its own model's `generate` stops."""
+    """The tokens at which `generate` stops in the model that the tokenizer came with."""
 
     def chat_stop_tokens(self) -> list[int]:
-        """Those, and the one with which its chat template ends an answer."""
+        """Return `known_stop_tokens`, and the token with which the chat template ends an answer."""
 
     def document_end(self, text: str) -> list[int]:
-        """The tokens that close a document which ends with `text`."""
+        """Return the tokens that close a document which ends with `text`."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
@@ -68,11 +68,11 @@ class ByteTokenizer:
         if rules.reads_all_row_forms and (
             chat.options or any("tool_calls" in message for message in chat.messages)
         ):
-            raise TrainError("tools need a chat template. Set model.tokenizer to one that has it.")
-        texts, learnt = [], []
+            raise TrainError("tools need a chat template. Set model.tokenizer to a tokenizer with one.")
+        texts, learnt, to_learn = [], [], set(chat.learnt)
         for at, message in enumerate(chat.messages):
             texts += [f"{message['role']}: ", f"{message['content']}\n"]
-            learnt += [False, at in chat.learnt]
+            learnt += [False, at in to_learn]
         parts = self.encode(texts)
         thoughts = [
             str(text) for at in chat.learnt for key in THOUGHTS if (text := chat.messages[at].get(key))
@@ -100,7 +100,7 @@ class ByteTokenizer:
 
 
 class MissingTokenizer(ByteTokenizer):
-    """A model that came without a tokenizer can still train on token ids."""
+    """Stands in for the tokenizer of a model that has none. It refuses text, but token ids can be trained."""
 
     vocab_size = 0
     fingerprint = "missing"
@@ -119,7 +119,7 @@ class MissingTokenizer(ByteTokenizer):
 
 
 class HfTokenizer:
-    """A document starts as the tokenizer starts any text, and ends with its end-of-text token."""
+    """A tokenizer of transformers. Documents start with its BOS token, if it adds one, and end with EOS."""
 
     def __init__(self, tokenizer: Any, stop_tokens: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
@@ -138,10 +138,15 @@ class HfTokenizer:
         return self.end_of_text or self.encode(["\n"])[0].tolist()
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = (
-            self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        is_long = [self._tokenizer.is_fast and len(text) > 4 * WINDOW for text in texts]
+        short = [text for text, long in zip(texts, is_long, strict=True) if not long]
+        ids = iter(
+            self._tokenizer(short, add_special_tokens=False, verbose=False)["input_ids"] if short else ()
         )
-        return [np.array(tokens, np.int64) for tokens in encoded]
+        return [
+            tokens_with_offsets(self._tokenizer, text)[0].copy() if long else np.array(next(ids), np.int64)
+            for text, long in zip(texts, is_long, strict=True)
+        ]
 
     def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
         if not rules.reads_all_row_forms:
@@ -165,6 +170,7 @@ class HfTokenizer:
 
 
 def encode(pieces: Iterable[Piece], tokenizer: Tokenizer, rules: Rules) -> Iterator[tuple[Piece, Encoded]]:
+    """Yield each piece of a document with its tokens and its loss mask."""
     for batch in _batches(pieces):
         texts = iter(tokenizer.encode([piece.content for piece in batch if isinstance(piece.content, str)]))
         for piece in batch:
@@ -184,7 +190,7 @@ def encode(pieces: Iterable[Piece], tokenizer: Tokenizer, rules: Rules) -> Itera
 
 
 def _framed(tokens: np.ndarray, text: str, piece: Piece, tokenizer: Tokenizer, rules: Rules) -> np.ndarray:
-    """With the tokens that start and end a document, unless its text has them already."""
+    """Add the tokens that start and end a document, unless its text has them already."""
     start = tokenizer.document_start if piece.first else []
     end = tokenizer.document_end(text) if piece.last else []
     if rules.frames_documents_once:
@@ -196,17 +202,18 @@ def _framed(tokens: np.ndarray, text: str, piece: Piece, tokenizer: Tokenizer, r
 
 
 def _completion(row: Completion, piece: Piece, tokenizer: Tokenizer, rules: Rules) -> Encoded:
-    """A token that holds the prompt's end and the completion's start is learnt."""
+    """Tokenise a prompt and its completion as one text, and mask the prompt. A token of both is learnt."""
     text = row.prompt + row.completion
     prompt, whole = tokenizer.encode([row.prompt, text])
     tokens = _framed(whole, text, piece, tokenizer, rules)
     added = len(tokenizer.document_start) * (whole[:1].tolist() != tokenizer.document_start)
-    given = added + len(commonprefix([prompt.tolist(), whole.tolist()]))
+    shared = min(len(prompt), len(whole))
+    given = added + np.append(prompt[:shared] != whole[:shared], True).argmax()
     return Encoded(tokens, np.arange(len(tokens)) >= given)
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """A tokenizer spreads a batch of texts over all cores."""
+    """Group pieces into batches, since a tokenizer spreads a batch of texts over all cores."""
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
