@@ -16,7 +16,10 @@ _OVERRIDE = re.compile(r"(--)?[\w.-]+=")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, flags: str) -> None:
-    """argparse cannot keep `a.b=v` and `--a.b=v` in order, so `main` hands over the words that it left."""
+    """Make a subcommand take a config and overrides.
+
+    argparse cannot keep `a.b=v` and `--a.b=v` in order, so `main` passes on the words that it did not parse.
+    """
     parser.set_defaults(config_words=[])
     parser.usage = f"%(prog)s CONFIG {flags} [a.b=v ...]"
     parser.epilog = (

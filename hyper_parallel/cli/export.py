@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: bf16 if precision.param was, else the dtype the model came in",
     )
     parser.add_argument(
-        "--adapter", action="store_true", help="of a LoRA run, write a folder that peft loads"
+        "--adapter", action="store_true", help="write a LoRA run's adapter, as a folder that peft loads"
     )
     parser.add_argument(
         "--average",

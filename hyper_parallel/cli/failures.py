@@ -52,7 +52,7 @@ def _describe(error: Exception) -> str:
 
 
 def _first_on_this_host() -> bool:
-    """The first rank to fail has the cause: the others fail because it has gone."""
+    """Whether no other rank of this host has reported a failure yet. The first to fail has the cause."""
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if error_file.parent.name != os.environ["LOCAL_RANK"]:
         return True

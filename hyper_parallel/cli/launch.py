@@ -40,7 +40,7 @@ def is_rank() -> bool:
 
 
 def should_launch(args: argparse.Namespace) -> bool:
-    """Whether this process is to start the ranks, and not to be one."""
+    """Whether this process must start the ranks, as opposed to being one of them."""
     if not is_rank():
         return (args.nproc or 1) > 1
     started = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -50,7 +50,7 @@ def should_launch(args: argparse.Namespace) -> bool:
 
 
 def world_size(args: argparse.Namespace) -> int:
-    """The number of ranks that the job has, or will have."""
+    """Return the number of ranks that the job has, or will have once it is launched."""
     return args.nproc if should_launch(args) else int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -106,7 +106,10 @@ def die_with_launcher() -> None:
 
 
 def _exit_code(codes: dict[int, int]) -> int:
-    """A rank that a signal ended could not say so itself. SIGTERM is how the launcher ends the others."""
+    """Return the job's exit code from those of its failed ranks, and report a rank that a signal killed.
+
+    SIGTERM is not a cause, since that is how the launcher ends the other ranks.
+    """
     causes = {rank: code for rank, code in codes.items() if code != -signal.SIGTERM} or codes
     rank, code = min(causes.items(), key=lambda item: item[1])
     if code > 0:

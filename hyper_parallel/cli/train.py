@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_early(config: Config, platform: Platform, folder: RunFolder) -> None:
-    """What the run would find too, but only after it has started its ranks or loaded a tokenizer."""
+    """Check the mesh and the paths, so that a mistake shows before ranks start or a tokenizer is loaded."""
     config.parallel.check_fits(platform)
     for origin in filter(None, (*config.data.origins(), config.data.validation_origin())):
         find_sources(origin, folder.rules_begun_with())

@@ -188,7 +188,7 @@ def test_a_second_run_in_the_folder_is_refused(work):
 
 def test_a_folder_of_someone_elses_is_refused(work):
     (work.path / "run/run.json").unlink()
-    refused(work, "not from a run of ours")
+    refused(work, "not from a run of hyper-parallel")
 
 
 def test_with_every_checkpoint_damaged_it_does_not_start_again(work):

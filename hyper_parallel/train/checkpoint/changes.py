@@ -25,9 +25,9 @@ _PATHS = ("model.hf", "model.tokenizer", "model.factory", "checkpoint.init_from"
 @dataclass(frozen=True)
 class Changes:
     refused: list[str]
-    """These make it another run."""
+    """The changes that would make it another run, as phrases for a message."""
     noted: dict[str, str]
-    """These apply from the next step on. All others, such as the layout, leave the result as it is."""
+    """The changes that apply from the next step on, by key. Others, such as the mesh, change no result."""
 
 
 def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any], step: int) -> Changes:
@@ -60,13 +60,13 @@ def other_experiment(saved: dict[str, Any], now: dict[str, Any], defaults: dict[
 
 
 def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
-    """The changes that keep a new stage from taking over a run's weights."""
+    """Describe each changed setting that keeps a new stage from taking over a run's weights."""
     changed = _changed(saved.config, config, defaults)
     return [text for key, text in changed.items() if key.startswith("model.") and key not in _OF_A_STAGE]
 
 
 def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:
-    """A large file that was written to may differ outside the samples. A copy has another inode."""
+    """Name the token files that were written to, which a fingerprint of samples may miss. Copies pass."""
     return [
         f"{path} has been written to (if its tokens are the same, restore its time with "
         f"`touch -m -d @{then // 10**9}.{then % 10**9:09d} FILE`)"
@@ -102,7 +102,7 @@ def _changed(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any
 
 
 def _moved(key: str, before: Any, after: Any) -> bool:
-    """A model that is no longer where it was may have moved, as with a run copied to another machine."""
+    """Whether a changed path may be the same model in a new place, since its old place no longer exists."""
     paths = [str(path).split(".py:")[0] for path in (before, after)]
     if key not in _PATHS or not all(map(os.path.isabs, paths)):
         return False

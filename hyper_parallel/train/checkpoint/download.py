@@ -102,7 +102,7 @@ class Downloader:
         return ""
 
     def _commit(self, name: str) -> None:
-        """The checkpoint gets its name last, so that a run which is killed before then downloads it again."""
+        """Download the run's small files, and then give the checkpoint its name, which makes it count."""
         remote, folder = self._remote, self._folder
         try:
             claim, marker = Claim.parse(remote.read(CLAIM), f"{remote.url}/{CLAIM}"), remote.read("run.json")

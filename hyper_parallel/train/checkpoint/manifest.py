@@ -23,7 +23,7 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class RunFacts:
-    """What the checkpoints of a run have in common."""
+    """The part of the manifest that describes the run, and not one step of it."""
 
     config: dict[str, Any]
     data: str
@@ -31,29 +31,30 @@ class RunFacts:
     exported_names: dict[str, str]
     """For each of the model's tensors, its name in an export."""
     export_dtype: str
+    """The default dtype of an export that has no base checkpoint to follow."""
     vocab_size: int = 0
-    """The model's, which may have grown. 0 if unknown."""
+    """The size of the model's vocabulary, which may have grown. 0 if an earlier release did not note it."""
     groups_version: int = 2
     """The newest version of `muon_param_groups` that the run may go on in."""
     kept_in_fp32: list[str] = field(default_factory=list)
     """The exported names of the tensors that transformers does not round to half precision."""
     compute_dtype: str | None = None
-    """That of the forward pass. None if unknown."""
+    """The dtype of the forward pass. None if an earlier release did not note it."""
     base_changes: list[str] | None = None
     """How the weights under LoRA's adapters differ from the base model's. None if that was not noted."""
     corrections: list[str] = field(default_factory=list)
-    """What the run does so that its model's results are right, and some release did not do."""
+    """The corrections in force that some release lacked, so that a resumed run can announce new ones."""
     file_stamps: dict[str, list[int]] = field(default_factory=dict)
     """The inode and modification time of each token file of which `data` covers only samples."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A few tokens and what the model made of them, with which an export is compared."""
+    """A few tokens and the trained model's log-probabilities on them, which `export --check` compares."""
 
     tokens: list[int]
     log_probabilities: list[float]
-    """Of each token but the first."""
+    """The log-probability of each token but the first."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Manifest:
 
 
 def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with the checkpoint in `folder`, if anything. Each of `ranks` checks a share of it."""
+    """Return what is wrong with the checkpoint in `folder`, or None. Each rank checks a share of it."""
     try:
         checksums = Manifest.read(folder).checksums
         for name in share_of(checksums, rank, ranks):

@@ -35,7 +35,7 @@ _SHARED = (
 
 
 class _Fragments:
-    """Pickles objects as fragments, each of which pushes its object wherever it stands after `start`."""
+    """Pickles objects into fragments that can be joined, in any order, into one pickle after `start`."""
 
     def __init__(self) -> None:
         self._buffer = io.BytesIO()
@@ -52,14 +52,14 @@ class _Fragments:
         return self._buffer.getvalue()[2:-1]
 
     def with_fields(self, value: object, **fields: bytes) -> bytes:
-        """A dataclass, of which some fields are given as fragments."""
+        """Return the fragment of the dataclass `value`, with the ready-made fragments `fields` in it."""
         state = {name: self.of(each) for name, each in vars(value).items()} | fields
         items = (self.of(name) + each for name, each in state.items())
         return self.of(type(value)) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + _dict(items) + pickle.BUILD
 
 
 def pickle_part(items: Iterable[dcp.WriteItem], results: Iterable[WriteResult]) -> bytes:
-    """One rank's part: the shards that it was to write, and where they now lie."""
+    """Pickle one rank's part of the metadata: the shards that it wrote, and their places in its file."""
     fragments, places = _Fragments(), {result.index: result.storage_data for result in results}
     # Plain tuples load several times faster than objects, and the garbage collector soon ignores them.
     shards = {}
@@ -71,7 +71,7 @@ def pickle_part(items: Iterable[dcp.WriteItem], results: Iterable[WriteResult]) 
 
 
 def join_parts(parts: Iterable[Path], tensors: dict[str, TensorStorageMetadata]) -> bytes:
-    """The pickle of a `dcp.Metadata` of `tensors`, with the chunks that `parts` hold."""
+    """Return the pickle of a `dcp.Metadata` for `tensors`, with the chunks from all ranks' `parts`."""
     by_name: dict[str, list[Any]] = defaultdict(list)
     for part in parts:
         for name, shard in read_metadata(part).items():

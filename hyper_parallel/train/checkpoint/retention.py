@@ -18,7 +18,7 @@ class Retention:
         self._saved_with: dict[str, int] = {}
 
     def is_milestone(self, name: str) -> bool:
-        """A milestone stays one under another `keep_every`, so a forgotten override deletes nothing."""
+        """Whether a checkpoint is kept for good, by today's `keep_every` or by the one it was saved with."""
         step = step_of(name)
         return is_due(step, self._keep_every) or is_due(step, self._keep_every_of(name))
 
@@ -37,7 +37,7 @@ class Retention:
 
 
 class LocalRetention(Retention):
-    """The same rule for a run's `checkpoints/` folder."""
+    """Applies `checkpoint.keep` and `checkpoint.keep_every` to a run's `checkpoints/` folder."""
 
     def __init__(self, root: Path, keep: int, keep_every: int) -> None:
         super().__init__(keep, keep_every, lambda name: Manifest.read(root / name))

@@ -1,4 +1,4 @@
-"""`output_dir`: what lies where, and the lock that keeps a second run out."""
+"""A run's `output_dir`: the paths of its files, and the lock that keeps a second run out."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class RunFolder:
 
     @property
     def model_files(self) -> Path:
-        """The config and tokenizer that an export puts beside the weights."""
+        """The folder with the model's config and tokenizer, which an export puts beside the weights."""
         return self.path / "model_files"
 
     @property
@@ -76,7 +76,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder. The system lets go when the process ends, however it ends."""
+        """Create and lock the folder. The system releases the lock when the process ends, however it ends."""
         lock, holder = FileLock(self.path / ".lock", _SECONDS_FOR_LOCK), self.path / ".holder.lock"
         with writing(self.path, "Choose another output_dir."):
             self._refuse_strangers()
@@ -99,7 +99,7 @@ class RunFolder:
             lock.release()
 
     def check_free(self) -> None:
-        """Fail as `claimed` would, before a second run takes any of the first one's memory."""
+        """Raise if another run holds the folder. Call it before taking device memory that it may need."""
         if self.marker.exists():
             with self.claimed():
                 pass
@@ -108,7 +108,7 @@ class RunFolder:
         write_atomically(self.marker, json.dumps({"hyper_parallel_run": version}) + "\n")
 
     def rules_begun_with(self) -> Rules:
-        """A run that has a checkpoint goes on under the rules of the release that began it."""
+        """Return the rules of the format version that the run began in, or today's without a checkpoint."""
         has_begun = self.marker.exists() and list_checkpoints(self.checkpoints)
         rules = Rules(self.check_version()) if has_begun else Rules()
         if rules.fixes_the_date:
@@ -143,11 +143,13 @@ class RunFolder:
             return
         for path in (self.config, self.metrics, self.checkpoints, self.model_files, self.loss_curve):
             if path.exists():
-                raise TrainError(f"{path} is not from a run of ours. Move it, or choose another output_dir.")
+                raise TrainError(
+                    f"{path} is not from a run of hyper-parallel. Move it, or choose another output_dir."
+                )
 
 
 def run_and_checkpoints(path: Path) -> tuple[RunFolder, list[Path]]:
-    """Of a run's folder, all its checkpoints, newest first. Of one checkpoint's, that alone."""
+    """Return the run at `path` and its checkpoints, newest first. A checkpoint's path gives that alone."""
     is_checkpoint = path.resolve().parent.name == "checkpoints" and path.name.startswith("step-")
     run = RunFolder(path.resolve().parents[1] if is_checkpoint else path)
     run.check_version()

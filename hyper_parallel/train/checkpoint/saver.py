@@ -1,4 +1,4 @@
-"""A save, from the snapshot to the rename that gives the checkpoint its name once all of it is on disk."""
+"""Saving a checkpoint: it is written to a hidden folder, and renamed once all of it is on disk."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Saver:
         keep_every: int = 0,
         uploader: Uploader | None = None,
     ) -> None:
-        """With an `uploader`, old checkpoints are deleted by that, once a newer one is in the store."""
+        """An `uploader` takes over the deleting of old checkpoints, since it knows which are in the store."""
         self._root, self._facts, self._job, self._uploader = root, facts, job, uploader
         self._retention = LocalRetention(root, keep, keep_every)
         self._unfinished = root / ".unfinished"
@@ -57,7 +57,7 @@ class Saver:
         background: bool = False,
         probe: Probe | None = None,
     ) -> None:
-        """In the `background` it returns once it has copied the tensors, and `advance` does the rest."""
+        """Save `tensors`. In the `background`, this only copies them, and `advance` does the rest."""
         self.finish()
         if self._writer is None or self._writer.names != list(tensors):
             self._writer = ShardWriter(tensors, self._job.rank)

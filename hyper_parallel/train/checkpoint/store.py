@@ -48,7 +48,7 @@ def is_whole(folder: Path, damage_of: Callable[[Path], str | None], say: Callabl
 def newest_whole(
     folders: list[Path], damage_of: Callable[[Path], str | None], say: Callable[[str], None]
 ) -> Path | None:
-    """The first of `folders` that is not damaged. None if there are no folders."""
+    """Return the first of `folders` that is not damaged, or None if there are none. Raises if all are."""
     for folder in folders:
         if is_whole(folder, damage_of, say):
             return folder
@@ -60,6 +60,8 @@ def newest_whole(
 
 
 class Checkpoints:
+    """A run's `checkpoints/` folder, which all ranks check and load together."""
+
     def __init__(self, root: Path, job: Job) -> None:
         self._root, self._job = root, job
 
@@ -72,7 +74,7 @@ class Checkpoints:
         self._job.on_every_rank(partial(_load, folder, tensors, prefix))
 
     def set_aside_after(self, folder: Path | None) -> None:
-        """On rank 0: rename the checkpoints that are newer than the one loaded, and so are damaged."""
+        """Rename the damaged checkpoints that are newer than the loaded `folder`. Only rank 0 calls it."""
         for newer in itertools.takewhile(lambda path: path != folder, list_checkpoints(self._root)):
             names = (newer.with_name(f"{newer.name}.damaged{n or ''}") for n in itertools.count())
             newer.rename(next(name for name in names if not name.exists()))

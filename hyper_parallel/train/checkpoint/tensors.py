@@ -43,6 +43,8 @@ def read_metadata(path: Path) -> Any:
 
 
 class TensorReader(dcp.FileSystemReader):
+    """Reads a checkpoint's tensors, and refuses any pickle in it that could run code."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         try:

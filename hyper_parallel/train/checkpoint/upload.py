@@ -39,7 +39,7 @@ _FAILED, _DAMAGED = "failed", "damaged"
 class Uploader:
     """Uploads the checkpoints that the store lacks, and prunes both places once a newer one is there.
 
-    Each rank uploads a share of a checkpoint's files. Rank 0 then writes the manifest, and keeps the books.
+    Each rank uploads a share of a checkpoint's files. Rank 0 then uploads the manifest, and prunes.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Uploader:
         self._background, self._closed = Background(job, "an upload"), threading.Event()
         self._writer = secrets.token_hex(8)
         self._whole: set[str] = set()
-        """On rank 0: the checkpoints that have reached the store, including those pruned since."""
+        """The checkpoints that have reached the store, even if pruned since. Only rank 0 knows them."""
         self._damaged: set[str] = set()
         self._current: str | None = None
         """The checkpoint whose upload has begun. Another attempt skips the files that are in `_sent`."""
@@ -123,7 +123,7 @@ class Uploader:
             self._say(f"Warning: {name} stays on disk, and its upload is tried again in {pause:g} s. {cause}")
 
     def _next_checkpoint(self) -> str | None:
-        """Milestones go first, and else the newest, so that a slow store skips only what would expire."""
+        """Choose the next upload: a milestone, or else the newest. A slow store then skips what expires."""
         names = [folder.name for folder in list_checkpoints(self._folder.checkpoints)]
         newest_stored = max(map(step_of, self._whole), default=0)
         expired = self._local.expired(newest_first({*names, *self._whole}))
@@ -132,7 +132,7 @@ class Uploader:
         return max(waiting, key=self._local.is_milestone, default=None)
 
     def _upload(self, name: str, pause: float) -> Stages[tuple[str, str]]:
-        """Return how the upload has failed and why, or two empty strings."""
+        """Upload one checkpoint after `pause` seconds. Returns the kind of failure and its cause, if any."""
         is_new = name != self._current
         if problem := (yield from self._try(partial(self._prepare, name, pause, is_new), on_main=True)):
             return problem

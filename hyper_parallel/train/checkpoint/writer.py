@@ -32,20 +32,20 @@ from hyper_parallel.train.files.writing import checksum, sync
 
 
 class NotFinite(TrainError):
-    """Its argument is the tensor's name."""
+    """A tensor that was to be saved holds a NaN or an infinity. The error's argument is its name."""
 
 
 @dataclass(frozen=True)
 class Written:
-    """What one rank has put on the disk."""
+    """A report of the files that one rank has written."""
 
     checksums: dict[str, str]
     layout: str
-    """A hash of its metadata."""
+    """A hash of the rank's part of the metadata, which tells rank 0 whether to join the parts again."""
 
 
 class ShardWriter:
-    """For state that keeps its names and layout from one save to the next."""
+    """Writes one rank's shards. It plans once, so the state must keep its names and layout between saves."""
 
     def __init__(self, tensors: dict[str, Tensor], rank: int) -> None:
         self.names, self._rank = list(tensors), rank
@@ -64,11 +64,11 @@ class ShardWriter:
         self._joined: tuple[list[str], bytes] = [], b""
 
     def shards(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """What this rank writes, where it lies."""
+        """Return the shards that this rank writes, without copying them."""
         return {name: local_tensor(tensors[name]).detach() for name in self._own}
 
     def snapshot(self, tensors: dict[str, Tensor], platform: Platform) -> dict[str, Tensor]:
-        """Copies of `shards` in host memory, which is kept for the next snapshot."""
+        """Return copies of this rank's shards in host memory, which is reused by the next snapshot."""
         for name, shard in self.shards(tensors).items():
             if name not in self._copies:
                 self._copies[name] = platform._empty_on_host(shard)
@@ -93,7 +93,7 @@ class ShardWriter:
         return Written({file.name: checksum(file)}, hashlib.sha256(part).hexdigest())
 
     def join_metadata(self, folder: Path, written: list[Written]) -> dict[str, str]:
-        """On one rank, once all have written: make `.metadata`. Returns the checksums of all files."""
+        """Write `.metadata`, on one rank, once all have written. Returns the checksums of all files."""
         layouts, whole = [each.layout for each in written], folder / ".metadata"
         parts = [_part(folder, rank) for rank in range(len(written))]
         if layouts != self._joined[0]:
@@ -130,7 +130,10 @@ class _Shards(dcp.DefaultSavePlanner):
 
 
 def _own_share(tensors: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
-    """Replicas take turns, from the largest tensor down. Rank 0 writes those that are not sharded."""
+    """Return the tensors of which this rank writes its shard.
+
+    Replicas take turns, from the largest tensor down. Rank 0 writes those that are not sharded.
+    """
     own: set[str] = set()
     turns: dict[tuple[int, ...], Any] = defaultdict(count)
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].numel()):

@@ -39,7 +39,7 @@ _LOCAL_PATHS = {
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = (), world_size: int | None = None) -> Config:
-    """The config at `path` with each `a.b=v` of `overrides` applied in turn.
+    """Return the config at `path`, with each `a.b=v` of `overrides` applied in turn.
 
     With `world_size`, the mesh and the micro-batch are checked against it and filled in.
     It reads no data and no model, and needs no process group.
@@ -74,12 +74,12 @@ def config_with_overrides(
 
 
 def dump_config(config: Config) -> str:
-    """Every value, as YAML that `load_config` reads back to the same config."""
+    """Return all settings as YAML, which `load_config` reads back to the same config."""
     return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every section and setting, by its dotted key."""
+    """Yield every section and setting of the schema, with its dotted key."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for kind in (field.annotation, *get_args(field.annotation) * (field.default is None)):
@@ -103,7 +103,7 @@ class _Origins:
     places: dict[KeyPath, str]
 
     def of(self, key: KeyPath) -> str:
-        """Where `key`, or else the nearest section around it, was typed."""
+        """Return the line or override in which `key`, or else the nearest section around it, was typed."""
         around = (key[:length] for length in range(len(key), 0, -1))
         return next((self.places[path] for path in around if path in self.places), self.file)
 
@@ -136,7 +136,7 @@ def _validated(
 
 
 def _refuse_urls(value: Any, key: KeyPath, origins: _Origins) -> None:
-    """This reads the values as they were typed, since the schema turns a URL into an absolute path."""
+    """Raise if a local path is a URL. It needs the values as typed, since the schema makes paths absolute."""
     if key and key[-1] in _LOCAL_PATHS and is_url(value):
         fix = "Download or mount it, and give that path."
         if key == ("output_dir",):
@@ -217,7 +217,7 @@ def _keys_under(section: str) -> list[str]:
 
 
 def _default_output_dir(path: Path, config: Config) -> str:
-    """One folder for each experiment: another layout or more steps resume it, other data or rates do not."""
+    """Name a folder by a hash of the experiment. The mesh and the run's length are not part of the hash."""
     lengths = {"steps", "epochs", "stop_at", "micro_batch_size"}
     experiment = config.model_dump(
         mode="json",

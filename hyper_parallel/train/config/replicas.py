@@ -10,7 +10,7 @@ from hyper_parallel.train.config.schema import Config
 
 
 def shards_over_replicas(config: Config, platform: Platform) -> bool:
-    """By default it does unless that sends more between replicas, or needs more device memory.
+    """Resolve `parallel.shard_over_replicas`: by default on, unless that costs traffic or device memory.
 
     The working copy is never larger than the master weights and the optimizer state that it saves. Under
     offload those are in host memory, while the replicas' collectives borrow some of the device's.

@@ -1,4 +1,4 @@
-"""The whole config. Each component defines its own section; this adds those of the loop."""
+"""The config's schema. Each component defines its own section, and this file those of the training loop."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ class Config(Section):
         return self
 
     def fitted_to(self, world_size: int) -> Config:
-        """This config with the mesh sizes and the micro-batch filled in for `world_size` ranks."""
+        """Return this config with the mesh sizes and the micro-batch filled in for `world_size` ranks."""
         given = self.parallel
         try:
             replicate, shard, _ = fill_mesh_sizes(

@@ -1,4 +1,4 @@
-"""A checkpoint as a folder for `from_pretrained`."""
+"""Exporting a checkpoint as a folder that `from_pretrained` loads."""
 
 from hyper_parallel.train.export.folder import export
 

@@ -37,10 +37,10 @@ class WrittenExport:
     manifest: Manifest
     is_adapter: bool
     has_grown: bool
-    """It is an adapter with more tokens than its base model."""
+    """Whether the export is an adapter with more tokens than its base model."""
     trained: ExportedTensors
     newest: ExportedTensors | None = None
-    """If the export is an average: the same tensors from the newest checkpoint alone, which has the probe."""
+    """The tensors of the newest checkpoint alone, which has the probe. None unless this is an average."""
 
 
 def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
@@ -94,7 +94,7 @@ def _scores(model: nn.Module, config: ModelConfig, tokens: Tensor) -> Tensor:
 
 
 def _undo_rounding(model: nn.Module, export: WrittenExport) -> None:
-    """Give each tensor its trained values, if it is their rounding. Any other difference stays."""
+    """Restore the trained values of each tensor that differs from them only by rounding."""
     for name, loaded in model.state_dict().items():
         exact = export.trained.unrounded(base_name(name), merges=not export.is_adapter)
         if exact is not None and _is_rounding(loaded, exact):

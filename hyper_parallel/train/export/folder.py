@@ -123,7 +123,7 @@ def _check_adapter(run_dir: Path, facts: RunFacts) -> None:
 
 @contextmanager
 def _filling(out_dir: Path) -> Iterator[Path]:
-    """Yields the path of a folder to make. `out_dir` gets its files only once it is whole."""
+    """Yield the path of a temporary folder to create. Its files move to `out_dir` once all are written."""
     with writing(out_dir, "Make room there, or choose another folder."):
         target = out_dir.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -181,7 +181,7 @@ def _bytes(entry: Entry) -> int:
 
 
 def _set_dtype(config: dict[str, Any], name: str) -> None:
-    """Under the key that the file has: transformers 4 knows `torch_dtype` alone."""
+    """Set the dtype in a config under the key that it has, since transformers 4 knows only `torch_dtype`."""
     keys = {"dtype", "torch_dtype"}
     for section in (config, *config.values()):
         if isinstance(section, dict):

@@ -39,7 +39,7 @@ class ExportedTensors:
         }
         self.trained = [key for key, name in self._names.items() if name in stepped or is_adapter(name)]
         self._learnt = self._rounded_away = 0.0
-        """The squared norms of the adapters' changes so far, and of what casting has done to them."""
+        """The squared norms of what the adapters add to the weights read so far, and of the rounding."""
         self._reverted: dict[str, Tensor] = {}
         if (layout := read_layout(model_files)) is None:
             self.dtype: torch.dtype | None = dtype or _DTYPES.get(facts.export_dtype, torch.float32)
@@ -55,19 +55,20 @@ class ExportedTensors:
         return (self._rounded_away / self._learnt) ** 0.5 if self._learnt else 0.0
 
     def unrounded(self, name: str, merges: bool) -> Tensor | None:
-        """The trained values of the model's tensor of that name, if the checkpoint has them."""
+        """Return a tensor's trained values, with its adapter if it `merges`. None if there is no such one."""
         if name not in self._names:
             return None
         weight, change = self.of_model(name), self._change(name) if merges else None
         return weight if change is None else weight.float() + change
 
     def name_in_adapter(self, name: str) -> str:
-        """peft calls a layer that has an adapter its `base_layer`."""
+        """Return a tensor's key in an adapter's file. peft calls a layer with an adapter its `base_layer`."""
         if not is_adapter(name) and self._factors(name.rpartition(".")[0] + ".weight"):
             name = ".base_layer.".join(name.rsplit(".", 1))
         return f"base_model.model.{name.replace('.default.', '.')}"
 
     def read(self, key: str) -> Tensor:
+        """Return the tensor that the export stores under `key`, merged, converted and cast."""
         entry = self.entries[key]
         if not entry.sources:
             with safe_open(self._files / FOLDER / PASSED_THROUGH, "pt") as file:
@@ -82,7 +83,7 @@ class ExportedTensors:
             )
         if entry.reverted not in self._reverted or list(self._reverted[entry.reverted].shape) != entry.shape:
             raise TrainError(
-                f"This transformers stores {key} otherwise than the run's did. Use that version."
+                f"This transformers stores {key} in another layout than the run's version did. Install that."
             )
         tensor = self._reverted.pop(entry.reverted)
         return tensor.to(getattr(torch, entry.dtype), memory_format=torch.contiguous_format, copy=True)
@@ -116,7 +117,7 @@ class ExportedTensors:
         return merged
 
     def _change(self, name: str) -> Tensor | None:
-        """What the weight's adapter adds to it, if it has one."""
+        """Return what the weight's LoRA adapter adds to it, or None if it has none."""
         if not (factors := self._factors(name)):
             return None
         config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
@@ -126,7 +127,7 @@ class ExportedTensors:
         return change.T if config["fan_in_fan_out"] and change.T.shape == shape else change
 
     def _widen(self, facts: RunFacts) -> None:
-        """What transformers keeps in fp32 is written so, unless a narrower dtype holds it exactly."""
+        """Export in fp32 the tensors that transformers keeps so, unless half precision holds them exactly."""
         kept = set(facts.kept_in_fp32)
         if facts.config.get("moe", {}).get("bias_rate"):
             kept |= {name for name in self._names if name.endswith("_bias") and name not in self.trained}
@@ -148,7 +149,7 @@ class ExportedTensors:
         return Entry(list(self._reader.shapes[key]), dtype_name(dtype), [name])
 
     def _cast(self, layout: dict[str, Entry], dtype: torch.dtype | None) -> tuple[dict[str, Entry], Any]:
-        """Only what was trained. In a model that came in `dtype`, tensors that came wider stay so."""
+        """Give the trained entries `dtype`. A model that came in that half precision keeps its dtypes."""
         sizes, trained = Counter[str](), set(self.trained)
         for entry in layout.values():
             sizes[entry.dtype] += prod(entry.shape)
@@ -161,7 +162,7 @@ class ExportedTensors:
 
     @cached_property
     def _model(self) -> Any:
-        """For transformers' tables of conversions. It has no weights, and runs no code from the folder."""
+        """The model on the meta device, for transformers' conversions. No code of the folder is run."""
         transformers = import_transformers()
         config = transformers.AutoConfig.from_pretrained(self._files, trust_remote_code=False)
         with torch.device("meta"):

@@ -27,7 +27,10 @@ class NotText(TrainError):
 
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
-    """`path` with its line endings as \\n. A byte-order mark overrules `encoding`. See `check_text`."""
+    """Open `path` as text with \\n line endings. A byte-order mark overrules `encoding`.
+
+    Bytes that do not decode are read as NUL, which `check_text` then reports with their line.
+    """
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as raw:
             yield io.TextIOWrapper(
@@ -48,7 +51,7 @@ def check_text(text: str, path: Path, first_line: int) -> None:
 
 
 def _other_unicode(head: bytes) -> str | None:
-    """What a byte-order mark, or the zeros of UTF-16 or UTF-32, show. Code pages are never guessed."""
+    """Return the encoding that a byte-order mark or the zeros of UTF-16 or UTF-32 show, or else None."""
     # A file of a few characters is too little to go by, unless it is repeated.
     sample = (head * 8)[:_HEAD_BYTES]
     found = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]

@@ -28,7 +28,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def edit_json(path: Path, edit: Callable[[dict[str, Any]], object]) -> None:
-    """A file that the edit leaves as it is keeps its bytes."""
+    """Apply `edit` to a JSON file's content in place. If that changes nothing, the file keeps its bytes."""
     before = path.read_bytes() if path.exists() else b"{}"
     edit(after := json.loads(before))
     if after != json.loads(before):

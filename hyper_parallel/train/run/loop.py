@@ -1,4 +1,4 @@
-"""A run, from its config to its last checkpoint."""
+"""The training loop, from a run's config to its last checkpoint."""
 
 from __future__ import annotations
 

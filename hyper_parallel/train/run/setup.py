@@ -44,7 +44,7 @@ def joined(config: Config, platform: Platform) -> Iterator[Job]:
 
 
 def _check_same_config(config: Config, job: Job) -> None:
-    """Each host has its own command line, and ranks that differ would hang or mix their updates."""
+    """Raise if the ranks' configs differ, which would hang them or mix their updates. Paths may differ."""
     local = {"data": {"path", "validation_path", "cache_dir", "mix"}, "model": {"hf", "tokenizer", "factory"}}
     settings = config.model_dump(mode="json", exclude=local)
     if differing := job.agreement.two_that_differ("the check of the config", settings):

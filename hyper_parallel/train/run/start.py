@@ -37,7 +37,7 @@ from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
 
 
 def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Callable[[str], None]) -> None:
-    """The embedding grows if the data uses tokens that it lacks, or if it has grown in an earlier stage."""
+    """Grow the embedding if the data uses tokens that it lacks, or if an earlier stage has grown it."""
     is_short = max(store.facts.largest_token for store in corpus.stores) >= source.vocab_size
     size = source.tokenizer.vocab_size * is_short
     earlier = list_checkpoints(RunFolder(Path(config.output_dir or "")).checkpoints)
@@ -68,7 +68,10 @@ def last_step(trainer: Trainer) -> int:
 def start_or_resume(
     trainer: Trainer, folder: RunFolder, say: Callable[[str], None], uploader: Uploader | None = None
 ) -> Saver:
-    """Nothing in the folder changes until every check has passed and the state is loaded."""
+    """Load the newest whole checkpoint, or else the initial weights, and return the run's saver.
+
+    Nothing in the folder changes until every check has passed and the state is loaded.
+    """
     config, source, job = trainer.config, trainer.source, trainer.job
     job.on_every_rank(folder.check_shared)
     check_same_data(trainer)
@@ -133,7 +136,7 @@ def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> N
 
 
 def _base_changes(trainer: Trainer, resumed: Manifest | None) -> list[str]:
-    """Note all that an adapter would lack. A change stays even if its setting is taken back."""
+    """List the changes to the base that an adapter would lack. One stays listed if its setting is undone."""
     config, source = trainer.config, trainer.source
     if not config.model.lora:
         return []
@@ -164,6 +167,7 @@ def _run_facts(trainer: Trainer, changes_to_base: list[str]) -> RunFacts:
 
 
 def _check_changes(manifest: Manifest, facts: RunFacts, trainer: Trainer, folder: RunFolder) -> list[str]:
+    """Raise if the config cannot resume the checkpoint. Returns the changes to tell the user of."""
     config = trainer.config
     step = manifest.progress.step
     changes = compare(manifest.run, facts, Config().model_dump(mode="json"), step)
