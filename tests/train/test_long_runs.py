@@ -15,9 +15,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hyper_parallel.cli import main
-from hyper_parallel.train.errors import ConfigError, TrainError
+from hyper_parallel.train.errors import BadData, ConfigError, TrainError
 from hyper_parallel.train.export import folder as exporting
 from hyper_parallel.train.export.tensors import ExportedTensors
+from hyper_parallel.train.run.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.reference import held_out_loss
 from tests.train.runs import ROOT, TEXT, Workspace, reusing_meshes
@@ -68,6 +69,16 @@ def test_a_stop_after_the_last_step_is_refused(work):
         work.config("train.stop_at=5")
     with pytest.raises(TrainError, match="after the last step, 2"):
         work.train("train.steps=", "train.epochs=0.01", "train.stop_at=3")
+
+
+def failing_validation():
+    return mock.patch.object(Trainer, "validation_losses", side_effect=BadData("a bad token"))
+
+
+def test_a_step_whose_validation_meets_a_bad_token_is_saved_with_its_row(work):
+    with pytest.raises(TrainError, match="a bad token"):
+        work.train("checkpoint.every=2", within=failing_validation)
+    assert steps_kept(work) == [2] and work.column("step") == [1, 2]
 
 
 def _command(words, home):
