@@ -67,7 +67,9 @@ def evaluation_config(path: Path, overrides: Sequence[str], world_size: int) -> 
         raise ConfigError(f"{path} is of another model: {'; '.join(of_model)}. Leave out that override.")
     keys = "validation_path", "validation_split"
     if config.data.validation_origin() and any(getattr(config.data, k) != saved["data"].get(k) for k in keys):
-        config = config.model_copy(update={"data": _ValidationDataAlone(**dict(config.data, mix=()))})
+        config = config.model_copy(
+            update={"data": _ValidationDataAlone.model_validate(dict(config.data, mix=()))}
+        )
     return config
 
 
