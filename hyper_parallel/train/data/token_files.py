@@ -10,7 +10,7 @@ import os
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
@@ -42,6 +42,7 @@ class _Array:
     offset: int
     length: int
     stat: os.stat_result
+    held_open: BinaryIO | None = None
 
     def __len__(self) -> int:
         return self.length
@@ -50,7 +51,7 @@ class _Array:
         return int(self.read(at, at + 1)[0])
 
     def read(self, start: int, end: int) -> np.ndarray:
-        with self.opened() as file:
+        with nullcontext(self.held_open) if self.held_open else self.opened() as file:
             file.seek(self.offset + start * self.dtype.itemsize)
             return np.frombuffer(file.read((end - start) * self.dtype.itemsize), self.dtype)
 
@@ -75,6 +76,12 @@ class _Index:
 
     def document_starts(self, start: int, end: int) -> np.ndarray:
         """Find by bisection the documents that start at these tokens, and check the entries on the way."""
+        # Opening a file is what a cluster's file system is slowest at, so all the reads share one.
+        with self.offsets.opened() as file:
+            arrays = [replace(each, held_open=file) for each in (self.lengths, self.offsets, self.documents)]
+            return _Index(arrays[0], arrays[1], arrays[2], self.token_bytes)._bisect(start, end)
+
+    def _bisect(self, start: int, end: int) -> np.ndarray:
         width, count = self.token_bytes, len(self.offsets)
         first = max(0, bisect_right(self.offsets, start * width) - 1)
         after = bisect_left(self.offsets, end * width, first)
@@ -190,7 +197,8 @@ def open_token_file(
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[BinaryIO, os.stat_result]]:
     try:
-        with open(path, "rb") as file:
+        # A buffer would be filled for each small read, and on Lustre it has megabytes.
+        with open(path, "rb", buffering=0) as file:
             yield file, os.fstat(file.fileno())
     except OSError as error:
         raise TrainError(f"Cannot read {path}: {error.strerror or error}.") from error
