@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.distributed.agreement import Agreement
-from hyper_parallel.hsdp.whole import Named, whole_weights
+from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
 from hyper_parallel.integrations.huggingface.twin import plain_twin
 from hyper_parallel.platform import Platform, Stream
 
@@ -19,7 +20,7 @@ _WRAPPERS = (".base_layer", ".modules_to_save.default")
 
 
 def check_engine(trainer: Any, model: nn.Module) -> None:
-    """Raise unless the engine can be given the very model that is trained."""
+    """Raise unless the vLLM server can be sent exactly the model that is trained."""
     if not hasattr(getattr(trainer, "vllm_generation", None), "sync_weights"):
         raise ValueError(
             f"use_vllm: {type(trainer).__name__} sends weights in a way of its own, and would send shards. "
@@ -44,11 +45,11 @@ def send_weights(generation: Any, model: nn.Module, platform: Platform, agreemen
     names = _engine_names(model, state)
     with (
         agreement.all_or_none("sending the weights to vLLM"),
-        closing(whole_weights(model, to_rank=0)) as wholes,
+        closing(whole_tensors(model, by_unit(model, state), to_rank=0)) as wholes,
     ):
         if generation.accelerator.is_main_process:
             sent = [(name, state[key]) for key, name in names.items()]
-            metadata = [(name, str(each.dtype).removeprefix("torch."), [*each.shape]) for name, each in sent]
+            metadata = [(name, dtype_name(each.dtype), [*each.shape]) for name, each in sent]
             tensors = ((names[key], tensor) for key, tensor in _merged(model, state, wholes) if key in names)
             generation.vllm_client.update_named_params(
                 metadata, _from_stream(platform.current_stream(), tensors, platform)
@@ -74,7 +75,7 @@ def _engine_names(model: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _merged(model: nn.Module, state: Mapping[str, Any], wholes: Iterator[Named]) -> Iterator[Named]:
-    """Pass `wholes` on, with each LoRA layer merged by peft. A layer's tensors follow each other."""
+    """Yield `wholes`, with each LoRA layer merged by peft. A layer's tensors must be consecutive in it."""
     layers = {id(next(iter(layer.state_dict(keep_vars=True).values()))): layer for layer in _outermost(model)}
     for key, whole in wholes:
         if (layer := layers.get(id(state[key]))) is None:
@@ -102,7 +103,7 @@ def _outermost(model: nn.Module) -> list[nn.Module]:
 
 
 def _from_stream(own: Stream, tensors: Iterator[Named], platform: Platform) -> Iterator[Named]:
-    """Make each tensor on our stream, and copy it to the caller's. vLLM packs on several by turns."""
+    """Make each tensor on the stream `own`, and copy it to the consumer's, since vLLM alternates streams."""
     while True:
         with platform.stream(own):
             pair = next(tensors, None)

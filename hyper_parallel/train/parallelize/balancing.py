@@ -1,4 +1,4 @@
-"""The `moe` section, and a step's part in balancing the experts."""
+"""The `moe` section, and what a training step does to balance the experts' loads."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hyper_parallel.train.settings.section import NonNegative, Section
 
 class MoeConfig(Section):
     balance_loss: NonNegative | None = None
-    """The weight of the routers' loss. By default the model's own coefficient times its top-k."""
+    """The weight of the load-balancing loss. By default the model's own coefficient times its top-k."""
     bias_rate: NonNegative = 0.0
     """After a step, each routing bias moves this much against its expert's excess load."""
 
@@ -25,7 +25,7 @@ class Balancing:
         self.routers, self.weight, self._bias_rate = routers, weight, bias_rate
 
     def finish_step(self, loads: Tensor) -> Tensor:
-        """With the global batch's `loads`. Returns the busiest expert's over the mean, in the worst layer."""
+        """Move the routing biases by the global batch's `loads`, and return the worst layer's max / mean."""
         loads = loads.view(self.routers.layers, -1)
         if self._bias_rate:
             self.routers.move_biases(loads, self._bias_rate)
@@ -35,7 +35,7 @@ class Balancing:
 def build_balancing(
     config: MoeConfig, source: ModelSource, model: nn.Module, context_group: Any
 ) -> Balancing | None:
-    """None for a model without experts, and for a run of format version 1 that asks for none."""
+    """Set up load balancing. Return None without experts, or if a version 1 run does not ask for it."""
     is_asked = config.balance_loss or config.bias_rate
     weight = config.balance_loss
     if weight is None:
