@@ -39,6 +39,14 @@ def test_a_killed_run_goes_on(work, old, name):
     assert "Resuming from step 2" in _go_on(work, old, name, ranks=record.RUNS[name][0])
 
 
+def test_a_new_stage_reads_on_where_its_run_stopped(work, old):
+    work.file.write_text((old / "replicas/config.yaml").read_text().replace(record.MOVED, str(old)))
+    stage = f"checkpoint.init_from={old}/replicas/run", "data.path=", "parallel.replicate=1", "train.steps=1"
+    assert work.train(*stage).count("reads on where") == 2
+    third = json.loads((old / "replicas/unbroken.jsonl").read_text().splitlines()[2])
+    assert work.column("loss") == pytest.approx([third["loss"]], abs=2e-5)
+
+
 @pytest.mark.parametrize("name", record.EXPORTED)
 def test_a_checkpoint_exports_the_weights_that_it_did(old, name):
     assert main(["export", str(old / name / "run"), str(old / "export")]) == 0

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from operator import attrgetter
 
 
 @dataclass(frozen=True)
@@ -113,16 +113,33 @@ def read_on(
     A source is known by its content, or else by its name. The cursors of other sources are kept.
     """
     unmatched, matches = [cursor for cursor in earlier if cursor.taken], {}
-    for same in (attrgetter("content", "name"), attrgetter("content"), attrgetter("name")):
+    for is_same in _LIKENESSES:
         for number, start in enumerate(starts):
-            if number not in matches and (found := [each for each in unmatched if same(each) == same(start)]):
+            if number not in matches and (found := [each for each in unmatched if is_same(each, start)]):
                 matches[number] = found[0]
                 unmatched.remove(found[0])
-    cursors = [_after(matches[n], start, say) if n in matches else start for n, start in enumerate(starts)]
+    cursors = [_after(matches.get(number), start, say) for number, start in enumerate(starts)]
     return (*cursors, *unmatched)
 
 
-def _after(earlier: Cursor, start: Cursor, say: Callable[[str], None]) -> Cursor:
+def _has_moved(earlier: Cursor, now: Cursor) -> bool:
+    """Earlier releases took other fingerprints of token files, so a moved one is known by name and size."""
+    before, after = ((os.path.basename(each.name), each.sequences) for each in (earlier, now))
+    return before == after and not any(os.path.exists(earlier.name + suffix) for suffix in ("", ".bin"))
+
+
+_LIKENESSES: tuple[Callable[[Cursor, Cursor], bool], ...] = (
+    lambda earlier, now: (earlier.content, earlier.name) == (now.content, now.name),
+    lambda earlier, now: earlier.content == now.content,
+    lambda earlier, now: earlier.name == now.name,
+    _has_moved,
+)
+
+
+def _after(earlier: Cursor | None, start: Cursor, say: Callable[[str], None]) -> Cursor:
+    if earlier is None:
+        say(f"{start.name} is new to this stage, and is read from its start.")
+        return start
     passes, at = divmod(earlier.taken, earlier.sequences)
     so_far = f"{earlier.taken / earlier.sequences:.3g} pass(es)"
     if (earlier.sequences, earlier.seq_len) == (start.sequences, start.seq_len):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -46,9 +47,10 @@ def load_earlier_stage(trainer: Trainer, say: Callable[[str], None]) -> None:
     fresh = job.on_every_rank(lambda: _load(trainer, folder))
     without = f", but {len(fresh)} parameter(s), such as {fresh[0]}, have no state there" if fresh else ""
     say(f"Starting from the weights and optimizer state of {folder}{without}.")
-    trainer.progress = Progress(
-        cursors=read_on(trainer.corpus.cursors(Progress()), _cursors_of(manifest), say)
-    )
+    starts, earlier = trainer.corpus.cursors(Progress()), _cursors_of(manifest)
+    # Rank 0 decides, since hosts may have the files under other names.
+    cursors = job.on_main(lambda: [asdict(cursor) for cursor in read_on(starts, earlier, say)])
+    trainer.progress = Progress(cursors=tuple(Cursor(**cursor) for cursor in cursors))
 
 
 def _cursors_of(manifest: Manifest) -> tuple[Cursor, ...]:
