@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from hyper_parallel.train.config.load import dump_config, load_config
 from hyper_parallel.train.errors import ConfigError, TrainError
 from tests.train.token_files import write_megatron
 
@@ -145,6 +146,14 @@ def test_a_stage_with_longer_sequences_reads_on_or_says_that_it_cannot(work, mix
     output = work.train(*settings, f"checkpoint.init_from={work.path}/first", "data.seq_len=32", within=seen)
     assert ("cannot read on" in output) == shuffle
     assert shuffle or seen.rows() == [(1, at) for at in range(8, 24, 2)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedule_is_stored_and_read_back_without_a_warning(work, mix):
+    config = work.config(*mix(a="{9: 1, 0: 0.5}", b=2), "train.global_batch_size={0: 4, 2e3: 8}")
+    assert config.train.global_batch_size == {0: 4, 2000: 8} and config.data.mix[0].weight == {0: 0.5, 9: 1}
+    work.file.write_text(dump_config(config))
+    assert load_config(work.file) == config
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from pydantic import PlainValidator, TypeAdapter, ValidationError
+from pydantic import GetPydanticSchema, TypeAdapter, ValidationError
+from pydantic_core import core_schema
 
 from hyper_parallel.train.settings.section import Count, inline
 
 _Value = TypeVar("_Value", int, float)
 
 
-def by_step(constant: Any, scheduled: Any) -> PlainValidator:
+def by_step(constant: Any, scheduled: Any) -> GetPydanticSchema:
     """Accept a value of the type `constant`, or a mapping from steps to values of the type `scheduled`."""
 
     def validate(given: Any) -> Any:
@@ -27,7 +28,7 @@ def by_step(constant: Any, scheduled: Any) -> PlainValidator:
         values = TypeAdapter(dict[Any, scheduled]).validate_python(given)
         return dict(sorted(zip(steps, values.values(), strict=True)))
 
-    return PlainValidator(validate)
+    return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(validate))
 
 
 def phases(setting: _Value | Mapping[Any, _Value]) -> dict[int, _Value]:
