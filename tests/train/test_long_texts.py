@@ -64,6 +64,14 @@ def test_windows_give_the_tokens_and_offsets_of_the_whole_text(kind):
         assert list(zip(starts, ends, strict=True)) == whole["offset_mapping"], run
 
 
+def test_a_run_of_spaces_that_is_longer_than_a_window_is_split_by_what_ends_it():
+    inner = Tokenizer(models.BPE({"\n": 0, " ": 1, "\n ": 2, "a": 3}, [("\n", " ")]))
+    inner.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s*\n|\s+"), "isolated")
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    tokens = long_texts.tokens_with_offsets(fast, "a\n" + " " * 5000 + "\na")[0]
+    assert tokens.tolist() == [3, 2, *[1] * 4999, 0, 3]
+
+
 LONG = (TEXT * 20)[:20_000].strip()
 
 
