@@ -166,10 +166,9 @@ class ChatTemplate:
         if "tools" in chat.options and text == render(messages, tools=None):
             raise TrainError(f"the chat template does not render `tools`. {_FIX}")
         tokens, starts, ends = self.tokenize(text)
-        latest_ends, earliest_starts = (
-            np.maximum.accumulate(ends),
-            np.minimum.accumulate(starts[::-1])[::-1].copy(),
-        )
+        # A normaliser may reorder characters, so the offsets themselves need not be sorted.
+        latest_ends = np.maximum.accumulate(ends)
+        earliest_starts = np.minimum.accumulate(starts[::-1])[::-1].copy()
 
         def around(start: int, end: int) -> np.ndarray:
             """List the tokens that may lie in this stretch of the text, without a pass over all of them."""
@@ -177,9 +176,8 @@ class ChatTemplate:
 
         learnt, dropped, to_learn = np.zeros(len(tokens), bool), [], set(chat.learnt)
         answers = [at for at, message in enumerate(messages) if at in to_learn or "tool_calls" in message]
-        for at, (start, body_end, limit) in zip(
-            answers, _locate_all(messages, answers, text, render), strict=True
-        ):
+        places = _locate_all(messages, answers, text, render)
+        for at, (start, body_end, limit) in zip(answers, places, strict=True):
             message, turn = messages[at], text[start:limit]
             if any(call["function"]["name"] not in turn for call in message.get("tool_calls", ())):
                 raise TrainError(f"the chat template does not render `tool_calls`. {_FIX}")
