@@ -158,7 +158,7 @@ class _Search:
             # A change that saves under 1% of the device is not worth its cost, unless that is all it takes.
             if (lower := self._peak_anew(tried)) <= max(usable, peak - usable // 100 - 1):
                 changed, peak = tried, lower
-                changes.append(Change(*as_overrides(setting), peak_bytes_estimate=peak))
+                changes.append(Change(as_overrides(setting)[0], peak))
             if peak <= usable:
                 break
         return Advice(
