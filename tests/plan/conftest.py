@@ -4,12 +4,12 @@ import shlex
 import pytest
 import torch.distributed as dist
 
-from hyper_parallel.cli import main
-
 
 @pytest.fixture
 def plan(capsys):
     """Run the command with a line of words, and return its text, or its report under `--json`."""
+    # This file must load where the trainer's packages are not installed.
+    from hyper_parallel.cli import main
 
     def run(config, words):
         code = main(["plan", str(config), *shlex.split(words)])
