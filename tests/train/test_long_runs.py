@@ -24,8 +24,9 @@ from tests.train.reference import held_out_loss
 from tests.train.runs import ROOT, TEXT, Workspace, reusing_meshes
 from tests.train.test_checkpoints import flip_a_bit
 from tests.train.test_export_check import LORA, said_by_export
-from tests.train.test_fine_tuning import base
+from tests.train.test_fine_tuning import base, chats
 from tests.train.test_models import pretrained
+from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
 
 SIX = "train.steps=6", "schedule.name=cosine", "checkpoint.every=2"
 
@@ -147,6 +148,26 @@ def test_eval_gives_each_source_of_a_mix(work):
     assert (found["val_loss"], found["val_loss_by_source"]) == (row["val_loss"], row["val_loss_by_source"])
     other = f"data.validation_path={work.path}/other.txt"
     assert list(evaluated(work, other)["val_loss_by_source"]) == [f"{work.path}/other.txt"]
+
+
+@pytest.mark.slow
+def test_eval_of_a_model_whose_vocabulary_grew_on_data_without_the_new_token(work):
+    tokenizer = tiny_tokenizer.__wrapped__(CHAT_TEMPLATE.replace("<|end|>", "<|over|>"))
+    tokenizer.add_tokens(["<|over|>"], special_tokens=True)
+    tokenizer.save_pretrained(work.path / "tokenizer")
+    settings = base(work)[1], f"model.tokenizer={work.path / 'tokenizer'}", "train.steps=1", "sample.tokens=0"
+    assert "its embedding grows" in work.train(*settings, *chats(work))
+    assert evaluated(work)["val_loss"] == work.column("val_loss")[0]
+    assert evaluated(work, f"data.validation_path={work.path}/text.txt")["val_loss"] > 0
+    work.train(*settings, name="plain")
+    with pytest.raises(TrainError, match="tokens beyond the 320"):
+        evaluated(work, *chats(work), path="plain")
+
+
+def test_eval_of_the_first_releases_run(work):
+    shutil.unpack_archive(ROOT / "tests/promises/releases/3e864bd_chats.tar.gz", work.path, filter="data")
+    moved = f"data.path={work.path}/data", f"model.tokenizer={work.path}/tokenizer", "data.cache_dir="
+    assert evaluated(work, *moved)["val_loss"] == pytest.approx(work.column("val_loss")[-1], abs=2e-5)
 
 
 @pytest.mark.parametrize(

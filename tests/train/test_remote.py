@@ -208,6 +208,19 @@ def test_another_disk_is_a_store_too_and_uploads_end_between_steps(work):
 
 
 @pytest.mark.slow
+def test_the_first_releases_run_keeps_its_rules_and_date_through_a_store(work):
+    old = work.path / "old"
+    shutil.unpack_archive(ROOT / "tests/promises/releases/3e864bd_chats.tar.gz", old, filter="data")
+    work.file, settings = old / "config.yaml", [f"data.path={old}/data", f"model.tokenizer={old}/tokenizer"]
+    settings += [f"checkpoint.remote=file://{work.path}/backup", "train.steps=5"]
+    work.train(*settings, "train.stop_at=2", name="old/run")
+    shutil.rmtree(work.path / "cache")
+    assert "Resuming from step 2" in work.train(*settings)
+    # That release's own, had it not stopped.
+    assert work.column("loss")[2:] == pytest.approx([5.647629, 5.606649, 5.250413], abs=2e-5)
+
+
+@pytest.mark.slow
 def test_no_rank_times_out_while_another_transfers(work, store, train):
     store.intercept = lambda method, path: time.sleep(6) if path.endswith("2/__1_0.distcp") else None
     settings = "train.stop_at=2", "parallel.timeout=4"
