@@ -31,25 +31,6 @@ def _python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def _torchrun(script):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", script]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@pytest.mark.slow
-def test_the_training_loop_example_learns():
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", _torchrun("examples/training_loop.py"))]
-    assert losses[0] > 5 and losses[-1] < 3
-
-
-@pytest.mark.slow
-def test_the_fsdp2_example_gives_the_same_losses():
-    theirs, ours = re.findall(r"loss (\S+) to (\S+)", _torchrun("examples/from_fsdp2.py"))
-    assert [float(loss) for loss in ours] == pytest.approx([float(loss) for loss in theirs], abs=2e-6)
-
-
 def _readme_example():
     class Model(Net):
         layers = property(lambda self: self.blocks)

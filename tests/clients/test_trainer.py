@@ -1,10 +1,6 @@
 """`sharded_trainer` trains as the plain trainer does in one process."""
 
 import dataclasses
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -283,14 +279,3 @@ def _given_otherwise(path, folder, how):
 def test_other_ways_to_give_the_model(models, tmp_path, how):
     result = run_ranks(2, _given_otherwise, models("llama"), tmp_path / "sharded", how)[0]
     assert_same(result, _given_otherwise(models("llama"), tmp_path / "plain", "plain"))
-
-
-def test_the_example_learns_under_torchrun(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    command, root = [*torchrun, "examples/hugging_face_trainer.py", tmp_path], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    losses = [float(loss) for loss in re.findall(r"'eval_loss': '?([\d.]+)", done.stdout)]
-    assert losses[0] > 5 and losses[-1] < 3
-    text = torch.tensor([list(b"the value of the expression is")])
-    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(text, labels=text).loss < 3

@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from hyper_parallel.train.config.load import load_config
 from tests.promises import surface
+from tests.promises.examples import versions_of
 from tests.train.runs import ROOT
 
 _SURFACES = sorted(Path(__file__).with_name("surfaces").glob("*.json"))
@@ -94,18 +96,46 @@ def _python(*words, cwd):
     return done.stdout
 
 
+def _torchrun(source, folder, *words):
+    (folder / "program.py").write_text(source)
+    return _python(
+        "torch.distributed.run", "--standalone", "--nproc-per-node=2", "program.py", *words, cwd=folder
+    )
+
+
 @pytest.mark.slow
-def test_the_first_releases_script_still_agrees_with_fsdp2(unpack):
-    launcher = "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    output = _python(*launcher, "from_fsdp2.py", cwd=unpack("3e864bd_programs") / "examples")
+@versions_of("examples/from_fsdp2.py")
+def test_the_fsdp2_example_gives_the_same_losses(source, tmp_path):
+    output = _torchrun(source, tmp_path)
     theirs, ours = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) to (\S+)", output))
     assert ours == pytest.approx(theirs, abs=2e-6)
 
 
 @pytest.mark.slow
-def test_a_backend_of_the_first_release_passes_todays_check(unpack):
-    (info := unpack("3e864bd_programs") / "examples/new_backend/toy-1.dist-info").mkdir()
+@versions_of("examples/training_loop.py")
+def test_the_training_loop_example_learns(source, tmp_path):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", _torchrun(source, tmp_path))]
+    assert losses[0] > 5 and losses[-1] < 3
+
+
+@pytest.mark.slow
+@versions_of("examples/hugging_face_trainer.py")
+def test_the_trainer_example_learns(source, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    output = _torchrun(source, tmp_path, "saved")
+    losses = [float(loss) for loss in re.findall(r"'eval_loss': '?([\d.]+)", output)]
+    assert losses[0] > 5 and losses[-1] < 3
+    text = torch.tensor([list(b"the value of the expression is")])
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "saved")(text, labels=text).loss < 3
+
+
+@pytest.mark.slow
+@versions_of("examples/new_backend/hyper_parallel_toy.py")
+def test_the_toy_backend_passes_todays_check(source, tmp_path):
+    (tmp_path / "hyper_parallel_toy.py").write_text(source)
+    (info := tmp_path / "toy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[hyper_parallel.platforms]\ntoy = hyper_parallel_toy:ToyPlatform")
-    output = _python("hyper_parallel", "check", "--platform=toy", "--nproc=2", "--json", cwd=info.parent)
+    output = _python("hyper_parallel", "check", "--platform=toy", "--nproc=2", "--json", cwd=tmp_path)
     assert (json.loads(output)["ok"], json.loads(output)["platform"]) == (True, "toy")
