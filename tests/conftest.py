@@ -3,6 +3,7 @@
 Each other leg runs those marked `every_platform`, under its checks.
 """
 
+import gc
 import os
 import re
 import signal
@@ -43,6 +44,17 @@ def pytest_configure(config):
         signal.signal(signal.SIGHUP, lambda *_: None)
     # Tests start up to 8 ranks, whatever the host has.
     os.environ.setdefault("HYPER_PARALLEL_SHARE_GPUS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lives until the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

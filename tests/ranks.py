@@ -1,15 +1,21 @@
 """Real ranks for distributed tests. Pools last the whole run, since starting them is the slow part."""
 
 import atexit
+import contextlib
 import functools
+import gc
 import glob
 import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -17,6 +23,8 @@ from tests.legs import leg_platform
 
 COLLECTIVE_TIMEOUT = 120
 _MOST_THREADS = 500
+_SLACK_NS = 300_000_000
+_SHARED_PACKAGES = ("hyper_parallel", "torch", "transformers", "hypothesis")
 
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
@@ -30,6 +38,21 @@ def preload(*modules):
 
 
 preload("torch", "torch.distributed.tensor", "torch._dynamo", "pytest")
+
+
+@functools.cache
+def _start_the_server():
+    """Ranks are forked from a server, which imports once the libraries that the collected tests use.
+
+    On hardware it leaves those to the ranks: an import may start the driver, which does not survive a fork.
+    """
+    if leg_platform().device.type == "cpu":
+        preload(*(name for name in list(sys.modules) if name.partition(".")[0] in _SHARED_PACKAGES))
+        if "transformers" in sys.modules:
+            preload("transformers.models.llama.modeling_llama", "peft")
+    # Before Python 3.12.8, the server does not get this process's path.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
 
 
 def run_ranks(world_size, function, *args, timeout=240, fresh=False, may_die=()):
@@ -47,6 +70,7 @@ def run_ranks(world_size, function, *args, timeout=240, fresh=False, may_die=())
     if fresh or pool.is_worn():
         pool.close()
     else:
+        pool.calm_idle_threads()
         _pools[world_size] = pool
     return results
 
@@ -65,6 +89,7 @@ def free_port():
 
 class _Pool:
     def __init__(self, world_size):
+        _start_the_server()
         job = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
@@ -72,7 +97,7 @@ class _Pool:
             "LOCAL_WORLD_SIZE": str(world_size),
             "OMP_NUM_THREADS": "1",
         }
-        self.pipes, self.processes = [], []
+        self.pipes, self.processes, self._seen_threads = [], [], set()
         for rank in range(world_size):
             ours, theirs = _context.Pipe()
             environment = {**os.environ, **job, "RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -104,9 +129,27 @@ class _Pool:
             raise AssertionError("\n".join(failures[:2] + failures[2:][-1:]))
         return results
 
+    def _threads(self):
+        return {
+            os.path.basename(thread)
+            for process in self.processes
+            for thread in glob.glob(f"/proc/{process.pid}/task/*")
+        }
+
     def is_worn(self):
-        """The threads of gloo groups that tests have left wake all the time, and slow every process down."""
-        return len(glob.glob(f"/proc/{self.processes[0].pid}/task/*")) * len(self.processes) > _MOST_THREADS
+        """Whether tests have left so many gloo groups that their threads slow every process down."""
+        return len(self._threads()) > _MOST_THREADS
+
+    def calm_idle_threads(self):
+        """Each gloo group has a thread that wakes every 10 ms, so an idle pool takes a tenth of a core.
+
+        With timer slack it sleeps longer, and a message still wakes it at once. Only root may set that.
+        """
+        for thread in self._threads() - self._seen_threads:
+            self._seen_threads.add(thread)
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{thread}/comm").read_text() == "gloo_tcp_loop\n":
+                    Path(f"/proc/{thread}/timerslack_ns").write_text(str(_SLACK_NS))
 
     def close(self):
         for process in self.processes:
@@ -116,6 +159,8 @@ class _Pool:
 
 
 def _serve(pipe, environment):
+    # A full collection would walk the libraries' objects, and so copy the server's pages.
+    gc.freeze()
     os.environ.update(environment)
     torch.set_num_threads(1)
     while True:
