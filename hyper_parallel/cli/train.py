@@ -10,6 +10,7 @@ from hyper_parallel import get_platform
 from hyper_parallel.cli.config_arguments import add_config_arguments, config_from
 from hyper_parallel.cli.launch import add_nproc_argument, is_rank, launch, should_launch, world_size
 from hyper_parallel.platform import Platform
+from hyper_parallel.train.checkpoint.remote import Remote
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.data.sources import find_sources
@@ -43,8 +44,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_early(config: Config, platform: Platform, folder: RunFolder) -> None:
-    """What the run would find too, but only after it has started its ranks or loaded a tokenizer."""
+    """Check the mesh and the paths, so that a mistake shows before ranks start or a tokenizer is loaded."""
     config.parallel.check_fits(platform)
     for origin in filter(None, (*config.data.origins(), config.data.validation_origin())):
         find_sources(origin, folder.rules_begun_with())
-    check_earlier_stage(config)
+    if config.checkpoint.remote:
+        # The store may hold checkpoints, with which the run needs no earlier stage.
+        Remote(config.checkpoint.remote)
+    else:
+        check_earlier_stage(config)

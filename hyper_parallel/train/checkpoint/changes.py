@@ -11,6 +11,7 @@ from typing import Any
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 from hyper_parallel.train.settings.by_step import phases, value_after
 
+LENGTHS = ("train.steps", "train.epochs")
 _FREE: tuple[str, ...] = ("model.trust_remote_code", "model.blocks", "optimizer.pipeline.")
 _FREE += ("train.micro_batch_size", "train.stop_at")
 _FIXED: tuple[str, ...] = ("seed", "model.", "optimizer.name", "checkpoint.init_from")
@@ -24,9 +25,9 @@ _PATHS = ("model.hf", "model.tokenizer", "model.factory", "checkpoint.init_from"
 @dataclass(frozen=True)
 class Changes:
     refused: list[str]
-    """These make it another run."""
+    """The changes that would make it another run, as phrases for a message."""
     noted: dict[str, str]
-    """These apply from the next step on. All others, such as the layout, leave the result as it is."""
+    """The changes that apply from the next step on, by key. Others, such as the mesh, change no result."""
 
 
 def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any], step: int) -> Changes:
@@ -51,14 +52,21 @@ def refused_changes(saved: dict[str, Any], now: dict[str, Any], defaults: dict[s
     return {key: text for key, text in _changed(saved, now, defaults).items() if key.startswith(_FIXED)}
 
 
+def other_experiment(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    """Describe each changed setting that would change the result of a step, other than the run's length."""
+    changed = _changed(saved, now, defaults)
+    found = [text for key, text in changed.items() if key.startswith(_FIXED + _NOTED) and key not in LENGTHS]
+    return found + ["the weights of data.mix differ"] * (_weights(saved) != _weights(now))
+
+
 def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
-    """The changes that keep a new stage from taking over a run's weights."""
+    """Describe each changed setting that keeps a new stage from taking over a run's weights."""
     changed = _changed(saved.config, config, defaults)
     return [text for key, text in changed.items() if key.startswith("model.") and key not in _OF_A_STAGE]
 
 
 def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:
-    """A large file that was written to may differ outside the samples. A copy has another inode."""
+    """Name the token files that were written to, which a fingerprint of samples may miss. Copies pass."""
     return [
         f"{path} has been written to (if its tokens are the same, restore its time with "
         f"`touch -m -d @{then // 10**9}.{then % 10**9:09d} FILE`)"
@@ -67,9 +75,13 @@ def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:
     ][:3]
 
 
+def _weights(config: dict[str, Any]) -> list[Any]:
+    return [source["weight"] for source in config["data"].get("mix", ())]
+
+
 def _first_change_of_weights(saved: dict[str, Any], now: dict[str, Any]) -> int | None:
     """Return after how many steps two configs' mixes first have different weights, if they ever do."""
-    mixes = [[source["weight"] for source in config["data"].get("mix", ())] for config in (saved, now)]
+    mixes = [_weights(saved), _weights(now)]
     if len(mixes[1]) < 2:
         return None
     steps = sorted({done for mix in mixes for weight in mix for done in phases(weight)})
@@ -90,7 +102,7 @@ def _changed(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any
 
 
 def _moved(key: str, before: Any, after: Any) -> bool:
-    """A model that is no longer where it was may have moved, as with a run copied to another machine."""
+    """Whether a changed path may be the same model in a new place, since its old place no longer exists."""
     paths = [str(path).split(".py:")[0] for path in (before, after)]
     if key not in _PATHS or not all(map(os.path.isabs, paths)):
         return False

@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
+from pydantic import AfterValidator
 from torch import Tensor
 
 from hyper_parallel.train.checkpoint.manifest import find_damage, list_checkpoints
+from hyper_parallel.train.checkpoint.remote import checked_url
 from hyper_parallel.train.checkpoint.retention import is_due
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
@@ -24,6 +27,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep."""
     keep_every: Count = 0
     """Also write a checkpoint at each multiple of this step, and never delete it. 0 keeps no milestones."""
+    remote: Annotated[str, AfterValidator(checked_url)] | None = None
+    """A URL, such as `s3://bucket/run`, to which checkpoints are copied, and from which the run resumes."""
     background: bool = True
     """Train on while a checkpoint is written. It keeps a copy of what this rank writes in host memory."""
     init_from: FilePath | None = None
@@ -43,7 +48,7 @@ def is_whole(folder: Path, damage_of: Callable[[Path], str | None], say: Callabl
 def newest_whole(
     folders: list[Path], damage_of: Callable[[Path], str | None], say: Callable[[str], None]
 ) -> Path | None:
-    """The first of `folders` that is not damaged. None if there are no folders."""
+    """Return the first of `folders` that is not damaged, or None if there are none. Raises if all are."""
     for folder in folders:
         if is_whole(folder, damage_of, say):
             return folder
@@ -55,6 +60,8 @@ def newest_whole(
 
 
 class Checkpoints:
+    """A run's `checkpoints/` folder, which all ranks check and load together."""
+
     def __init__(self, root: Path, job: Job) -> None:
         self._root, self._job = root, job
 
@@ -67,7 +74,7 @@ class Checkpoints:
         self._job.on_every_rank(partial(_load, folder, tensors, prefix))
 
     def set_aside_after(self, folder: Path | None) -> None:
-        """On rank 0: rename the checkpoints that are newer than the one loaded, and so are damaged."""
+        """Rename the damaged checkpoints that are newer than the loaded `folder`. Only rank 0 calls it."""
         for newer in itertools.takewhile(lambda path: path != folder, list_checkpoints(self._root)):
             names = (newer.with_name(f"{newer.name}.damaged{n or ''}") for n in itertools.count())
             newer.rename(next(name for name in names if not name.exists()))

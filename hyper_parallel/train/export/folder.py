@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
+from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.checkpoint.base_changes import base_changes
 from hyper_parallel.train.checkpoint.manifest import (
     Manifest,
@@ -29,7 +30,7 @@ from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.export.check import WrittenExport, check_export
 from hyper_parallel.train.export.tensors import ExportedTensors
 from hyper_parallel.train.files.writing import edit_json, save_safetensors, writing
-from hyper_parallel.train.models.export_layout import FOLDER, Entry, dtype_name
+from hyper_parallel.train.models.export_layout import FOLDER, Entry
 from hyper_parallel.train.models.tuning import is_adapter
 
 FILE_BYTES = 2**31
@@ -122,7 +123,7 @@ def _check_adapter(run_dir: Path, facts: RunFacts) -> None:
 
 @contextmanager
 def _filling(out_dir: Path) -> Iterator[Path]:
-    """Yields the path of a folder to make. `out_dir` gets its files only once it is whole."""
+    """Yield the path of a temporary folder to create. Its files move to `out_dir` once all are written."""
     with writing(out_dir, "Make room there, or choose another folder."):
         target = out_dir.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -180,7 +181,7 @@ def _bytes(entry: Entry) -> int:
 
 
 def _set_dtype(config: dict[str, Any], name: str) -> None:
-    """Under the key that the file has: transformers 4 knows `torch_dtype` alone."""
+    """Set the dtype in a config under the key that it has, since transformers 4 knows only `torch_dtype`."""
     keys = {"dtype", "torch_dtype"}
     for section in (config, *config.values()):
         if isinstance(section, dict):
