@@ -1,6 +1,7 @@
 """What `tests.promises.record` kept of a release opens today, and goes on with that release's losses."""
 
 import json
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,10 +13,11 @@ from hyper_parallel.train.config.load import load_config
 from tests.promises import record, surface
 from tests.ranks import run_ranks
 
-_RELEASES = [path.name.split(".")[0] for path in Path(__file__).parent.glob("releases/???????.tar.gz")]
+_ARCHIVES = Path(__file__).with_name("releases")
+_RELEASES = sorted(path.name[:7] for path in _ARCHIVES.glob("???????.tar.gz"))
 
 
-@pytest.fixture(params=sorted(_RELEASES))
+@pytest.fixture(params=_RELEASES)
 def old(request, unpack):
     return unpack(request.param)
 
@@ -33,14 +35,27 @@ def _go_on(work, old, name, ranks):
     return shown
 
 
-@pytest.mark.parametrize("name", record.RUNS)
-def test_a_killed_run_goes_on(work, old, name):
+def _runs_with(file):
+    """Parametrise a test by `release` and `name`: each stored run that has `file`."""
+    found = []
+    for release in _RELEASES:
+        with tarfile.open(_ARCHIVES / f"{release}.tar.gz") as archive:
+            found += [
+                (release, path.parent.name) for path in map(Path, archive.getnames()) if path.name == file
+            ]
+    return pytest.mark.parametrize(("release", "name"), found)
+
+
+@_runs_with("unbroken.jsonl")
+def test_a_killed_run_goes_on(work, unpack, release, name):
+    old = unpack(release)
     assert load_config(old / name / "run/resolved_config.yaml").train.steps == 5
     assert "Resuming from step 2" in _go_on(work, old, name, ranks=record.RUNS[name][0])
 
 
-@pytest.mark.parametrize("name", record.EXPORTED)
-def test_a_checkpoint_exports_the_weights_that_it_did(old, name):
+@_runs_with("exported.safetensors")
+def test_a_checkpoint_exports_the_weights_that_it_did(unpack, release, name):
+    old = unpack(release)
     assert main(["export", str(old / name / "run"), str(old / "export")]) == 0
     exported = load_file(old / "export/model.safetensors")
     torch.testing.assert_close(exported, load_file(old / name / "exported.safetensors"), atol=1e-6, rtol=0)
