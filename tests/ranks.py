@@ -8,6 +8,7 @@ import glob
 import multiprocessing
 import os
 import pickle
+import re
 import socket
 import sys
 import time
@@ -24,7 +25,10 @@ from tests.legs import leg_platform
 COLLECTIVE_TIMEOUT = 120
 _MOST_THREADS = 500
 _SLACK_NS = 300_000_000
-_SHARED_PACKAGES = ("hyper_parallel", "torch", "transformers", "hypothesis")
+# The server gets their names on its command line, so these patterns must not match thousands.
+_WORTH_SHARING = re.compile(
+    r"hyper_parallel(\..+)?|torch\.distributed\.\w+(\.\w+)?|hypothesis|transformers\.trainer|trl\.trainer\.\w+"
+)
 
 _context = multiprocessing.get_context("forkserver")
 _preloaded = []
@@ -47,7 +51,7 @@ def _start_the_server():
     On hardware it leaves those to the ranks: an import may start the driver, which does not survive a fork.
     """
     if leg_platform().device.type == "cpu":
-        preload(*(name for name in list(sys.modules) if name.partition(".")[0] in _SHARED_PACKAGES))
+        preload(*filter(_WORTH_SHARING.fullmatch, list(sys.modules)))
         if "transformers" in sys.modules:
             preload("transformers.models.llama.modeling_llama", "peft")
     # Before Python 3.12.8, the server does not get this process's path.
