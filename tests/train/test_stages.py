@@ -4,12 +4,15 @@ import contextlib
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 from hyper_parallel.train.config.load import dump_config, load_config
+from hyper_parallel.train.data.config import DataConfig
 from hyper_parallel.train.errors import ConfigError, TrainError
 from tests.train.token_files import write_megatron
 
@@ -111,6 +114,22 @@ def test_only_the_weights_of_steps_to_come_may_change_on_resuming(work, mix):
     seen = Recording(work.path / "rows")
     assert "have changed from step 3 on" in work.train(*mix(a="{0: 1, 2: 0}", b=1), within=seen)
     assert {source for source, _ in seen.rows()} == {SOURCES["b"]}
+
+
+@contextlib.contextmanager
+def another_schedule_on_rank_1():
+    origins = DataConfig.origins
+
+    def changed(config):
+        return [replace(origin, weight={0: 1, 3: 1 + dist.get_rank()}) for origin in origins(config)]
+
+    with mock.patch.object(DataConfig, "origins", changed):
+        yield
+
+
+def test_hosts_whose_later_weights_differ_are_refused(work, mix):
+    with pytest.raises(TrainError, match="ranks read different training data"):
+        work.train(*mix(a=1, b=1), ranks=2, within=another_schedule_on_rank_1)
 
 
 def test_stages_read_on_whatever_their_weights_order_and_seed(work, mix):

@@ -81,7 +81,9 @@ class Remote:
         try:
             self._files, self._root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
         except Exception as error:
-            hint = "pip install 'hyper-parallel[remote]'" if urlsplit(url).scheme == "s3" else "See fsspec"
+            hint = (
+                "Run: pip install s3fs" if urlsplit(url).scheme == "s3" else "Install its client for fsspec"
+            )
             raise TrainError(f"checkpoint.remote: cannot open {url}: {_cause(error)}. {hint}.") from None
 
     def claim(self) -> Claim | None:

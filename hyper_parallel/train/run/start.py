@@ -33,6 +33,7 @@ from hyper_parallel.train.run.init_from import load_earlier_stage
 from hyper_parallel.train.run.model_files import write_model_files
 from hyper_parallel.train.run.summary import data_table
 from hyper_parallel.train.run.trainer import Trainer
+from hyper_parallel.train.settings.by_step import phases
 from hyper_parallel.train.watch.metrics import read_metrics, rewind_metrics
 
 
@@ -51,8 +52,9 @@ def fit_vocabulary(source: ModelSource, corpus: Corpus, config: Config, say: Cal
 
 
 def check_same_data(trainer: Trainer) -> None:
-    if trainer.job.agreement.two_that_differ("the check of the data", trainer.corpus.fingerprint):
-        raise TrainError("The ranks read different training data. Give every host the same files.")
+    weights = [list(phases(source.weight).items()) for source in trainer.corpus.training]
+    if trainer.job.agreement.two_that_differ("the check of the data", [trainer.corpus.fingerprint, weights]):
+        raise TrainError("The ranks read different training data. Give every host the same files and mix.")
 
 
 def last_step(trainer: Trainer) -> int:
