@@ -58,7 +58,7 @@ class TokenCache:
         return tokens.astype(np.int64), self.learnt(start, end)
 
     def documents_in(self, span: Span) -> list[Span]:
-        """The index of a cache has cut its spans by document already."""
+        """Return `span` as it is, since a cache's spans were cut at documents when they were indexed."""
         return [span]
 
     def learnt(self, start: int, end: int) -> np.ndarray:
@@ -78,7 +78,7 @@ class TokenCache:
 
 @dataclass(frozen=True)
 class _Reading:
-    """All that decides a cache's content."""
+    """The files and settings that determine a token cache's content."""
 
     paths: Sequence[Path]
     token_files: dict[Path, TokenFile]
@@ -127,7 +127,10 @@ def open_cache(
     rules: Rules,
     say: Callable[[str], None],
 ) -> TokenCache:
-    """Return the cache of the files at `paths`, building it if need be. `token_files` are among those."""
+    """Return the token cache of the files at `paths`, and build it if need be.
+
+    `token_files` are those of the files that hold token ids, already opened.
+    """
     reading = _Reading(paths, {file.path: file for file in token_files}, config, tokenizer, vocab_size, rules)
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = Path(config.cache_dir or home / "hyper_parallel" / "tokens") / reading.key()
@@ -203,7 +206,7 @@ def _fingerprint(folder: Path, version: int) -> str:
 
 
 def _adopt_first_version(folder: Path) -> None:
-    """Add the list of checksums that a cache of format version 1 lacks, if its fingerprint is right."""
+    """Upgrade an intact cache of format version 1, by adding the list of checksums that it lacks."""
     with suppress(OSError, ValueError, KeyError):
         stated = json.loads((folder / "cache.json").read_bytes())["fingerprint"]
         if not (folder / "files.json").exists() and stated == _fingerprint(folder, 1):

@@ -21,9 +21,9 @@ _LISTING = "files.json"
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> None:
-    """Build `folder` unless it is intact. Other processes wait without a timeout, since that may take hours.
+    """Create `folder` with `build`, unless it is intact. Other processes wait, without a timeout.
 
-    On a shared disk the lock may keep out only this host's processes. So each host builds apart, and renames.
+    On a shared disk the lock may cover only this host, so each host builds its own copy and renames it.
     """
     with writing(folder, "Make room there, or set data.cache_dir."):
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -67,7 +67,7 @@ class Encoded:
 
 
 def read_chat(messages: Any, row: Row, place: str, given: int = 0) -> Chat:
-    """Read OpenAI's or ShareGPT's form of messages. The first `given` are a prompt, and are not learnt."""
+    """Parse messages in OpenAI's or ShareGPT's form. The first `given` are a prompt, outside the loss."""
     messages = parsed(messages)
     if not isinstance(messages, list):
         raise TrainError(f"{place}: the messages must be a list of objects with `role` and `content`.")
@@ -197,7 +197,7 @@ class ChatTemplate:
         return Encoded(tokens, learnt, dropped)
 
     def encode_version_1(self, chat: Chat, today: datetime) -> Encoded:
-        """Mask as runs of format version 1 do: an answer's content is learnt, and its closing token."""
+        """Tokenise a chat as runs of format version 1 do: the loss covers answers and their end tokens."""
         messages, text = chat.messages, self.render(chat.messages, today)
         tokens, starts, ends = self.tokenize(text)
         learnt = np.zeros(len(tokens), bool)
@@ -305,7 +305,10 @@ def _locate_in_excerpt(
 
 
 def _locate(messages: list[Message], at: int, text: str, render: Render) -> _Place:
-    """Find the answer `messages[at]` in `text`, which is their rendering, by what a marker changes in it."""
+    """Find the answer `messages[at]` in `text`, the rendered chat.
+
+    It renders the chat again with a marker added to a message, and sees where the two texts differ.
+    """
 
     def changed(index: int, **fields: Any) -> list[Message]:
         return [*messages[:index], messages[index] | fields, *messages[index + 1 :]]

@@ -22,7 +22,7 @@ from hyper_parallel.train.settings.section import (
 
 @dataclass(frozen=True)
 class Origin:
-    """Where one source lies, and the config's `key` that names it."""
+    """The path or hub name of one data source, and the config `key` under which it was given."""
 
     key: str
     path: str | None

@@ -49,18 +49,18 @@ class Corpus:
 
     @property
     def streams(self) -> list[TokenStream]:
-        """The sources that are read where they lie."""
+        """The sources, for training or validation, that are token files read in place, without a cache."""
         return [store for store in self.stores if isinstance(store, TokenStream)]
 
     @property
     def fingerprint(self) -> str:
-        """A text that differs between runs whose training sequences or first weights differ."""
+        """A string that identifies the training sequences and the mix's weights at the first step."""
         marks = [f"{s.sequences.store.facts.fingerprint}:{len(s.sequences)}" for s in self.training]
         return ",".join(marks + [f"{weight:g}" for weight in self.weights_after(0)] * (len(marks) > 1))
 
     @property
     def file_stamps(self) -> dict[str, list[int]]:
-        """The inode and modification time of each training file of which the fingerprint has only samples."""
+        """The inode and modification time of each training file that the fingerprint only samples."""
         trained = [source.sequences.store for source in self.training]
         files = [file for each in self.streams if each.is_sampled and each in trained for file in each.files]
         return {str(path): [s.st_ino, s.st_mtime_ns] for file in files for path, s in file.stats.items()}
@@ -117,7 +117,10 @@ def open_corpus(
     rules: Rules = Rules(),
     can_isolate: bool = True,
 ) -> Corpus:
-    """Open every source. Unless the model `can_isolate` documents, rows that need that are padded."""
+    """Open every data source, and cut it into training and validation sequences.
+
+    Unless the model `can_isolate` packed documents, those that must be kept apart are padded, not packed.
+    """
     notes: list[str] = []
     origins, for_validation = config.origins(), config.validation_origin()
     stores = {
@@ -160,7 +163,7 @@ def _open_store(
     say: Callable[[str], None],
     notes: list[str],
 ) -> TokenCache | TokenStream:
-    """Token files stay where they lie, unless they come with other files or are to be padded."""
+    """Open a source's tokens: in place if all its files hold ids and packing is on, or else as a cache."""
     sources, isolates = find_sources(origin, rules), config.isolate_documents is True
     config = config.model_copy(update={"token_dtype": origin.token_dtype or config.token_dtype})
     paths = [path for path in sources.files if holds_ids(path)]

@@ -100,9 +100,9 @@ def _read_rows(file: Path, kind: str, config: DataConfig) -> rows.Rows:
 
 
 def _content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool = False) -> Content:
-    """Return what a row holds to train on, and refuse fields that would be ignored.
+    """Return the text, chat or token ids in a row of data. Raise if it has a field that would be ignored.
 
-    With `joins_unmasked`, a row whose mask keeps every token counts as plain text, as in format version 2.
+    With `joins_unmasked`, ids whose mask keeps every token lose the mask, and so are joined like text.
     """
     row = {key: value for key, value in given.items() if value is not None}
     row = {key.strip().lower(): value for key, value in row.items()} | row
@@ -126,9 +126,10 @@ def _content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool
 
 
 def _by_form(row: Row, place: str, config: DataConfig) -> tuple[Content | None, tuple[str, ...]]:
-    """Return the row's content, or None for an unknown form, and the optional fields that the form obeys.
+    """Recognise a row's form, such as a chat or Alpaca's. Return its content and the optional fields used.
 
-    A field that the config names goes first. Chats go before `text`, so that prompts stay out of the loss.
+    The content is None for an unknown form. A field that the config names goes first. Chats go before `text`,
+    so that prompts stay out of the loss.
     """
     if config.text_field != "text" and config.text_field in row:
         return _text(row, config.text_field, place), ()

@@ -43,7 +43,7 @@ class Loader:
         unpacks: bool = False,
         trims: bool = False,
     ) -> None:
-        """If it `unpacks`, each document gets a sequence of its own. If it `trims`, no sequence is padded."""
+        """With `unpacks`, each document gets a sequence of its own. With `trims`, no sequence is padded."""
         self._corpus, self._job = corpus, job
         self._unpacks, self._trims = unpacks, trims
         self._batch_size, self._micro_batch_size = batch_size, micro_batch_size
@@ -73,7 +73,7 @@ class Loader:
         return replace(batch, **{name: part.view_as(tensor) for (name, tensor), part in parts})
 
     def _together(self, read: Callable[[], _Result]) -> _Result:
-        """Token files are checked as they are read, so one rank may find a fault that all must raise."""
+        """Call `read`, and raise any rank's error on all, since ranks check only the tokens they read."""
         if not self._corpus.streams:
             return read()
         try:
@@ -109,7 +109,10 @@ class Loader:
         return [Batch.of(rows[at : at + size], size, seq_len, stretch) for at in starts]
 
     def _trimmed(self, rows: Sequence[Row]) -> list[Batch]:
-        """Only rows of one length share a micro-batch. Ranks get those of like lengths at the same time."""
+        """Return this rank's micro-batches without padding, each made of rows of one length.
+
+        They are dealt out by length, so that the ranks run similar lengths at the same time.
+        """
         size, ranks = self._micro_batch_size, self._job.data_size
         groups: list[list[Row]] = []
         for _, alike in groupby(sorted(rows, key=lambda row: -row.tokens), lambda row: row.tokens):

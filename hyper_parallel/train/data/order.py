@@ -15,7 +15,7 @@ from fractions import Fraction
 
 @dataclass(frozen=True)
 class Cursor:
-    """How far a run, and the stages before it, have read in one source."""
+    """A run's position in one data source, including what its earlier stages (`init_from`) have read."""
 
     name: str
     content: str
@@ -45,7 +45,7 @@ class Progress:
 
 
 class Turns:
-    """Whose turn each position of a run is, for one set of weights.
+    """Assigns each sequence of a run, by its position, to a source of the mix, for one set of weights.
 
     The first source takes its share of the positions, evenly spaced, and the others divide the rest likewise.
     So every stretch of positions has the right shares, wherever it starts.
@@ -65,7 +65,7 @@ class Turns:
         raise ValueError("All weights are 0.")
 
     def counts_before(self, position: int) -> list[int]:
-        """Return how many of the positions before this one each source has."""
+        """Return how many of the run's first `position` sequences come from each source."""
         counts = []
         for share in self._shares:
             counts.append(_rounded(position, *share))
@@ -97,7 +97,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 def cursors_by_weight(
     starts: Sequence[Cursor], weights: Sequence[float], seed: int | None, position: int
 ) -> tuple[Cursor, ...]:
-    """Return where a run with constant weights stands after `position` sequences."""
+    """Return each source's cursor after `position` sequences of a run whose weights never change."""
     counts = Turns(weights).counts_before(position)
     return tuple(
         replace(start, taken=taken, shuffle_key=shuffle_key(seed, number, taken // start.sequences))
@@ -108,9 +108,10 @@ def cursors_by_weight(
 def read_on(
     starts: Sequence[Cursor], earlier: Sequence[Cursor], say: Callable[[str], None]
 ) -> tuple[Cursor, ...]:
-    """Return a new stage's cursors: each of `starts` goes on where the `earlier` stages left its source.
+    """Return the cursors with which a new stage continues each source where the `earlier` stages stopped.
 
-    A source is known by its content, or else by its name. The cursors of other sources are kept.
+    `starts` are its cursors at the sources' starts. A source is matched by its content, or else by its name.
+    The cursors of sources that the stage does not use are kept, at the end.
     """
     unmatched, matches = [cursor for cursor in earlier if cursor.taken], {}
     for is_same in _LIKENESSES:
@@ -123,7 +124,10 @@ def read_on(
 
 
 def _has_moved(earlier: Cursor, now: Cursor) -> bool:
-    """Earlier releases took other fingerprints of token files, so a moved one is known by name and size."""
+    """Whether `now` is the source of `earlier` at a new path, judged by its file name and length.
+
+    Fingerprints cannot tell, since earlier releases computed other ones for token files.
+    """
     before, after = ((os.path.basename(each.name), each.sequences) for each in (earlier, now))
     return before == after and not any(os.path.exists(earlier.name + suffix) for suffix in ("", ".bin"))
 
@@ -159,7 +163,7 @@ def _after(earlier: Cursor | None, start: Cursor, say: Callable[[str], None]) ->
 
 
 def _anew(start: Cursor, earlier: Cursor) -> str | None:
-    """Return the key of a pass that no earlier stage has had, even if all have one seed."""
+    """Return a shuffle key that no earlier stage has used, even if all stages have the same seed."""
     return start.shuffle_key and f"{start.shuffle_key}/after {earlier.taken}"
 
 

@@ -35,7 +35,7 @@ class Packing:
 
 @dataclass
 class Losses:
-    """How many of the documents that are packed whole were cut short, or had nothing left to learn."""
+    """Counts the documents with a mask that were truncated, or dropped since no token was left to learn."""
 
     cut: int = 0
     left_out: int = 0
@@ -43,7 +43,10 @@ class Losses:
 
 @dataclass(frozen=True)
 class PackedSequences:
-    """A cache's sequences. `index.spans` lists spans, and `index.rows` each row's first span and count."""
+    """The packed sequences of a token cache, read from two index files.
+
+    `.spans` lists the token ranges, and `.rows` has each sequence's first range and its number of ranges.
+    """
 
     store: TokenCache
     index: Path
@@ -92,7 +95,10 @@ def index_sequences(cache: TokenCache, packing: Packing) -> tuple[list[PackedSeq
 
 
 def _cut_spans(cache: TokenCache, packing: Packing, losses: Losses) -> Iterator[tuple[int, Span]]:
-    """Yield each span with its file's number. Spans with no token that counts are left out."""
+    """Cut a cache into spans that fit a sequence, and yield each after the number of its file.
+
+    Spans with no token in the loss are left out.
+    """
     for is_whole, documents in groupby(cache.documents(), lambda document: document.is_whole):
         if is_whole:
             yield from _whole_spans(cache, documents, packing.seq_len, losses)
@@ -116,7 +122,7 @@ def kept_for_training(spans_by_file: Counter[int], fraction: float) -> dict[int,
 
 
 def pack(spans: Iterable[Span], packing: Packing) -> Iterator[list[Span]]:
-    """Pack by best fit, longest first. It takes a stretch of spans at a time, so that memory stays flat."""
+    """Pack spans into sequences by best-fit decreasing, a limited number at a time to bound the memory."""
     spans = iter(spans)
     while stretch := list(islice(spans, _SPANS_PACKED_TOGETHER)):
         sequences: list[list[Span]] = []
@@ -147,7 +153,10 @@ def _whole_spans(
 def _stream_spans(
     cache: TokenCache, documents: Iterable[Document], seq_len: int
 ) -> Iterator[tuple[int, Span]]:
-    """Every token but the first is the target of one span, which belongs to the file that it ends in."""
+    """Join `documents`, cut them into spans of `seq_len` targets, and yield each after its file's number.
+
+    Every token but the first is a target exactly once. A span belongs to the file in which it ends.
+    """
     start = end = -1
     for file, of_file in groupby(documents, lambda document: document.file):
         for document in of_file:

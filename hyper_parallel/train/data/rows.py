@@ -57,7 +57,7 @@ def read_arrow(file: Path) -> Rows:
 
 
 def read_csv(file: Path, encoding: str, forms: Sequence[set[str]]) -> Rows:
-    """Read every cell as text. `forms` are sets of lower-case names, one of which the header should have.
+    """Yield a table's rows as text. The header should have one of the sets of column names in `forms`.
 
     The delimiter is that of Excel's `sep=` line, or else the comma, semicolon or tab that the header has most
     of. A title above the header is skipped.
@@ -90,10 +90,10 @@ def _dialect(header: str, delimiters: str) -> dict[str, Any]:
 
 
 def _find_header(lines: list[str], delimiters: str, forms: Sequence[set[str]]) -> int:
-    """Return the index of the first line that has the names of a form, and only a title above it.
+    """Return the index of the header: the first line with one of the `forms` and at most a title above it.
 
-    A row of data may hold the word `text` too. So a title must be narrower than the header, or, in a table
-    of one column, be a single line, or end with an empty line or a `#` comment.
+    A row of data may hold the word `text` too. So a title must be narrower than the header, or, in a table of
+    one column, be a single line, or end with an empty line or a `#` comment.
     """
     widths: list[int] = []
     for at, line in enumerate(lines):

@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 @dataclass
 class TokenFacts:
-    """What a run knows of a source's tokens without reading them."""
+    """The size, fingerprint and other statistics of a source's tokens."""
 
     tokens: int = 0
     fingerprint: str = ""
@@ -84,7 +84,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Batch:
-    """A micro-batch. `inputs` and `positions` are (sequences, length); the rest cover this rank's stretch."""
+    """A micro-batch. `inputs` and `positions` are whole sequences, of shape (sequences, length).
+
+    Under context parallelism, the other tensors cover only this rank's part of each sequence.
+    """
 
     inputs: torch.Tensor
     positions: torch.Tensor
@@ -138,7 +141,7 @@ class Sequences(Protocol):
 
 
 def sample(sequences: Sequences, most: int) -> list[Row]:
-    """Return the first sequences, or some from all over if they come from several files."""
+    """Return up to `most` sequences: the first ones, or evenly spaced ones if there are several files."""
     count = min(most, len(sequences))
     stride = len(sequences) / count if count and sequences.files > 1 else 1
     return sequences.rows(int(number * stride) for number in range(count))

@@ -84,12 +84,15 @@ def index_of(file: Path) -> Path | None:
 
 
 def _is_prefix(path: str) -> bool:
-    """A prefix may also name a folder, in which Megatron keeps its own shuffles as `.npy` files."""
+    """Whether `path` is the prefix of a Megatron `.bin` and `.idx` pair.
+
+    That holds even if it is also a folder, since Megatron keeps its shuffles in one of that name.
+    """
     return not os.path.isfile(path) and os.path.lexists(f"{path}.idx")
 
 
 def _data_of_indexes(key: str, files: Sequence[Path]) -> tuple[Path, ...]:
-    """Put each `.idx` file's `.bin` in its place, and refuse half a pair."""
+    """Replace each `.idx` among `files` by its `.bin`. Raise if one half of a Megatron pair is missing."""
     found = tuple(
         dict.fromkeys(file.with_suffix(".bin") if file.suffix == ".idx" else file for file in files)
     )
@@ -151,7 +154,7 @@ def _extension(file: Path) -> str:
 
 
 def _matching(pattern: Path, rules: Rules) -> list[Path]:
-    """Brackets in the name of a folder that exists are part of the name."""
+    """List the files that match a glob. Brackets in the name of an existing folder are taken literally."""
     folder = next(parent for parent in pattern.parents if os.path.isdir(parent))
     found = glob.glob(os.path.join(glob.escape(str(folder)), pattern.relative_to(folder)), recursive=True)
     is_broken_link = lambda name: rules.reads_data_sets and not os.path.exists(name)  # noqa: E731

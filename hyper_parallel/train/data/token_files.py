@@ -65,7 +65,7 @@ class _Array:
 
 @dataclass(frozen=True)
 class _Index:
-    """Megatron's `.idx`. Its sequences are documents or their sentences, and are not `data.seq_len` long."""
+    """Megatron's `.idx` file. What it calls sequences are documents or sentences, of any length."""
 
     lengths: _Array
     offsets: _Array
@@ -75,7 +75,7 @@ class _Index:
     token_bytes: int
 
     def document_starts(self, start: int, end: int) -> np.ndarray:
-        """Find by bisection the documents that start at these tokens, and check the entries on the way."""
+        """Return the token offsets in [start, end) at which documents start. Raise on a corrupt entry."""
         # Opening a file is what a cluster's file system is slowest at, so all the reads share one.
         with self.offsets.opened() as file:
             arrays = [replace(each, held_open=file) for each in (self.lengths, self.offsets, self.documents)]

@@ -202,7 +202,7 @@ def _framed(tokens: np.ndarray, text: str, piece: Piece, tokenizer: Tokenizer, r
 
 
 def _completion(row: Completion, piece: Piece, tokenizer: Tokenizer, rules: Rules) -> Encoded:
-    """Tokenise a prompt and its completion as one text, and mask the prompt. A token of both is learnt."""
+    """Tokenise a prompt and its completion together, and mask the prompt. A token that spans both counts."""
     text = row.prompt + row.completion
     prompt, whole = tokenizer.encode([row.prompt, text])
     tokens = _framed(whole, text, piece, tokenizer, rules)
