@@ -9,7 +9,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Needs:
-    """What a run would like to do with its model."""
+    """The sequence length and the features of attention that a run asks of its model."""
 
     seq_len: int
     isolation: bool = False
@@ -22,7 +22,10 @@ class Needs:
 
 @dataclass(frozen=True)
 class Abilities:
-    """What the start-up trials found that a model supports. An obstacle is None where there is none."""
+    """What a model supports, as found by test forward passes at start-up (the trials).
+
+    Each `*_obstacle` says why a feature cannot be used, or is None if it can.
+    """
 
     returns_heads_output: bool = False
     """Whether the logits are the last linear layer's output, neither scaled, capped nor cut."""

@@ -15,7 +15,10 @@ from hyper_parallel.train.models.abilities import Abilities
 
 
 class AttentionWatch(TorchFunctionMode):
-    """Records which attention a forward pass calls. `calls` has the head size and windowing of ours."""
+    """Records the attention calls of a forward pass.
+
+    `calls` has, for each call of our per-document attention, the head size and whether it has a window.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -59,7 +59,7 @@ class BuiltInModel(ModelSource):
         return self.config.layers * self.config.dim
 
     def known_abilities(self) -> Abilities:
-        """The built-in decoder needs no trials, since the project's tests prove these abilities."""
+        """Return what the built-in decoder supports. It is fixed, so it is not tested at start-up."""
         size = -(-self.config.dim // self.config.heads // 8) * 8
         return Abilities(self.rules.chunks_the_loss, takes_documents=True, attention_calls=((size, False),))
 

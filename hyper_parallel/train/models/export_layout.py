@@ -32,7 +32,7 @@ def write_layout(model_files: Path, entries: dict[str, Entry]) -> None:
 
 
 def read_layout(model_files: Path) -> dict[str, Entry] | None:
-    """Read the entry of each exported key. Return None if the run exports the model's tensors as they are."""
+    """Read how an export stores each tensor, by key. None means as the model itself holds them."""
     path = model_files / FOLDER / "layout.json"
     return (
         {k: Entry(**entry) for k, entry in json.loads(path.read_bytes()).items()} if path.exists() else None

@@ -84,7 +84,7 @@ class HfModel(ModelSource):
         return ", or set model.args.is_decoder=true" * is_encoder
 
     def kept_in_fp32(self, dtype: torch.dtype | None) -> frozenset[str]:
-        """Name the tensors that `from_pretrained` keeps in fp32: those listed, and those constructed so."""
+        """Name the tensors that `from_pretrained` keeps in fp32, by the class's list or its constructor."""
         if dtype in (None, torch.float32):
             return frozenset()
         floats = {name: t.dtype for name, t in self._in_half.state_dict().items() if t.is_floating_point()}
@@ -92,7 +92,10 @@ class HfModel(ModelSource):
         return frozenset(constructed | listed_for_fp32(self._in_half, floats))
 
     def casts_its_activations(self, dtype: torch.dtype | None) -> bool:
-        """The model does, unless it would have buffers in `dtype`: the run keeps all buffers in fp32."""
+        """Whether the model casts its blocks' inputs itself.
+
+        One that would have buffers in `dtype` does not count, since the run keeps all buffers in fp32.
+        """
         if dtype in (None, torch.float32) or not (self.rules.lets_models_cast or self.kept_in_fp32(dtype)):
             return False
         kept = self.kept_in_fp32(dtype)
@@ -220,7 +223,7 @@ class HfModel(ModelSource):
 
     @cached_property
     def _forgetful_cache(self) -> type:
-        """A cache class that keeps nothing. Given any cache, transformers does not look for packed rows."""
+        """A KV cache class that stores nothing. Passing it skips transformers' search for packed rows."""
 
         class Forgetful(self._transformers.DynamicCache):  # type: ignore[name-defined]
             def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -269,7 +272,7 @@ class HfModel(ModelSource):
         return [max(size, 0) if isinstance(size, int) else 0 for size in sizes]
 
     def _check_causal(self) -> None:
-        """Refuse an encoder such as BERT by its config. The trials would too, but after more work."""
+        """Refuse an encoder such as BERT by its config, before the slower test of causality would."""
         kind, facts = type(self._architecture), self._architecture.to_dict()
         encoder = kind in self._transformers.MODEL_FOR_MASKED_LM_MAPPING and facts.get("is_decoder") is False
         known = kind in self._transformers.MODEL_FOR_CAUSAL_LM_MAPPING

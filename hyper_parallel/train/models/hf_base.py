@@ -40,7 +40,7 @@ def copy_other_files(config: ModelConfig, folder: Path) -> None:
 
 
 def as_if_saved(model: nn.Module, dtype: Any) -> dict[str, Stored]:
-    """List the tensors that `save_pretrained` would write of a model on the meta device."""
+    """List the tensors that `save_pretrained` would write for `model`, which is on the meta device."""
     from transformers.core_model_loading import revert_weight_conversion
 
     once = dict(model.named_parameters()).keys() | dict(model.named_buffers()).keys()

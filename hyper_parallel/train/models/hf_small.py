@@ -32,9 +32,10 @@ _NO_LIMITS = re.compile(r".*(layer|head|expert|dim|size|rank|vocab|group|state|c
 
 
 def small_configs(config: Any, seq_len: int, length: int) -> Iterator[tuple[Any, bool]]:
-    """Yield configs whose limits `length` tokens cross, smallest first, each with whether it is narrow.
+    """Yield shrunken configs for start-up tests, smallest first, each with whether its widths shrank.
 
-    Sizes depend on each other in ways that only the model knows, so a narrow config may not build or run.
+    Limits such as attention windows are lowered, so that `length` tokens exceed those that `seq_len` does. A
+    config with smaller widths may not build or run, since only the model knows how its sizes are related.
     """
     for shrinks_widths, shrinks_tables in ((True, True), (False, True), (False, False)):
         small = copy.deepcopy(config)
@@ -54,7 +55,7 @@ def small_configs(config: Any, seq_len: int, length: int) -> Iterator[tuple[Any,
 
 
 def crossed_limits(config: Any, seq_len: int, length: int) -> list[str]:
-    """List the keys of the limits that sequences of `seq_len` cross, but sequences of `length` do not."""
+    """List the config's length limits, such as windows, that `seq_len` exceeds but `length` does not."""
     numbers = _whole_numbers(config, config.get_text_config())
     return sorted({key for _, key, value in numbers if _is_limit(key) and length <= value < seq_len})
 
@@ -70,7 +71,7 @@ def _is_limit(key: str) -> bool:
 
 
 def _lowered(limit: int, seq_len: int, length: int) -> int:
-    """Lower a limit so that the trial's `length` stays below, meets or crosses it as `seq_len` does."""
+    """Lower a length limit so that `length` is below, at or above it, as `seq_len` is with the original."""
     if limit > seq_len:
         return limit
     return length if limit == seq_len else min(limit, LOWERED_LIMIT)

@@ -17,9 +17,9 @@ _MOST_PASSES = 32
 
 
 def initial_weights(construct: Callable[[], nn.Module], seed: int, job: Job | None = None) -> Weights:
-    """Yield the weights that the constructor draws, a share at a time. Every rank of `job` gets all of them.
+    """Yield the model's initial weights on every rank of `job`, without building the whole model.
 
-    The constructor runs once for each share, with all other parameters on the meta device, where
+    The constructor runs once for each share of the parameters, with all others on the meta device, where
     initialising them costs nothing. The shares depend on the model alone, and so do the weights.
     """
     shares, given = list_shares(construct), set()
@@ -37,7 +37,7 @@ def initial_weights(construct: Callable[[], nn.Module], seed: int, job: Job | No
 
 
 def list_shares(construct: Callable[[], nn.Module]) -> list[range]:
-    """Divide the parameters into shares: ranges of indices, in the order that the constructor registers."""
+    """Split the parameters into shares to initialise one at a time, as ranges in registration order."""
     with real_parameters(range(0)) as sizes:
         construct()
     limit = max(_PASS_ELEMENTS, sum(sizes) // _MOST_PASSES)
@@ -58,7 +58,7 @@ def draw_share(construct: Callable[[], nn.Module], seed: int, number: int, share
 
 
 def depends_on_seed(construct: Callable[[], nn.Module]) -> bool:
-    """Whether the constructor draws its weights rather than loads them, by its first and last share."""
+    """Whether the constructor's weights are random, not loaded. Only the first and last ones are compared."""
     shares = list_shares(construct)
     for number in {0, len(shares) - 1}:
         first, second = (draw_share(construct, seed, number, shares[number]) for seed in range(2))

@@ -31,7 +31,10 @@ def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
 def score_chunk(
     logits: Tensor, wanted: Tensor, needs_gradient: bool, needs_bias: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return a chunk's loss, the gradient of `logits`, which it may overwrite, and its sum over tokens."""
+    """Return the summed cross-entropy of a chunk of tokens, and its gradients for `logits` and the bias.
+
+    `wanted` has the target ids. A gradient that is not needed is None. `logits` may be overwritten.
+    """
     if torch.compiler.is_compiling():
         # The compiler fuses these, and so never stores the logits in fp32.
         is_wanted = torch.arange(logits.size(1), device=logits.device) == wanted

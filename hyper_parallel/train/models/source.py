@@ -30,7 +30,7 @@ _LONGEST_TRIAL = 256
 
 @dataclass(frozen=True)
 class TrialCopy:
-    """A model with the same code as the run's, for the start-up trials, and the length of its rows."""
+    """A version of the run's model, perhaps shrunken, to test at start-up, and the sequence length to use."""
 
     source: ModelSource
     length: int
@@ -125,11 +125,11 @@ class ModelSource(ABC):
         return []
 
     def known_abilities(self) -> Abilities | None:
-        """Return what the model is known to support, or None if the start-up trials must find that out."""
+        """Return what the model is known to support, or None if it must be tested at start-up."""
         return None
 
     def trial_copies(self, seq_len: int) -> Iterator[TrialCopy]:
-        """Yield copies of the model for the start-up trials, cheapest first. The first that runs is used."""
+        """Yield versions of the model to test at start-up, cheapest first. The first that runs is used."""
         yield TrialCopy(self, min(seq_len, _LONGEST_TRIAL))
         if seq_len > _LONGEST_TRIAL:
             yield TrialCopy(self, seq_len)  # The model may accept no other length.
@@ -153,7 +153,7 @@ class ModelSource(ABC):
         )
 
     def attention_obstacle(self, model: nn.Module) -> str | None:
-        """Say why the model cannot have attention within documents, if that is plain without a trial."""
+        """Say why the model cannot use our per-document attention, if that is known without running it."""
         return "a model of your own keeps its own attention"
 
     def stores_scores(self, model: nn.Module) -> bool:
@@ -163,9 +163,9 @@ class ModelSource(ABC):
     def use_document_attention(
         self, model: nn.Module, split: SequenceSplit | None = None
     ) -> Callable[[], None] | None:
-        """Give the model our attention within documents, and return a function that undoes that.
+        """Replace the model's attention by our per-document one, and return a function that undoes that.
 
-        With a `split`, the model takes whole sequences and gives the logits of this rank's stretch.
+        With a context-parallel `split`, the model takes whole sequences and returns this rank's logits.
         """
         raise NotImplementedError
 
@@ -185,7 +185,7 @@ class ModelSource(ABC):
         plain: bool = False,
         documents: Documents | None = None,
     ) -> Tensor:
-        """Call the model, and return its logits unchecked. `plain` promises that no positions restart."""
+        """Call the model, and return its logits unchecked. `plain` says that no sequence is packed."""
         options = forward_options(positions, documents)
         if "use_cache" in argument_names(type(model).forward):
             options["use_cache"] = False
@@ -202,7 +202,7 @@ class ModelSource(ABC):
         documents: Documents | None = None,
         parts: int = 1,
     ) -> Tensor:
-        """Call the model, and check its logits. Under context parallelism they cover 1 of `parts` parts."""
+        """Return the model's logits, and check their shape. `parts` is the context-parallel size."""
         logits = self.output(model, tokens, positions, plain, documents)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != (len(tokens), tokens.size(1) // parts):
             raise TrainError(f"{self.name} must return logits of shape (batch, length, vocabulary).")

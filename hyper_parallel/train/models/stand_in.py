@@ -18,9 +18,9 @@ _SHIFT = 24
 
 
 def build_stand_in(construct: Callable[[], nn.Module], device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """Build the model on frozen random weights that overlap, so that similar layers share their memory.
+    """Build the model for start-up tests, on frozen random weights that similar layers share in memory.
 
-    The model's own initialisation is not used, since a weight that starts at zero would hide a leak.
+    Its own initialisation is not used, since a zero weight could hide a leak between tokens or documents.
     """
     model = build_on_meta(construct)
     slots = [
@@ -70,14 +70,14 @@ def nudging_embeddings(model: nn.Module) -> Iterator[None]:
 
 
 def lower_gains(model: nn.Module) -> None:
-    """Scale down the norms' gains and other vectors. At about 1, they make a few deep models chaotic."""
+    """Scale down the norms' gains and other vectors, since at about 1 some deep models amplify rounding."""
     for weight in model.parameters():
         if weight.dim() < 2 and weight.is_floating_point():
             weight.data = weight.data / 4
 
 
 class SplitInTurn:
-    """Plays the two ranks of a `SequenceSplit` in turn, so that a trial needs no other process."""
+    """Simulates two context-parallel ranks in one process, in turn, in place of a `SequenceSplit`."""
 
     size = 2
 
@@ -107,7 +107,7 @@ class SplitInTurn:
 
 @contextmanager
 def tracing_embeddings(model: nn.Module, tokens: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Yield a function that lists the tokens from whose embeddings any gradient flows to some logits."""
+    """Yield a function that takes logits, and returns the tokens whose embeddings get gradient from them."""
     lookups: list[tuple[Tensor, Tensor]] = []
 
     def trace(module: nn.Module, args: Any, output: Any) -> Tensor | None:

@@ -42,7 +42,7 @@ _LEAK = "a row's logits depend on the row before it"
 
 
 def try_model(source: ModelSource, needs: Needs, job: Job, dtype: torch.dtype | None) -> Abilities:
-    """Refuse a model that cannot be trained as asked. Each rank tries it alone, and all compare results."""
+    """Test what the model supports, and raise if it cannot be trained as asked or the ranks disagree."""
     if abilities := source.known_abilities():
         return abilities
     outcome: Abilities | TrainError
@@ -73,7 +73,10 @@ def try_model(source: ModelSource, needs: Needs, job: Job, dtype: torch.dtype | 
 def run_trials(
     source: ModelSource, needs: Needs, device: torch.device, dtype: torch.dtype | None
 ) -> Abilities:
-    """Run the trials in this process. They use fp32, or the run's `dtype` if the model fails in fp32."""
+    """Test in this process that the model is causal, and whether it can take packed or padded rows.
+
+    The tests use fp32, or the run's `dtype` if the model fails in fp32.
+    """
     with torch.compiler.set_stance("force_eager"), torch.no_grad(), warnings.catch_warnings():
         # The run itself will give any warning that concerns it.
         warnings.simplefilter("ignore")
@@ -96,7 +99,7 @@ def _first_that_runs(source: ModelSource, needs: Needs, device: torch.device, dt
 
 @dataclass(frozen=True)
 class _Call:
-    """A way to call the model."""
+    """The batch layout and the attention options with which a test calls the model."""
 
     layout: str
     """How rows fill a sequence: several are `packed`, one is `padded`, or it is `trimmed` to its row."""
@@ -105,9 +108,9 @@ class _Call:
 
 
 class _Texts(NamedTuple):
-    """Rows of tokens, with the right logits of each.
+    """Named test texts, as tokens, and the logits that each should get.
 
-    The row `second` shares no token with the others. Packed with `short` it leaves padding, with `rest` none.
+    `second` shares no token with the others. Packed with `short` it leaves padding, and with `rest` none.
     """
 
     tokens: dict[str, Tensor]
@@ -115,7 +118,7 @@ class _Texts(NamedTuple):
 
 
 class _Trials:
-    """Runs the trials on one copy of the model. The constructor raises if that copy does not run at all."""
+    """Tests one copy of the model for causality, packing and padding. Creating it raises if it cannot run."""
 
     def __init__(
         self, name: str, copy: TrialCopy, needs: Needs, device: torch.device, dtype: torch.dtype
@@ -177,9 +180,9 @@ class _Trials:
         )
 
     def _padding_obstacle(self, fault: str | None) -> str | None:
-        """Return `fault`, or raise if padding matters because the model is not causal.
+        """Return `fault`, the reason why padding fails, or raise if it fails as the model is not causal.
 
-        The first trial misses a model that reads later tokens by a path that has no gradient.
+        The gradient test of causality misses a model that reads later tokens by a path without a gradient.
         """
         if fault and all(map(self._changes_with_later_tokens, range(2))):
             raise self._not_causal()
@@ -207,7 +210,10 @@ class _Trials:
         return fault
 
     def _compare(self, call: _Call, texts: _Texts) -> tuple[str | None, bool]:
-        """Return the fault of `call` on these texts, if any, and whether rounding cannot be its cause."""
+        """Return what is wrong with the logits of `texts` under `call`, or None, and whether that is certain.
+
+        It is uncertain if rounding may be the cause.
+        """
         rows = {
             "packed": [["short", "second"], ["second", "rest"], ["full"]],
             "padded": [["short"], ["second"], ["full"]],
@@ -247,7 +253,7 @@ class _Trials:
     def _call(
         self, call: _Call, tokens: Tensor, positions: Tensor, bounds: list[int]
     ) -> tuple[Tensor, str | None]:
-        """Return the logits, and the reason if the model made no use of the attention within documents."""
+        """Return the logits, and why per-document attention could not replace the model's, or else None."""
         given = positions if call.layout == "packed" else None
         if not call.takes_documents:
             return self._logits(tokens, given, call.plain), None
@@ -325,9 +331,9 @@ class _Trials:
         return self._logits(torch.nn.functional.pad(row, (0, self._length - len(row)))[None])[0, : len(row)]
 
     def _mixed_rows(self, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return rows that start alike and then differ, where they are alike, and their common start.
+        """Return sequences that switch from one text to another, the mask of the first text, and that text.
 
-        The cuts are odd, so that they lie within any chunk.
+        They switch at odd positions, so as not to fall on a boundary of chunked attention.
         """
         early, late = self._draw(seed)
         cuts = torch.tensor([1, self._length // 2 | 1, self._length - 1]).clamp(min=1)
@@ -335,7 +341,7 @@ class _Trials:
         return torch.where(is_early, early, late), is_early, early
 
     def _gradient_from_later_tokens(self) -> bool:
-        """Whether logits have a gradient from later tokens. It trains, as a batch norm then looks ahead."""
+        """Whether any logit has a gradient from a later token, in train mode, where batch norms leak too."""
         tokens, is_early, early = self._mixed_rows(0)
         with tracing_embeddings(self._model.train(), tokens) as sources_of:
             sources = sources_of(self._logits(tokens) * is_early[..., None].to(self._device))

@@ -56,7 +56,7 @@ def allocate(model: nn.Module, parameter_device: torch.device, device: torch.dev
 
 @torch.no_grad()
 def fill(model: nn.Module, weights: Weights, origin: str, is_partial: bool = False) -> None:
-    """Copy this rank's part of each whole tensor into the model. Unless `is_partial`, none may lack."""
+    """Copy this rank's shard of each full tensor into the model. Unless `is_partial`, all must be given."""
     targets = model.state_dict(keep_vars=True)
     filled: dict[int, str] = {}
     for name, whole in weights:
@@ -91,9 +91,9 @@ def _on_meta(parameter: nn.Parameter) -> nn.Parameter:
 
 @contextmanager
 def real_parameters(share: range) -> Iterator[list[int]]:
-    """Move each parameter that a module registers to meta, unless its index in that order is in `share`.
+    """Put new parameters on the meta device, except those whose index of registration is in `share`.
 
-    The list that this yields gains the number of elements of each parameter.
+    It yields a list, to which each parameter's number of elements is appended.
     """
     sizes: list[int] = []
     replaced, kept, ours = WeakIdKeyDictionary(), WeakIdKeyDictionary(), WeakIdKeyDictionary()
