@@ -16,7 +16,7 @@ from hyper_parallel.train.run.trainer import Trainer
 def corpus_begun_with(
     folder: RunFolder, read_data: Callable[..., Corpus], say: Callable[[str], None]
 ) -> Corpus:
-    """Open the data. A run that began with padded rows keeps them, whatever today's trials would find."""
+    """Open the data. A run that began with padded rows keeps them, even if its model can now be packed."""
     corpus, begun_with = read_data(), _fingerprint_in(folder)
     if corpus.isolates and begun_with not in (None, corpus.fingerprint):
         padded = read_data(can_isolate=False)
@@ -29,7 +29,10 @@ def corpus_begun_with(
 def fall_back(
     trainer: Trainer, folder: RunFolder, read_data: Callable[..., Corpus], say: Callable[[str], None]
 ) -> None:
-    """Pad or trim rows if the model needs it. A run that began packed has its batches unpacked."""
+    """Stop packing or padding rows if the model cannot take that, and tell the user.
+
+    A run that began packed keeps its batches, which the loader then unpacks.
+    """
     abilities, name = trainer.abilities, trainer.source.name
     if trainer.unpacks:
         padded = read_data(can_isolate=False)
@@ -48,7 +51,7 @@ def fall_back(
 
 
 def corrections(trainer: Trainer) -> list[str]:
-    """List what the run does to keep its results right. A resumed run says which of these are new to it."""
+    """List the workarounds that keep this model's results right, so that a resume can report new ones."""
     kept = trainer.source.kept_in_fp32(trainer.policy.param_dtype)
     applies = {
         "keeps packed rows apart": trainer.unpacks,

@@ -24,7 +24,7 @@ from hyper_parallel.train.settings.by_step import value_after
 
 
 def check_earlier_stage(config: Config) -> None:
-    """Refuse an `init_from` without checkpoints, unless the run has its own. It needs no other rank."""
+    """Raise if the run has no checkpoint and `checkpoint.init_from` has none either. It is no collective."""
     path, own = config.checkpoint.init_from, RunFolder(Path(config.output_dir or ""))
     if path is None or list_checkpoints(own.checkpoints):
         return
@@ -34,7 +34,10 @@ def check_earlier_stage(config: Config) -> None:
 
 
 def load_earlier_stage(trainer: Trainer, say: Callable[[str], None]) -> None:
-    """Load the earlier run. What that did not train, or trained by another rule, gets fresh state."""
+    """Load the weights, optimizer state and data position of the run that `checkpoint.init_from` names.
+
+    A parameter that it did not train, or trained with another optimizer, gets fresh optimizer state.
+    """
     config, job = trainer.config, trainer.job
     run, checkpoints = run_and_checkpoints(Path(config.checkpoint.init_from or ""))
     folder = Checkpoints(run.checkpoints, job).newest(say, among=checkpoints)
@@ -54,7 +57,7 @@ def load_earlier_stage(trainer: Trainer, say: Callable[[str], None]) -> None:
 
 
 def _cursors_of(manifest: Manifest) -> tuple[Cursor, ...]:
-    """Return how far a checkpoint has read. Without cursors, its config and fingerprint tell."""
+    """Return a checkpoint's position in each source. For an older one, derive it from its config."""
     if manifest.progress.cursors:
         return manifest.progress.cursors
     data = DataConfig.model_validate(manifest.run.config["data"])

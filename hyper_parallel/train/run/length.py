@@ -41,7 +41,7 @@ class RunLength:
         return max(0, max(1, round((self.train.epochs or 0) * len(self.corpus))) - done)
 
     def _ahead(self, progress: Progress) -> Iterator[tuple[range, range]]:
-        """Yield the steps and the sequences of each stretch to come that has one batch size and one mix."""
+        """Yield the step and sequence ranges of each remaining phase with a constant batch size and mix."""
         changes = {*phases(self.train.global_batch_size)}
         changes.update(*(phases(source.weight) for source in self.corpus.training))
         position = progress.sequences

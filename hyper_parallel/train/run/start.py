@@ -138,7 +138,10 @@ def _start(trainer: Trainer, folder: RunFolder, say: Callable[[str], None]) -> N
 
 
 def _base_changes(trainer: Trainer, resumed: Manifest | None) -> list[str]:
-    """List the changes to the base that an adapter would lack. One stays listed if its setting is undone."""
+    """List how a LoRA run's base model differs from the published one, which an adapter cannot carry.
+
+    A change stays listed after a resume, even if its setting is undone.
+    """
     config, source = trainer.config, trainer.source
     if not config.model.lora:
         return []

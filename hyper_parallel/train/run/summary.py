@@ -56,7 +56,7 @@ def data_table(trainer: Trainer) -> str:
 
 
 def preview(corpus: Corpus, tokenizer: Tokenizer) -> str | None:
-    """Show one row with its mask. There is none if all tokens are learnt, or are not this tokenizer's."""
+    """Return one example with its loss mask marked. None if no source has masks and decodable tokens."""
     for cache in (source.sequences.store for source in corpus.training):
         is_shown = cache.facts.whole_documents and cache.facts.largest_token < tokenizer.vocab_size
         if is_shown and isinstance(cache, TokenCache):

@@ -98,7 +98,7 @@ class Trainer:
         self.train_on(corpus)
 
     def keep_groups(self, version: int) -> None:
-        """Rebuild the optimizer in an earlier version's parameter groups, if a resumed run began in those."""
+        """Rebuild the optimizer with an older `version` of the parameter groups, for a run begun with it."""
         if version < self.groups_version:
             self.optimizer.state.clear()
             self._build_optimizer(version)
@@ -123,7 +123,7 @@ class Trainer:
     def step(self) -> StepMetrics:
         """Train on the next global batch. It raises `Diverged` if the loss is not finite.
 
-        The host waits once, for the end of the backward pass, and with the update queued behind that.
+        The host waits for the device only once, for the backward pass, after it has queued the update.
         """
         started, config, job, step = time.perf_counter(), self.config, self.job, self.progress.step + 1
         seed_generators(config.seed, "step", step, job.hsdp_rank)
@@ -163,7 +163,7 @@ class Trainer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Run the model without dropout, on weights that the replicas gather only once."""
+        """Put the model in eval mode. Weights sharded over replicas are gathered only once meanwhile."""
         with fixed_weights(self.model.eval()):
             yield
         self.model.reshard()
@@ -197,7 +197,10 @@ class Trainer:
     @torch.no_grad()
     @uncompiled()
     def probe(self) -> Probe:
-        """Score the start of the data's first sequence, in one forward pass. Every rank must take part."""
+        """Return some training tokens and their log-probabilities, which `export --check` compares with.
+
+        All ranks must call it.
+        """
         data, ranks = self.corpus.training[0].sequences, self.job.context_size
         span = max(data.rows([0])[0].spans, key=lambda span: span.length)
         is_fixed = self.abilities.needs_whole_sequences
@@ -234,14 +237,17 @@ class Trainer:
         return self._flops_per_token - of_whole + attention_flops(self.source, lengths) / sum(lengths)
 
     def _valid_tokens(self, whole: GlobalBatch) -> int | Tensor:
-        """Count the batch's targets. Where no rank knows all, the devices add them up without a wait."""
+        """Count the global batch's tokens in the loss. If ranks know only their own, sum on the devices."""
         if whole.valid_tokens is not None:
             return max(1, whole.valid_tokens)
         own = sum(len(batch.kept) for batch in whole.micro_batches)
         return self.job.sum_over_data(torch.full((), float(own), device=self._device)).clamp_(min=1)
 
     def _accumulate_gradients(self, whole: GlobalBatch) -> Tensor:
-        """Run all micro-batches. Return this rank's share of the loss, the routers' loss and the loads."""
+        """Run forward and backward on all micro-batches, and return this rank's part of the loss.
+
+        With expert balancing, the routers' loss and each expert's load follow in the same tensor.
+        """
         balancing, valid_tokens = self._balancing, self._valid_tokens(whole)
         total, of_routers = torch.zeros(2, 1, device=self._device)
         for number, batch in enumerate(map(self._loader.upload, whole.micro_batches), 1):
