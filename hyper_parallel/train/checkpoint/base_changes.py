@@ -14,12 +14,15 @@ _OF_TRAINING_ALONE = re.compile(r".*(drop|aux_loss|_implementation|use_cache|jit
 
 
 def base_changes(facts: RunFacts) -> list[str]:
-    """Return the run's changes to its base model. For an earlier release's run, they come from the config."""
+    """Return why a LoRA run's base differs from the published model, from the manifest or else the config."""
     return base_changes_of_config(facts.config) if facts.base_changes is None else facts.base_changes
 
 
 def base_changes_of_config(config: dict[str, Any], reads_earlier_stage: bool = True) -> list[str]:
-    """Return the changes to the base model's weights that a config implies, as phrases for a message."""
+    """Return the reasons in `config` why a LoRA run's base is not the published model, as phrases.
+
+    With `reads_earlier_stage`, those of the run that `checkpoint.init_from` names are included.
+    """
     model, changes = config["model"], []
     if model.get("hf"):
         keys = [key for key in model.get("args", {}) if not _OF_TRAINING_ALONE.fullmatch(key)]
@@ -34,7 +37,7 @@ def base_changes_of_config(config: dict[str, Any], reads_earlier_stage: bool = T
 
 
 def _left_by(earlier: Path) -> list[str]:
-    """Return the changes that an earlier stage made to the base. One that trained only adapters adds none."""
+    """Return how the `init_from` run at `earlier` changed the base model. Training adapters does not."""
     try:
         facts = Manifest.read(run_and_checkpoints(earlier)[1][0]).run
     except (TrainError, IndexError):

@@ -31,7 +31,7 @@ class Changes:
 
 
 def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any], step: int) -> Changes:
-    """Sort the differences between a checkpoint at `step` and the command that would resume it."""
+    """Compare a checkpoint at `step` with the run that would resume it: refuse or note each change."""
     changed = _changed(saved.config, now.config, defaults)
     refused = list(refused_changes(saved.config, now.config, defaults).values())
     if saved.data != now.data and not refused:
@@ -66,7 +66,7 @@ def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any
 
 
 def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:
-    """Name the token files that were written to, which a fingerprint of samples may miss. Copies pass."""
+    """Describe the token files that were edited in place, which the sampled fingerprint may miss."""
     return [
         f"{path} has been written to (if its tokens are the same, restore its time with "
         f"`touch -m -d @{then // 10**9}.{then % 10**9:09d} FILE`)"

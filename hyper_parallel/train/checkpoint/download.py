@@ -30,7 +30,10 @@ class Downloader:
         self._unfinished = folder.checkpoints / ".unfinished"
 
     def catch_up(self, config: dict[str, Any], defaults: dict[str, Any]) -> None:
-        """Refuse a URL that is another run's, and download its newest whole checkpoint if that is ahead."""
+        """Download the store's newest intact checkpoint, if it is newer than the local ones.
+
+        Raise if the URL belongs to another run.
+        """
         self._background.start(self._stages(config, defaults))
         self._background.finish()
 
@@ -74,7 +77,7 @@ class Downloader:
         return [name for name in whole if not local or step_of(name) > step_of(local[0].name)]
 
     def _prepare(self, name: str) -> tuple[dict[str, str], str]:
-        """Return the checksums of the checkpoint's files, and its manifest's damage, if any."""
+        """Download the manifest into an empty folder. Return its checksums, and what is wrong with it."""
         with writing(self._unfinished):
             shutil.rmtree(self._unfinished, ignore_errors=True)
             self._unfinished.mkdir(parents=True)
@@ -87,7 +90,7 @@ class Downloader:
         return manifest.checksums, ""
 
     def _download_share(self, name: str, checksums: dict[str, str]) -> str:
-        """Return what is wrong with this rank's files, if anything."""
+        """Download and verify this rank's files. Return what is wrong with them, or an empty string."""
         self._folder.check_shared()
         for file in share_of(checksums, self._job.rank, self._job.size):
             if Path(file).name != file:

@@ -105,7 +105,7 @@ def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
 
 
 def share_of(files: Iterable[str], rank: int, ranks: int) -> list[str]:
-    """Return one rank's share of a checkpoint's files. On the mesh that saved it, it has the rank's own."""
+    """Return the checkpoint files that `rank` handles. On the mesh that saved them, they include its own."""
     return sorted(files, key=lambda name: (not name.endswith(".distcp"), len(name), name))[rank::ranks]
 
 

@@ -35,7 +35,7 @@ class StoreFailed(TrainError):
 
 @dataclass(frozen=True)
 class Claim:
-    """The content of `remote.json`, which says whose the URL is. The local folder has a copy."""
+    """The content of `remote.json`: which run owns the URL, and which job may write to it."""
 
     run: str
     """A random id that the run keeps for life."""
@@ -148,7 +148,7 @@ class Remote:
 
     @contextmanager
     def _request(self, path: str, writes: bool = False) -> Iterator[str]:
-        """Yield the store's own name for `path`. Each client has its own errors, which become one kind."""
+        """Yield the store's full path for `path`, and turn the client's errors into `StoreFailed`."""
         at = f"{self._root}/{path}".rstrip("/")
         try:
             self._files.invalidate_cache()

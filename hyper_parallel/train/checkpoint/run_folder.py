@@ -55,7 +55,7 @@ class RunFolder:
 
     @property
     def claim(self) -> Path:
-        """The copy of `remote.json`, by which the run knows its own `checkpoint.remote`."""
+        """The path of the local `remote.json`, whose id ties this folder to its `checkpoint.remote`."""
         return self.path / CLAIM
 
     @property
@@ -108,7 +108,7 @@ class RunFolder:
         write_atomically(self.marker, json.dumps({"hyper_parallel_run": version}) + "\n")
 
     def rules_begun_with(self) -> Rules:
-        """Return the rules of the format version that the run began in, or today's without a checkpoint."""
+        """Return the behaviour of the format version that the run began in, or the newest for a new run."""
         has_begun = self.marker.exists() and list_checkpoints(self.checkpoints)
         rules = Rules(self.check_version()) if has_begun else Rules()
         if rules.fixes_the_date:
@@ -149,7 +149,7 @@ class RunFolder:
 
 
 def run_and_checkpoints(path: Path) -> tuple[RunFolder, list[Path]]:
-    """Return the run at `path` and its checkpoints, newest first. A checkpoint's path gives that alone."""
+    """Return the run at `path` and its checkpoints, newest first. If `path` is a checkpoint, only that."""
     is_checkpoint = path.resolve().parent.name == "checkpoints" and path.name.startswith("step-")
     run = RunFolder(path.resolve().parents[1] if is_checkpoint else path)
     run.check_version()

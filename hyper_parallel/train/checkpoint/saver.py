@@ -32,7 +32,7 @@ _FULL_DISK_FIX = "The earlier checkpoints are intact. Make room, and run the sam
 
 
 class Saver:
-    """Writes one checkpoint at a time. A thread does the work, and ranks meet only in these methods."""
+    """Writes checkpoints, one at a time. Its thread does the I/O, and only its methods run collectives."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Saver:
         keep_every: int = 0,
         uploader: Uploader | None = None,
     ) -> None:
-        """An `uploader` takes over the deleting of old checkpoints, since it knows which are in the store."""
+        """With an `uploader`, that deletes the old checkpoints, since it knows which are in the store."""
         self._root, self._facts, self._job, self._uploader = root, facts, job, uploader
         self._retention = LocalRetention(root, keep, keep_every)
         self._unfinished = root / ".unfinished"

@@ -37,7 +37,7 @@ _FAILED, _DAMAGED = "failed", "damaged"
 
 
 class Uploader:
-    """Uploads the checkpoints that the store lacks, and prunes both places once a newer one is there.
+    """Uploads checkpoints to the object store, and then deletes the expired ones there and on the disk.
 
     Each rank uploads a share of a checkpoint's files. Rank 0 then uploads the manifest, and prunes.
     """
@@ -64,7 +64,7 @@ class Uploader:
         self._has_run_ended = False
 
     def claim(self, config: dict[str, Any], step: int) -> None:
-        """Become the one job that may write to the URL. The run goes on from `step`."""
+        """Register this job as the URL's only writer, and start uploading. The run resumes from `step`."""
 
         def write_claim() -> None:
             folder, remote = self._folder, self._remote
@@ -123,7 +123,7 @@ class Uploader:
             self._say(f"Warning: {name} stays on disk, and its upload is tried again in {pause:g} s. {cause}")
 
     def _next_checkpoint(self) -> str | None:
-        """Choose the next upload: a milestone, or else the newest. A slow store then skips what expires."""
+        """Return the next checkpoint to upload: a milestone, or else the newest. Expired ones are skipped."""
         names = [folder.name for folder in list_checkpoints(self._folder.checkpoints)]
         newest_stored = max(map(step_of, self._whole), default=0)
         expired = self._local.expired(newest_first({*names, *self._whole}))

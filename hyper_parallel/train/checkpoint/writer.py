@@ -130,7 +130,7 @@ class _Shards(dcp.DefaultSavePlanner):
 
 
 def _own_share(tensors: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
-    """Return the tensors of which this rank writes its shard.
+    """Return the tensors whose local shard this rank writes.
 
     Replicas take turns, from the largest tensor down. Rank 0 writes those that are not sharded.
     """
