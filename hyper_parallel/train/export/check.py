@@ -106,9 +106,9 @@ def _is_rounding(loaded: Tensor, exact: Tensor) -> bool:
 
 
 def _load_newest(export: WrittenExport, config: ModelConfig, dtype: torch.dtype) -> nn.Module:
-    """Load the model that the probe was taken of.
+    """Load the export, with the newest checkpoint's values if it is an average of several.
 
-    No run has probed an average. So each tensor must load as the mean, and then gets the newest values.
+    The stored log-probabilities are the newest one's. So each tensor is checked to be the mean, and replaced.
     """
     model, merges = _load(export, config, dtype), not export.is_adapter
     if export.newest is None:

@@ -51,11 +51,11 @@ class ExportedTensors:
 
     @property
     def lost_share(self) -> float:
-        """The rounding error of the merged weights that were read, as a share of what the adapters add."""
+        """The error from rounding the LoRA-merged weights read so far, relative to what the adapters add."""
         return (self._rounded_away / self._learnt) ** 0.5 if self._learnt else 0.0
 
     def unrounded(self, name: str, merges: bool) -> Tensor | None:
-        """Return a tensor's trained values, with its adapter if it `merges`. None if there is no such one."""
+        """Return a tensor's values before any cast, or None if it is unknown. `merges` adds LoRA's part."""
         if name not in self._names:
             return None
         weight, change = self.of_model(name), self._change(name) if merges else None
@@ -127,7 +127,7 @@ class ExportedTensors:
         return change.T if config["fan_in_fan_out"] and change.T.shape == shape else change
 
     def _widen(self, facts: RunFacts) -> None:
-        """Export in fp32 the tensors that transformers keeps so, unless half precision holds them exactly."""
+        """Switch to fp32 the entries that transformers keeps in fp32, unless half precision is exact."""
         kept = set(facts.kept_in_fp32)
         if facts.config.get("moe", {}).get("bias_rate"):
             kept |= {name for name in self._names if name.endswith("_bias") and name not in self.trained}
@@ -149,7 +149,7 @@ class ExportedTensors:
         return Entry(list(self._reader.shapes[key]), dtype_name(dtype), [name])
 
     def _cast(self, layout: dict[str, Entry], dtype: torch.dtype | None) -> tuple[dict[str, Entry], Any]:
-        """Give the trained entries `dtype`. A model that came in that half precision keeps its dtypes."""
+        """Set the trained entries to `dtype`, unless the base model is mostly in that half precision."""
         sizes, trained = Counter[str](), set(self.trained)
         for entry in layout.values():
             sizes[entry.dtype] += prod(entry.shape)
