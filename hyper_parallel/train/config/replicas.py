@@ -10,10 +10,10 @@ from hyper_parallel.train.config.schema import Config
 
 
 def shards_over_replicas(config: Config, platform: Platform) -> bool:
-    """Resolve `parallel.shard_over_replicas`: by default on, unless that costs traffic or device memory.
+    """Whether to shard over replicas too. If unset, it is on unless that costs traffic or device memory.
 
-    The working copy is never larger than the master weights and the optimizer state that it saves. Under
-    offload those are in host memory, while the replicas' collectives borrow some of the device's.
+    The gathered copy of a shard is never larger than the master weights and optimizer state that it saves.
+    Under offload those are in host memory, while the replicas' collectives borrow some of the device's.
     """
     parallel, optimizer, replicas = config.parallel, config.optimizer, config.parallel.replicate or 1
     if replicas == 1 or parallel.shard_over_replicas is not None:
