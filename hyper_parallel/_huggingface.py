@@ -51,7 +51,7 @@ def listed_for_fp32(model: nn.Module, names: Iterable[str]) -> set[str]:
 
 
 def _fp32_globs(module: nn.Module) -> set[str]:
-    """Take the list of the outermost model of transformers, which has gathered those of its parts."""
+    """Return the patterns of modules that transformers keeps in fp32, from its outermost models."""
     if (globs := getattr(module, "_keep_in_fp32_modules_strict", None)) is not None:
         return set(globs)
     return {glob for child in module.children() for glob in _fp32_globs(child)}
@@ -68,6 +68,6 @@ def _tensors_of(file: Path) -> Iterator[tuple[str, Stored]]:
 
 
 def _read_tensor(file: Path, key: str) -> Tensor:
-    """Give each tensor a mapping of its own, whose pages are released with it."""
+    """Read one tensor through a memory map of its own, so that its pages are released with it."""
     with safe_open(file, "pt") as opened:
         return opened.get_tensor(key)

@@ -28,7 +28,7 @@ def on_whole_weights(callbacks: list[Any]) -> Iterator[None]:
 
 
 class _WholeBEMA:
-    """Wraps a `BEMACallback`, and refreshes in place the parameters that it keeps from its first call."""
+    """Wraps a `BEMACallback`, and gives it an unsharded CPU copy of the model, which is updated in place."""
 
     def __init__(self, callback: Any) -> None:
         self.callback = callback

@@ -25,7 +25,7 @@ _ALIGNMENT = 64
 
 
 def mapped_weights(model: nn.Module, folder: Path) -> dict[str, Any] | None:
-    """Give the first rank the weights to save, whole, in a scratch file in `folder`. All ranks call this."""
+    """Return the full weights on rank 0, memory-mapped from a file in `folder`. All ranks call this."""
     state = weights_to_save(model)
     # A tied weight stays one tensor, which is how save_pretrained knows it.
     first_names = {id(value): name for name, value in reversed(state.items()) if torch.is_tensor(value)}
@@ -36,7 +36,7 @@ def mapped_weights(model: nn.Module, folder: Path) -> dict[str, Any] | None:
 
 
 def mapped_optimizer_state(model: nn.Module, saved: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    """Give the first rank the optimizer's `state_dict()`, whole, in a scratch file. All ranks call this."""
+    """Return the optimizer's full `state_dict()` on rank 0, memory-mapped. All ranks call this."""
     states = sorted(saved["state"].items())
     batches = [
         {f"{at}.{key}": value for key, value in own.items() if isinstance(value, DTensor)}
@@ -53,7 +53,7 @@ def mapped_optimizer_state(model: nn.Module, saved: dict[str, Any], folder: Path
 
 
 def _mapped(model: nn.Module, batches: list[dict[str, Any]], folder: Path) -> dict[str, torch.Tensor] | None:
-    """Gather tensors into a mapped scratch file on rank 0, whose pages the kernel may drop at will."""
+    """Gather tensors into a memory-mapped scratch file on rank 0, so that they need not fit in RAM."""
     with closing(whole_tensors(model, batches, to_rank=0)) as wholes:
         if torch.distributed.get_rank():
             return None
@@ -109,7 +109,7 @@ def read_weights(model: nn.Module, folder: Path) -> Iterable[Named]:
 
 @contextmanager
 def sharding_what_is_loaded(model: nn.Module) -> Iterator[None]:
-    """Let `model.load_state_dict` take whole tensors. peft shards a tied weight under one name only."""
+    """Make `model.load_state_dict` shard full tensors, since peft shards only one name of a tied weight."""
 
     def shard(_: nn.Module, given: dict[str, Any], *__: Any) -> None:
         for name, own in model.state_dict().items():

@@ -58,7 +58,7 @@ def send_weights(generation: Any, model: nn.Module, platform: Platform, agreemen
 
 
 def _engine_names(model: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
-    """Map the key of each parameter to its name in the plain model. A tied one is sent once."""
+    """Map each parameter's `state_dict` key to the name that vLLM knows. A tied one is listed once."""
     unsent, names = set(map(id, model.parameters())), {}
     for key, tensor in state.items():
         name = key
@@ -75,7 +75,7 @@ def _engine_names(model: nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _merged(model: nn.Module, state: Mapping[str, Any], wholes: Iterator[Named]) -> Iterator[Named]:
-    """Yield `wholes`, with each LoRA layer merged by peft. A layer's tensors must be consecutive in it."""
+    """Yield the full tensors `wholes` with LoRA merged in. Each layer's tensors must come consecutively."""
     layers = {id(next(iter(layer.state_dict(keep_vars=True).values()))): layer for layer in _outermost(model)}
     for key, whole in wholes:
         if (layer := layers.get(id(state[key]))) is None:
@@ -103,7 +103,7 @@ def _outermost(model: nn.Module) -> list[nn.Module]:
 
 
 def _from_stream(own: Stream, tensors: Iterator[Named], platform: Platform) -> Iterator[Named]:
-    """Make each tensor on the stream `own`, and copy it to the consumer's, since vLLM alternates streams."""
+    """Yield `tensors`, made on the stream `own` and copied on the caller's, since vLLM alternates streams."""
     while True:
         with platform.stream(own):
             pair = next(tensors, None)

@@ -62,7 +62,7 @@ def shard_model(
     under_bf16_autocast: bool,
     **options: Any,
 ) -> None:
-    """Give all ranks the first one's weights, as DDP does. Then make a unit of each block, and the root."""
+    """Broadcast rank 0's weights, as DDP does, and then `fully_shard` each block and the root."""
     tensors = dict(model.named_parameters()) | saved_buffers(model)
     lines = [f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}" for name, tensor in tensors.items()]
     agreement.require_same(f"the {type(model).__name__}", lines)

@@ -34,7 +34,7 @@ _TESTED_RELEASE = "5.27"
 
 
 class ShardedTrainer(Trainer):
-    """A `Trainer` on HSDP. That averages gradients as DDP does, so batches and loss scaling are unchanged."""
+    """A `Trainer` that shards with HSDP. Gradients are averaged as in DDP, so loss scaling is unchanged."""
 
     _sharding_options: ClassVar[Options]
     _root: Any = None
@@ -45,7 +45,7 @@ class ShardedTrainer(Trainer):
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
-        """Check the arguments and make the mesh. This is the first method to see a subclass's final ones."""
+        """Check the arguments and make the mesh, in the first method that sees a subclass's final `args`."""
         options = self._sharding_options
         check_arguments(self.args, options)
         super().create_accelerator_and_postprocess()
@@ -54,7 +54,7 @@ class ShardedTrainer(Trainer):
         self._agreement = Agreement(self._mesh.get_all_groups(), "sharded_trainer")
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Leave the model on the host, unless it must run before it is sharded. Then only shards must fit."""
+        """Keep the model on the CPU, unless it must run before it is sharded, so only shards must fit."""
         if self.args.place_model_on_device or getattr(self.args, "precompute_ref_log_probs", False):
             super()._move_model_to_device(model, device)
 
@@ -96,7 +96,7 @@ class ShardedTrainer(Trainer):
             )
 
     def _blocks_of(self, model: nn.Module) -> list[nn.Module]:
-        """List the modules that become units, from the inside out."""
+        """List the modules to call `fully_shard` on, innermost first."""
         return find_blocks(model)
 
     def _check_what_was_given(self, models: list[nn.Module]) -> None:

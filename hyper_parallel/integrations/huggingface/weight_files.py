@@ -40,7 +40,7 @@ class WeightFiles:
 
     @property
     def go_unit_by_unit(self) -> bool:
-        """Whether no stored tensor is made from the weights of several units."""
+        """Whether weights can be converted one FSDP unit at a time: no stored tensor spans several units."""
         try:
             parts = [part for unit in self.units for part in self._as_stored(_outline(unit)).items()]
         except Exception:
@@ -50,7 +50,7 @@ class WeightFiles:
         )
 
     def write(self, folder: Path, wholes: Iterator[Named]) -> None:
-        """Write the tensors of `units`, which `wholes` yields. A file gets its name once all are complete."""
+        """Write the full tensors that `wholes` yields, unit by unit. Files are renamed once all are done."""
         limit = inspect.signature(PreTrainedModel.save_pretrained).parameters["max_shard_size"].default
         split = split_torch_state_dict_into_shards(self.stored, max_shard_size=limit)
         partial = {name: folder / f"{name}.partial" for name in split.filename_to_tensors}
