@@ -114,7 +114,7 @@ def compare_dtypes(platform: Platform, agreement: Agreement) -> Comparison:
 
 
 def _query(platform: Platform) -> torch.Tensor:
-    """An empty tensor that gives the kernels their device, dtype and head size."""
+    """Return an empty query, from which the kernels take their device, dtype and head size."""
     return torch.empty(_HEAD_SIZE, dtype=platform.capabilities.matmul_dtype, device=platform.device)
 
 
