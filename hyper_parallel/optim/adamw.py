@@ -34,7 +34,7 @@ from hyper_parallel.platform.lookup import platform_for
 class AdamW(ShardedOptimizer):
     """`torch.optim.AdamW` for any sharding, with fp32 state and the same bits as in one process.
 
-    The keyword arguments are those of `Muon`.
+    Its keyword-only arguments mean the same as `Muon`'s of those names.
     """
 
     def __init__(

@@ -60,7 +60,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _row_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
-        """Return the keys of the state that has one number for each matrix row. Checkpoints may lack it."""
+        """Return the keys of per-row state, such as NorMuon's second moments. A checkpoint may lack these."""
         return ()
 
     def _check_param(self, param: Param, group: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._params_changed()
 
     def _follow_from_meta(self) -> None:
-        """Make new state for parameters that joined on the meta device and are materialised now."""
+        """Recreate the state of parameters that were added on the meta device and are now materialised."""
         moved = [
             p.tensor for p in self._params if p.device.type == "meta" and not local_tensor(p.tensor).is_meta
         ]
@@ -206,8 +206,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     ) -> tuple[list[Hyperparameters], dict[int, Param]]:
         """Validate the step on all ranks, then reduce and clip the gradients.
 
-        Return each group's hyperparameters, and the parameters to step by their indices. `arguments`
-        validates the arguments of `step`, and returns what the ranks of each mesh must agree on about them.
+        Return each group's hyperparameters, and the parameters to step, by index. The callback `arguments`
+        validates `step`'s arguments, and describes them for each mesh as text that its ranks compare.
         """
         hypers: list[Hyperparameters] = []
         checked: Mapping[Ranks, list[str]] = {}

@@ -17,7 +17,7 @@ PASS_BYTES_PER_ELEMENT = 16
 
 
 def pass_elements(budget_bytes: int, kernels: Kernels) -> int:
-    """Return how many elements one round of foreach kernels may take."""
+    """Return the most elements to give one foreach call, so that its temporaries fit the memory budget."""
     return min(kernels.pass_elements, max(2**14, budget_bytes // 8 // PASS_BYTES_PER_ELEMENT))
 
 
@@ -62,7 +62,7 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
 
 def select_lines(source: torch.Tensor, dim: int, index: torch.Tensor, out: torch.Tensor) -> None:
-    """Do `torch.gather` with an `index` that broadcasts. Where it can, this copies whole rows."""
+    """Gather rows or columns into `out`, as `torch.gather` does, but with an `index` that broadcasts."""
     if dim < out.dim() - 1 and index.numel() == index.size(dim) == out.size(dim) and out.is_contiguous():
         torch.index_select(source, dim, index.flatten(), out=out)
     else:
@@ -70,13 +70,13 @@ def select_lines(source: torch.Tensor, dim: int, index: torch.Tensor, out: torch
 
 
 def _is_pinned(*tensors: torch.Tensor) -> bool:
-    """Whether any of the tensors is pinned. On the host a foreach copy is only a loop, and gains nothing."""
+    """Whether any of the tensors is in pinned host memory."""
     may_be = tensors[0].is_cpu and platform_for("cpu").capabilities.pinned_memory
     return may_be and any(tensor.is_pinned() for tensor in tensors)
 
 
 def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Convert each tensor to the dtype and device of its partner in `like`. Copy only where they differ."""
+    """Return each tensor in the dtype and on the device of its counterpart in `like`, copying if needed."""
     results, sources, targets = list(tensors), [], []
     for index, (tensor, partner) in enumerate(zip(tensors, like, strict=True)):
         if tensor.dtype != partner.dtype or tensor.device != partner.device:
@@ -92,9 +92,9 @@ def converted(tensors: Sequence[torch.Tensor], like: Sequence[torch.Tensor]) -> 
 def updating(
     weights: Sequence[torch.Tensor], masters: Sequence[torch.Tensor | None]
 ) -> Iterator[list[torch.Tensor]]:
-    """Yield the tensors to update in place of `weights`, and round them back into the weights at the end.
+    """Yield fp32 or wider versions of `weights` to update in place, and round them back on exit.
 
-    A weight of fp32 or wider is yielded itself. For a narrower one it is its master, or else an fp32 copy.
+    An fp32 or fp64 weight is yielded as it is. For a narrower one, this yields its master weight or a copy.
     """
     working, narrow, wide, fresh = list(weights), [], [], []
     for index, (weight, master) in enumerate(zip(weights, masters, strict=True)):

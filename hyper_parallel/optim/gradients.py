@@ -13,7 +13,7 @@ from hyper_parallel.optim.params import Param, Ranks
 
 
 def all_finite(params: Iterable[Param], pass_elements: Callable[[torch.device], int]) -> bool:
-    """Whether all of this rank's gradient shards are finite. This reads once from each device."""
+    """Whether all of this rank's gradient shards are finite. The host waits once for each device."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for param in params:
         by_device.setdefault(param.device, []).append(param.without_padding(param.local_grad))

@@ -14,7 +14,7 @@ from hyper_parallel.optim.checks import check_count
 
 
 def padded(size: int) -> int:
-    """Round up to a multiple of 16. With matrices padded so, a product has the same bits in every batch."""
+    """Round up to a multiple of 16. A matmul of such sizes gives the same bits whatever the batch size."""
     return -(-size // 16) * 16
 
 
@@ -43,7 +43,10 @@ class MatrixView:
 
 
 def check_table(shape: Sequence[int], view: MatrixView) -> None:
-    """Raise `ValueError` unless Sinkhorn can step such a parameter. The caller adds the parameter's name."""
+    """Raise `ValueError` unless the parameter is one 2-D matrix, as the Sinkhorn rule needs.
+
+    The caller adds the parameter's name.
+    """
     if len(shape) != 2 or view.split or view.flat_shape:
         found = f"its shape is {tuple(shape)}" if len(shape) != 2 else "its view splits it"
         raise ValueError(f"Sinkhorn takes one table of 2 dims, such as an embedding, but {found}")
@@ -51,7 +54,10 @@ def check_table(shape: Sequence[int], view: MatrixView) -> None:
 
 @dataclass(frozen=True)
 class Matrices:
-    """The matrices of one parameter. Raises `ValueError` if the view does not fit the layout's shape."""
+    """One sharded parameter read as matrices: which dims are the stack, the rows and the columns.
+
+    Raises `ValueError` if the view does not fit the layout's shape.
+    """
 
     layout: Layout
     view: MatrixView
@@ -93,7 +99,7 @@ class Matrices:
 
     @property
     def stack_axes(self) -> tuple[int, ...]:
-        """The mesh axes along which ranks hold different matrices of the stack, each of them whole."""
+        """The mesh axes that shard a stack of matrices, such as experts, on dim 0, and so cut no matrix."""
         if not self.stacked or self.view.flat_shape is not None:
             return ()
         return tuple(axis for axis, split in enumerate(self.layout.splits) if split and split.dim == 0)
@@ -110,7 +116,7 @@ class Matrices:
         return self.stack_axes + self.row_axes
 
     def row_parts(self, coordinate: Shape) -> list[tuple[int, int]]:
-        """Return the (first row, rows) of each fused matrix that the submesh at `coordinate` works on."""
+        """Return (first row, rows) of each fused matrix that the rank at `coordinate` helps to update."""
         sizes = self.view.split or (self.rows,)
         parts = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
         if not self.row_axes:
@@ -123,13 +129,13 @@ class Matrices:
         return sum(n for _, n in self.stack_runs(coordinate)), sum(n for _, n in self.row_parts(coordinate))
 
     def stack_runs(self, coordinate: Shape) -> list[tuple[int, int]]:
-        """Return the (first, count) of each run in the stack that the submesh at `coordinate` works on."""
+        """Return the (first, count) ranges of stacked matrices that the rank at `coordinate` helps update."""
         if self.stack_axes:
             return self.layout.runs(0, coordinate)
         return [(0, self.shape[0] if self.stacked else 1)]
 
     def box(self, first: int, count: int, first_row: int, rows: int) -> tuple[Shape, Shape]:
-        """Return the (start, size) in the parameter of some rows of `count` matrices of the stack."""
+        """Return (start, size) of the parameter's slice with these rows of these matrices of the stack."""
         start, size = [0] * len(self.shape), list(self.shape)
         if self.stacked:
             start[0], size[0] = first, count
@@ -146,9 +152,9 @@ class Matrices:
         return tuple(strides)
 
     def line_strides(self, of_rows: bool, rows: int, length: int) -> Shape:
-        """Return the stride of each of the parameter's dims in a (matrices, `length`) tensor of vectors.
+        """Return strides that broadcast one number for each row, or else each column, over the parameter.
 
-        Each vector starts with one number for each row, or else for each column.
+        The numbers are the leading columns of a (matrices, `length`) tensor.
         """
         strides = [0 if of_rows else stride for stride in self.batch_strides(rows)]
         strides[self.row_dim] = int(of_rows)
@@ -157,14 +163,14 @@ class Matrices:
         return tuple(strides)
 
     def blocks(self, coordinate: Shape) -> list[Block]:
-        """Return the blocks that the rank at `coordinate` holds, without a flat shard's padding."""
+        """Return the slices that the rank at `coordinate` holds, without a flat shard's padding."""
         blocks = self.layout.blocks(coordinate)
         if self.view.flat_shape is None:
             return blocks
         return [part for block in blocks for part in unflatten(block, self.shape)]
 
     def largest_share(self, size: Shape) -> int:
-        """Return the most elements of a box of shape `size` that any one rank holds."""
+        """Return an upper bound on the elements that one rank holds of a parameter slice of shape `size`."""
         largest = self.layout.largest_local_shape
         if self.view.flat_shape is not None:
             return min(prod(size), largest[0])

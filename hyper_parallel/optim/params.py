@@ -24,7 +24,10 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 @dataclass(frozen=True)
 class Ranks:
-    """One rank's view of a mesh, without the axes of size 1. Two are equal if their process groups are."""
+    """A mesh's process groups and this rank's coordinate in it, without the axes of size 1.
+
+    Two are equal if their process groups are.
+    """
 
     groups: tuple[dist.ProcessGroup, ...] = ()
     coordinate: Shape = field(default=(), compare=False)
@@ -61,7 +64,7 @@ def layout_of(tensor: DTensor, placements: tuple[Placement, ...]) -> Layout:
 
 
 def work_device(tensor: torch.Tensor) -> torch.device:
-    """Return the device for a tensor's collectives and products. For an offloaded shard it is the mesh's."""
+    """Return the device for a tensor's collectives and matmuls: its own, or its mesh's if it is offloaded."""
     device = local_tensor(tensor).device
     if isinstance(tensor, DTensor) and device.type not in (tensor.device_mesh.device_type, "meta"):
         return platform_for(tensor.device_mesh.device_type).device
@@ -69,14 +72,17 @@ def work_device(tensor: torch.Tensor) -> torch.device:
 
 
 def settle_gradient(param: torch.Tensor) -> None:
-    """Give the gradient the parameter's placements. That reduces one that is still `Partial`."""
+    """Redistribute `param.grad` to the parameter's placements, which reduces a `Partial` gradient."""
     grad = param.grad
     if isinstance(grad, DTensor) and isinstance(param, DTensor) and grad.placements != param.placements:
         param.grad = grad.redistribute(placements=param.placements)
 
 
 class Param:
-    """A record of a parameter as it joined the optimizer. Raises `ValueError` if it cannot be optimized."""
+    """A parameter with the name, layout and device that it had when it was added to the optimizer.
+
+    Raises `ValueError` if it cannot be optimized.
+    """
 
     def __init__(
         self,

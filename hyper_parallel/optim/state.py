@@ -34,9 +34,9 @@ def initial_state(param: Param, key: str, dtype: torch.dtype) -> torch.Tensor:
 
 
 def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dict[str, Any]:
-    """Return our group with a checkpoint's hyperparameters.
+    """Return the parameter group `ours` with the hyperparameters of the checkpoint's group `saved`.
 
-    A group from torch's optimizers lacks some keys.
+    Keys that `saved` lacks, as a group from torch's optimizers does, keep their values.
     """
     if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise ValueError(
@@ -58,7 +58,7 @@ def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dic
 def earlier_groups(
     ours: list[dict[str, Any]], saved: list[dict[str, Any]], watches: Iterable[ModelWatch]
 ) -> list[dict[str, Any]] | None:
-    """Return our parameters in the saved groups if an earlier `muon_param_groups` made those, or None."""
+    """Regroup `ours` like `saved` if an earlier version of `muon_param_groups` made it, or return None."""
     roles, saved_roles = _roles(ours), _roles(saved)
     if roles == saved_roles or roles.keys() != saved_roles.keys():
         return None
@@ -129,7 +129,7 @@ def check_loadable(param: Param, key: str, ours: torch.Tensor, saved: Any) -> No
 
 
 def load_into(ours: torch.Tensor, saved: Any) -> None:
-    """Copy `saved` into `ours`. It may be a number, a tensor of the same layout, or the whole tensor."""
+    """Copy `saved` into `ours`. `saved` may be a number, a tensor sharded alike, or the unsharded tensor."""
     if not isinstance(saved, torch.Tensor):
         ours.fill_(saved)
     elif not isinstance(ours, DTensor) or (isinstance(saved, DTensor) and not _is_whole(saved)):
@@ -139,7 +139,7 @@ def load_into(ours: torch.Tensor, saved: Any) -> None:
 
 
 def row_zeros(param: Param) -> torch.Tensor:
-    """Return a state of zeros, one for each matrix row. All ranks that share a matrix hold all its rows."""
+    """Return zeros for a state with one number per matrix row. It is replicated where a matrix is sharded."""
     matrices = param.matrices
     local = torch.zeros(
         matrices.state_shape(param.ranks.coordinate), dtype=torch.float32, device=param.device

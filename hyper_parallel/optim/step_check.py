@@ -22,7 +22,7 @@ _PLACE = "the optimizer's step"
 
 
 class _News(NamedTuple):
-    """What the ranks have learnt so far, as it is passed from mesh to mesh.
+    """The errors that ranks have found and who has heard of them, passed from mesh to mesh before a step.
 
     Sets of ranks are bit masks in hex.
     """
@@ -49,9 +49,9 @@ class _News(NamedTuple):
 
 
 class StepCheck:
-    """Lets ranks agree on a step.
+    """Checks on the host that all ranks are about to take the same optimizer step, and that none has failed.
 
-    They are those that the optimizer's meshes link, directly or through others.
+    It covers the ranks that share one of the optimizer's meshes with this rank, directly or through others.
     """
 
     def __init__(self, params: Sequence[Param], settings: Callable[[torch.device], Facts]) -> None:
@@ -82,7 +82,7 @@ class StepCheck:
             raise RuntimeError(problem)
 
     def anywhere(self, flag: bool) -> bool:
-        """Whether `flag` is set on any of the linked ranks."""
+        """Whether `flag` is true on any rank that steps with this one. All of them must call this."""
         return self._sweep(flag, max)
 
     def first_message(self, message: str | None) -> str | None:
@@ -93,9 +93,9 @@ class StepCheck:
     def _spread(
         self, hypers: Sequence[Hyperparameters], arguments: Mapping[Ranks, list[str]], problem: str | None
     ) -> str | None:
-        """Exchange news over each mesh in turn, and return the first problem that any rank has.
+        """Compare the step and exchange errors on each mesh in turn. Return a rank's error, or None.
 
-        Ranks repeat this sweep until each knows that all have heard from all, and then stop together.
+        Ranks repeat this until each knows that all have heard from all, and then stop together.
         """
         rank = dist.get_rank()
         own = [] if problem is None else [rank, f"On rank {rank}: {problem}"]

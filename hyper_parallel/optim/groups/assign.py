@@ -32,14 +32,18 @@ def muon_param_groups(
 ) -> list[dict[str, Any]]:
     """Return parameter groups for `Muon`: hidden matrices get Muon, and other trainable parameters get AdamW.
 
-    AdamW takes embeddings, depthwise convolutions and the output head, and without weight decay norms,
-    biases and scalars. Fused QKV and gate/up weights, transposed storage and `Conv1d` weights get their
-    `MatrixView`. With `per_head`, each head of Q, K and V is a matrix of its own.
-    `muon`, `adamw`, `sinkhorn` and the keys of `views` override all this. They are `fnmatch` patterns on
-    the parameters' names, without the prefixes that compiling and activation checkpointing add.
-    `sinkhorn` names embeddings and heads that get the Sinkhorn rule, which keeps half of AdamW's state.
-    With the default scaling one learning rate serves all groups. `version` 1 or 2 gives the groups of an
-    earlier release, for its distributed checkpoints of models whose groups have changed since.
+    AdamW takes embeddings, depthwise convolutions and the output head. It also takes norms, biases and
+    scalars, which get no weight decay. Fused QKV and gate/up weights, transposed weights and `Conv1d` weights
+    get a `MatrixView`, which says what matrices they hold. With `per_head`, each head of Q, K and V is a
+    matrix of its own. With the default `adjust_lr_fn`, one learning rate serves all groups.
+
+    `muon`, `adamw`, `sinkhorn` and the keys of `views` override these choices. They are `fnmatch` patterns on
+    the parameters' names, without the prefixes that compiling and activation checkpointing add. `sinkhorn` is
+    for embeddings and heads: it normalises the momentum's rows and columns in turn, and keeps half of AdamW's
+    state.
+
+    `version` 1 or 2 gives an earlier release's groups. Use it to load that release's distributed checkpoint
+    of a model whose groups have changed since.
     """
     check_choice("version", version, tuple(GROUPINGS))
     uses, roles = uses_of(model), roles_of(model, GROUPINGS[version])

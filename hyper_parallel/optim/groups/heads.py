@@ -22,7 +22,7 @@ _COUNTS = ["num_heads", "n_heads", "n_head", "num_attention_heads", "heads"]
 
 
 def by_head(use: Use, view: MatrixView) -> MatrixView | None:
-    """Return `view` split into heads, or None if the weight is no projection to queries, keys or values."""
+    """Return `view` split into attention heads, or None if the weight is not a Q, K or V projection."""
     depth = 1 + use.name.endswith(_HOLDERS) if use.name.endswith(".weight") else 0
     layer = use.name.split(".")[-1 - depth].lower()
     found = PROJECTION.fullmatch("qkv" if layer in FUSED_QKV else layer.removesuffix("_weight"))

@@ -29,7 +29,7 @@ class Role:
 
 
 class LayerUse(UnusualUse):
-    """A `Use` that trusts a layer's type over its name: a `Linear` has a matrix, whatever it is called."""
+    """Classifies a parameter by its layer's type before its name: any `Linear` has a matrix (version 3)."""
 
     def is_vector(self) -> bool:
         is_weight = self.name.rpartition(".")[2] == "weight"
@@ -48,7 +48,7 @@ class LayerUse(UnusualUse):
 
 @dataclass(frozen=True)
 class Grouping:
-    """How one version of `muon_param_groups` sorts a model. Stored state needs the groups it was saved in."""
+    """The rules of one version of `muon_param_groups`. Old versions stay so that their checkpoints load."""
 
     kind_of_use: type[Use]
     ignores_wrappers: bool
@@ -63,7 +63,7 @@ VERSION = max(GROUPINGS)
 
 
 def roles_of(model: nn.Module, grouping: Grouping) -> dict[int, Role]:
-    """Return the role of each parameter, by the parameter's id."""
+    """Classify each parameter as a vector, a table (such as an embedding) or a matrix. Keys are `id`s."""
     kind, declared = grouping.kind_of_use, declared_heads(model)
     if not grouping.ignores_wrappers:
         return _roles(model, kind, declared)

@@ -17,7 +17,7 @@ _INTERLEAVE_QKV = ("CodeGenAttention", "MiniMaxLightningAttention", "InternLM2At
 
 
 class UnusualUse(Use):
-    """A `Use` that also knows depthwise convolutions, transposed experts and interleaved QKV weights."""
+    """Also classifies depthwise convolutions, transposed experts and interleaved QKV weights (version 2)."""
 
     def is_vector(self) -> bool:
         return super().is_vector() or (self.is_bare() and self.layer in _GAINS)

@@ -89,7 +89,7 @@ class Use:
 
 
 def uses_of(model: nn.Module, kind: type[Use] = Use) -> dict[int, list[Use]]:
-    """Return every use of each parameter, by the parameter's id."""
+    """Map each parameter's `id` to all the places in `model` where it is registered."""
     paths: dict[str, tuple[nn.Module, ...]] = {}
     uses: dict[int, list[Use]] = {}
     for at, module in model.named_modules(remove_duplicate=False):

@@ -16,7 +16,7 @@ from hyper_parallel.optim.groups.uses import clean_name
 
 @dataclass(frozen=True, eq=False)
 class ModelWatch:
-    """A weak reference to a model, with the parameters that `muon_param_groups` found in it."""
+    """Lets an optimizer notice parameters that were added or replaced after `muon_param_groups` ran."""
 
     model: weakref.ref[nn.Module]
     handed_out: Mapping[str, torch.Tensor] = field(repr=False)
@@ -57,7 +57,10 @@ class ModelWatch:
 
 
 class ModelParams(list[torch.Tensor]):
-    """A group's parameters, in a list that also carries a `ModelWatch`. `list(params)` drops the watch."""
+    """A group's list of parameters, which also tells the optimizer what model to watch for changes.
+
+    `list(params)` drops that `ModelWatch`.
+    """
 
     def __init__(self, watch: ModelWatch) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ _SUFFIXES = ("_v", "_orig")
 
 @dataclass
 class Unwrapped:
-    """A copy of a model's module tree without wrappers.
+    """A copy of a model's module tree without wrappers, such as those of `torch.compile` and peft.
 
     It shares the parameters, and leaves the model as it is.
     """

@@ -24,7 +24,7 @@ from hyper_parallel.optim.redistribute.function import Batch, Lines, Parts, Work
 
 @dataclass(frozen=True, kw_only=True)
 class Dion2(Rule):
-    """Update only the rows of each matrix whose accumulated gradient is largest, and let those decay."""
+    """Update only the rows of each matrix whose accumulated gradient is largest, then decay that gradient."""
 
     fraction: float = 0.25
     """The share of a matrix's rows that a step updates; of its columns, if those are fewer."""
@@ -65,9 +65,9 @@ class Dion2(Rule):
         return self._orthogonalize_chosen(step, batch)[0], rows, columns
 
     def _orthogonalize_chosen(self, step: Step, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Orthogonalise the lines with the largest norms.
+        """Orthogonalise each matrix's rows (or columns) of largest L1 norm.
 
-        Return the padded result and those lines' indices.
+        Return the padded result and their indices.
         """
         task, whole, places = batch.tasks[0], batch.matrices, batch.vectors
         lines, (_, rows, columns) = task.work.lines, task.lines_shape

@@ -19,11 +19,11 @@ _GROUP_OPTIONS = inspect.signature(muon_param_groups).parameters.keys()
 
 
 class MuonFactory:
-    """Takes an optimizer class's place in a framework. It sorts the parameters, and returns a `Muon`.
+    """Builds a `Muon` with its parameter groups, for a framework that expects an optimizer class.
 
-    Call it with a model, or with any of `model`'s parameters or groups of them, whose settings are kept.
-    The keywords, here and in that call, are those of `Muon` and `muon_param_groups`. `betas` and `eps`
-    go to the parameters that AdamW steps.
+    Call it with a model, or with any of `model`'s parameters or groups of them, whose settings are kept. The
+    keywords, here and in that call, are those of `Muon` and `muon_param_groups`. `betas` and `eps` go to the
+    parameters that AdamW steps.
     """
 
     def __init__(self, model: nn.Module | None = None, **options: Any) -> None:
@@ -47,7 +47,7 @@ class MuonFactory:
 
 
 def as_saved(model: nn.Module, options: Mapping[str, Any], saved: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Return `options` with the `version` that gives `model` the saved groups, unless they name a version."""
+    """Add to `options` the `version` of `muon_param_groups` that made the groups `saved`, if it has none."""
     sorting = {key: options[key] for key in _GROUP_OPTIONS & options.keys() - {"version"}}
     version = version_of(saved, lambda version: muon_param_groups(model, **sorting, version=version))
     return {"version": version, **options} if version else dict(options)
@@ -58,7 +58,7 @@ def _for_adamw(key: str) -> str:
 
 
 def _sorted(theirs: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Split one of the framework's groups along our `groups`, and keep its settings in each part."""
+    """Split a framework's parameter group by Muon's `groups`, and keep its settings in each part."""
     items = [theirs["params"]] if isinstance(theirs["params"], torch.Tensor) else theirs["params"]
     tensors = [item[1] if isinstance(item, tuple) else item for item in items]
     left, parts = {id(tensor) for tensor in tensors if tensor.requires_grad}, []

@@ -13,7 +13,7 @@ from hyper_parallel.optim.params import Param
 
 @dataclass(frozen=True, kw_only=True)
 class MuonHooks:
-    """Functions that run inside the pipeline. Each gets the parameter's name first, and plain tensors."""
+    """Your callbacks for the stages of Muon's step. Each gets the parameter's name, then plain tensors."""
 
     momentum: Callable[[str, torch.Tensor, torch.Tensor, dict[str, Any]], torch.Tensor] | None = None
     """Called as (name, gradient, momentum_buffer, group) on this rank's shards, and returns what to
@@ -28,7 +28,7 @@ class MuonHooks:
 
 
 class HookCalls:
-    """Calls the hooks during one step, and keeps the first error for its end.
+    """Calls the user's hooks during one step, and keeps the first error to raise when the step ends.
 
     The step must go on after an error, since other ranks are waiting for this one's collectives.
     """
@@ -45,7 +45,7 @@ class HookCalls:
     ) -> torch.Tensor | None:
         """Return the momentum hook's result, or None if there is no hook or it failed.
 
-        It runs once a parameter.
+        The result is cached, so the hook runs once for each parameter in a step.
         """
 
         def run(hook: Callable[..., torch.Tensor]) -> None:

@@ -50,7 +50,10 @@ class NewtonSchulz:
 
 @dataclass(frozen=True)
 class Method:
-    """How one shape is orthogonalised. It follows from the logical shape alone, so all ranks agree."""
+    """The form of Newton-Schulz chosen for one matrix shape, and its cost.
+
+    It does not depend on the sharding, so all ranks agree.
+    """
 
     segments: tuple[tuple[Triple, ...], ...]
     """The steps, in runs after each of which X is updated. With one step a run, this is the textbook
@@ -80,7 +83,10 @@ class Orthogonalizer:
 
     @property
     def wire_dtype(self) -> torch.dtype:
-        """The dtype of the matrices that `run` takes. fp16 cannot hold a momentum until it is normalised."""
+        """The dtype in which matrices are sent and passed to `run`.
+
+        It is bf16 when computing in fp16, whose range is too small for a momentum that is not yet normalised.
+        """
         return torch.bfloat16 if self.dtype == torch.float16 else self.dtype
 
     def settings(self, pipeline: Pipeline) -> Settings:
@@ -139,11 +145,11 @@ def normalize(x: torch.Tensor, out: torch.Tensor, eps: float) -> None:
 
 
 def iterate(x: torch.Tensor, spare: torch.Tensor, method: Method, kernels: Kernels) -> None:
-    """X <- aX + (bA + cA²)X with A = XXᵀ, for each step (kellerjordan.github.io/posts/muon).
+    """Run the Newton-Schulz steps X <- aX + (bA + cA²)X, with A = XXᵀ (kellerjordan.github.io/posts/muon).
 
-    Within a segment the steps run on the small side, in Gram form: from R = XXᵀ and Q = I,
-    Z = bR + cR², Q <- QZ + aQ, W = RZ + aR, R <- ZW + aW, and at its end X <- QX.
-    A tall matrix is its transpose's iteration, mirrored. `x` and `spare` take turns holding X.
+    X is updated only once for each run of steps in `method.segments`. Within a run, the steps work on the
+    smaller Gram matrix: from R = XXᵀ and Q = I, Z = bR + cR², Q <- QZ + aQ, W = RZ + aR, R <- ZW + aW, and at
+    the end X <- QX. A tall matrix uses the transposed formulas. `x` and `spare` take turns holding X.
     """
     tall, size = x.size(1) > x.size(2), min(x.shape[1:])
     product = kernels.symmetric_product if method.symmetric else kernels.product
@@ -193,7 +199,10 @@ def frobenius(row_norms: torch.Tensor) -> torch.Tensor:
 def _gram_segments(
     coefficients: tuple[Triple, ...], dtype: torch.dtype, full_precision: bool
 ) -> tuple[tuple[Triple, ...], ...]:
-    """Split the steps where the Gram form must restart from X. fp32 that may be TF32 counts as bf16."""
+    """Split the steps into runs short enough to iterate on XXᵀ before its rounding errors grow too large.
+
+    fp32 that may be TF32 counts as bf16.
+    """
     if full_precision:
         limit, least, restarts = _FULL_PRECISION_GROWTH, 2.0, range(0)
     elif dtype != torch.float16:

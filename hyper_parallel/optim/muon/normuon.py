@@ -59,7 +59,7 @@ def normalize_rows(rule: NorMuon, update: torch.Tensor, moments: torch.Tensor, c
 
 
 def read_moments(step: Step, batch: Batch, moments: torch.Tensor) -> None:
-    """Copy the running means of a batch from the state, with one row of `moments` for each matrix."""
+    """Copy the rows' running mean squares from the state into `moments`, of shape (matrices, rows)."""
     for task, own in zip(batch.tasks, moments.split([task.count for task in batch.tasks]), strict=True):
         state = _moments_of(step, task)
         own.view_as(state).copy_(upload(state, own.device))

@@ -292,7 +292,7 @@ class Muon(ShardedOptimizer):
 
 
 def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
-    """Return the rule that overrides `orthogonalize`, or None if none does."""
+    """Return the user's rule: the one that overrides `orthogonalize`, or None if none does."""
     if isinstance(rule, NorMuon | Dion2):
         raise TypeError(
             f"Pass {rule!r} as {'normuon' if isinstance(rule, NorMuon) else 'dion2'}=, not as rule=."

@@ -71,7 +71,7 @@ class QKClip:
 
 @dataclass(frozen=True)
 class _Rows:
-    """Rows of a weight or bias, in equal runs: one for each key head."""
+    """The rows of a weight or bias that QK-clip scales, in one equally long run for each key head."""
 
     param: Param
     first: int

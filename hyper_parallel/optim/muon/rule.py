@@ -59,7 +59,7 @@ class MuonHyperparameters(Hyperparameters):
 
 @dataclass(slots=True)
 class Shards:
-    """This rank's part of one parameter, for one step."""
+    """This rank's shards of one parameter's weight, gradient and state, during one step."""
 
     param: Param
     hyper: MuonHyperparameters
@@ -157,7 +157,7 @@ class Rule:
             copy_all(out, compat.foreach_lerp(grads, momenta, hyper.momentum))
 
     def _orthogonalize(self, step: Step, batch: Batch) -> tuple[torch.Tensor, int, int]:
-        """Orthogonalise a batch. Return the padded result, and its rows and columns without the padding."""
+        """Orthogonalise a batch. Return the padded result, and its unpadded numbers of rows and columns."""
         task = batch.tasks[0]
         step.orthogonalize(batch, batch.matrices, batch.spare, task.rows, task.columns)
         return batch.matrices, task.rows, task.columns
@@ -171,7 +171,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class RuleWork:
-    """Tells the planner what a rule costs for each shape of matrix. It is a hashable `WorkOf`."""
+    """Called with (rows, columns), returns what the rule costs for such a matrix. The planner hashes it."""
 
     rule: Rule
     iteration: Iteration
@@ -182,7 +182,7 @@ class RuleWork:
 
 
 class RuleFunction:
-    """One step of a rule, as the `MatrixFunction` that `redistribute` runs."""
+    """The stages of Muon's step that `Runner` calls: update the momentum, orthogonalise, and apply."""
 
     ranges: Mapping[str, str] = {
         "gather": "muon.gather",

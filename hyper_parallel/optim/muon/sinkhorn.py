@@ -47,7 +47,7 @@ class SinkhornHyperparameters(Hyperparameters):
 
 
 class Axes(NamedTuple):
-    """The mesh axes that shard a table's rows, that shard its columns, and that replicate its shards."""
+    """The mesh axes that shard a Sinkhorn parameter's rows, that shard its columns, and that replicate it."""
 
     rows: Shape
     columns: Shape
@@ -64,9 +64,9 @@ class Axes(NamedTuple):
 
 
 def all_reduce_sizes(tables: Sequence[tuple[Axes, int, int]], axis: int) -> list[int]:
-    """Return the length of each fp32 all-reduce along `axis` in a step, for `plan`.
+    """Return the length of each fp32 all-reduce of a Sinkhorn step on `axis`, for `hyper-parallel plan`.
 
-    `tables` has the axes, local rows and local columns of each table on the mesh.
+    `tables` has the axes, local rows and local columns of each Sinkhorn parameter on the mesh.
     """
     row_norms = sum(rows for axes, rows, _ in tables if axis in axes.columns)
     column_norms = sum(columns for axes, _, columns in tables if axis in axes.rows)
@@ -76,7 +76,10 @@ def all_reduce_sizes(tables: Sequence[tuple[Axes, int, int]], axis: int) -> list
 
 
 class Table:
-    """This rank's shard of one table, as (rows, columns), with its row and column factors so far."""
+    """This rank's shard of an embedding or head during a Sinkhorn step, seen as (rows, columns).
+
+    It accumulates a scale factor for each row and column, so that the update is never stored whole.
+    """
 
     def __init__(
         self, param: Param, hyper: SinkhornHyperparameters, state: dict[str, Any], limit: int
@@ -93,7 +96,7 @@ class Table:
         self._slices = [slice(at, at + step) for at in range(0, rows, step)]
 
     def move_momentum(self) -> torch.Tensor:
-        """Update the momentum, and return the sum of squares of each row of u, over this rank's columns."""
+        """Update the momentum, and return each row's local sum of squares of the unscaled update."""
         squares = torch.empty_like(self.row_factors)
         for rows in self._slices:
             grad = self._grad[rows].to(self._momentum.dtype)
@@ -124,9 +127,10 @@ class Table:
                 weight.add_(u, alpha=-_RMS * self.hyper.lr * sqrt(self.shape[1]))
 
     def _balanced(self, after_rows: bool) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Yield u, scaled by the factors so far, a few rows at a time.
+        """Yield the update, a few rows at a time: the momentum times the current row and column factors.
 
-        With `after_rows`, rows that are whole on this rank are also normalised, which saves a pass.
+        With `after_rows`, and if the columns are not sharded, it also normalises the rows, which saves a
+        pass.
         """
         for rows in self._slices:
             momentum, factors = self._momentum[rows], self.row_factors[rows].unsqueeze(1)
@@ -145,7 +149,7 @@ class Table:
 
 
 def step_sinkhorn(tables: Sequence[Table]) -> None:
-    """Step the tables of one mesh and device, which share their all-reduces."""
+    """Apply the Sinkhorn update to embeddings and heads of one mesh and device, with shared all-reduces."""
     groups, device = tables[0].param.ranks.groups, tables[0].param.work_device
 
     def reduced(vectors: list[torch.Tensor], axes: list[Shape], op: Any = "sum") -> list[torch.Tensor]:

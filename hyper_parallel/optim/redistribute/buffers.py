@@ -48,7 +48,7 @@ class BoundHop:
 
 @dataclass(frozen=True)
 class BoundBucket:
-    """A `Bucket` whose offsets have become tensor views.
+    """A bucket ready to run: its planned copies and collectives, bound to views of the buffers.
 
     The fields are in the order in which a step uses them.
     """
@@ -94,10 +94,9 @@ class Buffers:
 
     @contextmanager
     def allocated(self) -> Iterator[None]:
-        """Allocate the storage for one step.
+        """Allocate the communication buffers on entry, and free them on exit.
 
-        Before the context ends, the current stream must have waited for every other stream that used the
-        buffers.
+        Before the exit, the current stream must have waited for every other stream that used them.
         """
         try:
             self._resize(allocated=True)
@@ -110,7 +109,7 @@ class Buffers:
 
 
 class _Binder:
-    """Makes the views of one bucket in its slot."""
+    """Turns one bucket's planned offsets into views of `slot`, the buffers that the bucket uses."""
 
     def __init__(
         self,
@@ -267,6 +266,9 @@ class _Binder:
 
 
 def _spread(target: torch.Tensor, lines: torch.Tensor, dim: int, places: torch.Tensor) -> None:
-    """Put each chosen line in its place along `dim`, and zeros between them."""
+    """Copy the selected rows or columns, `lines`, to their places in `target`, and zero the rest.
+
+    For each index along `dim`, `places` has its position in `lines`, counted from 1, or else 0.
+    """
     select_lines(lines, dim, (places.long() - 1).clamp_(min=0), target)
     target.mul_(places.clamp(max=1).to(target.dtype))

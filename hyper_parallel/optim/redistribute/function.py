@@ -14,9 +14,9 @@ from hyper_parallel.optim.matrices import Matrices, padded
 
 
 class Lines(NamedTuple):
-    """Describes a result that is zero but for `count` rows or columns, its "lines".
+    """Describes a result that is zero except in `count` rows or columns ("lines"), as in Dion2.
 
-    Only those are sent back.
+    Only those are sent back to the shards.
     """
 
     are_rows: bool
@@ -25,9 +25,9 @@ class Lines(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """The cost and the outputs of the function for one shape of matrix.
+    """The cost and the outputs of a `MatrixFunction` for one matrix shape.
 
-    Matrices of equal work are batched.
+    Only matrices with equal `Work` are batched together.
     """
 
     flops: int
@@ -49,7 +49,7 @@ WorkOf = Callable[[int, int], Work]
 
 @dataclass(frozen=True)
 class Submesh:
-    """The ranks that share the work on some matrices: those along `axes` of a mesh, through this rank."""
+    """The ranks that share the work on some matrices: this rank and its peers along `axes` of a mesh."""
 
     mesh: int = 0
     split_axes: Shape = ()
@@ -89,7 +89,7 @@ class ParamSpec:
 class Task:
     """One or more equally shaped matrices of one parameter, which one rank (their owner) computes.
 
-    They are the box of shape `size` at `start` in the whole parameter.
+    They are the slice of shape `size` at `start` in the unsharded parameter.
     """
 
     param: int
@@ -141,7 +141,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Parts:
-    """Blocks of this rank's shards that one foreach kernel can take: of one group and one matrix shape."""
+    """Slices of this rank's shards for one foreach call. They share a parameter group and a matrix shape."""
 
     params: list[int]
     blocks: list[Block]
@@ -157,7 +157,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Batch:
-    """Whole (out, in) matrices on their owner, zero-padded to multiples of 16."""
+    """Whole (out, in) matrices, gathered on the rank that computes them, zero-padded to multiples of 16."""
 
     tasks: tuple[Task, ...]
     matrices: torch.Tensor
@@ -170,27 +170,34 @@ class Batch:
 
 
 class MatrixFunction(Protocol):
-    """A function of whole matrices, in the stages that `Runner` calls. No method may communicate.
+    """A function of whole matrices, such as Muon's update, in the stages that `Runner` calls.
 
-    A parameter is identified by its key in the specs.
+    No method may communicate. A `param` is a key of the `specs` given to `Runner.run`.
     """
 
     ranges: Mapping[str, str]
     """The profiler's names for the stages gather, compute, scatter and finish."""
 
     def prepare(self, parts: Parts) -> None:
-        """Write the input for this rank's blocks to `parts.wire`, if `parts.is_sent`."""
+        """Write this rank's slices of the input to the send buffers `parts.wire`, if `parts.is_sent`."""
 
     def prepared(self, param: int) -> None:
-        """Called once all of this rank's blocks of `param` have been through `prepare`."""
+        """Called once all of this rank's slices of `param` have been through `prepare`."""
 
     def compute(self, batch: Batch) -> None:
-        """Compute a batch on its owner. Write the result to `matrices` or `lines`, and fill in `vectors`."""
+        """Apply the function to `batch.matrices` in place, on the rank that has gathered them.
+
+        A result of only some rows or columns goes to `batch.lines` instead. Per-row or per-column numbers for
+        the other ranks go to `batch.vectors`.
+        """
 
     def take_vectors(self, task: Task, vectors: torch.Tensor) -> None:
-        """Receive a task's vectors. This is called on every rank of the submesh, if the work has vectors."""
+        """Receive what `compute` wrote to `batch.vectors` for `task`, such as NorMuon's row statistics.
+
+        It is called on every rank that shares these matrices, unless `task.work.vector` is 0.
+        """
 
     def finish(self, parts: Parts) -> None:
-        """Apply the result, which has arrived in `parts.wire`, to this rank's blocks."""
+        """Apply the result, which has arrived in `parts.wire`, to this rank's shards."""
 
     def finished(self, param: int) -> None: ...

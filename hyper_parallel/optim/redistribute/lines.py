@@ -20,7 +20,7 @@ from hyper_parallel.optim.redistribute.function import Lines, Task, Work
 
 @dataclass(frozen=True)
 class WayBack:
-    """A task's result, described as a dense tensor so that the usual scatter can send it."""
+    """Describes a result of only some rows or columns as a dense tensor, which the usual scatter can send."""
 
     matrices: Matrices
     task: Task
@@ -45,9 +45,9 @@ def way_back(task: Task, matrices: Matrices, copy_axes: int) -> WayBack:
 
 @lru_cache(maxsize=1024)
 def _of_lines(matrices: Matrices, lines: Lines, among: int) -> tuple[Matrices, int] | None:
-    """Return the layout of a tensor of only the chosen lines, and the dim that they lie along.
+    """Return the layout of a tensor of only the selected rows or columns, and the dim that indexes them.
 
-    Return None if the layout does not allow that, or if it would save no bytes.
+    Return None if the parameter's layout does not allow that, or if it would save no bytes.
     """
     layout, view = matrices.layout, matrices.view
     if view.flat_shape is not None or len(layout.shape) != 2 + matrices.stacked:

@@ -15,9 +15,9 @@ from hyper_parallel.platform import Event, Platform
 
 
 class OnHost:
-    """Wraps a `MatrixFunction`, so that for offloaded parameters it sees pinned copies of the buffers.
+    """Wraps a `MatrixFunction`, so that for offloaded parameters it sees pinned host copies of the buffers.
 
-    Calls that need a download are deferred until it has arrived. `drain` runs those that are left.
+    A call that needs a device-to-host copy is deferred until that is done. `drain` runs the remaining calls.
     """
 
     def __init__(self, function: MatrixFunction, offloaded: Set[int], platform: Platform) -> None:

@@ -18,7 +18,7 @@ class _Default(int):
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """How a step moves matrices between ranks. No setting here changes the result."""
+    """Settings for how Muon's step moves matrices between ranks. None of them changes the result."""
 
     overlap: bool = True
     """Whether to communicate for the neighbouring buckets while one bucket is orthogonalised."""
@@ -48,7 +48,7 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Settings:
-    """The user's `Pipeline`, and what the planner needs to know of the platform and the function."""
+    """The planner's settings: the user's `Pipeline`, the communication dtype and the platform's kernels."""
 
     pipeline: Pipeline
     dtype: torch.dtype

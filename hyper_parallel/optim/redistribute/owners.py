@@ -33,10 +33,10 @@ that need them."""
 
 @dataclass(frozen=True)
 class Assignment:
-    """The tasks of each bucket, and the sizes of the buffers that they need.
+    """Which matrices go in each bucket and which rank computes them, with the buffer sizes that follow.
 
-    Each bucket in flight takes one slot of four regions: two that the matrices move between, one for the
-    vectors and one for the lines.
+    Each bucket in flight takes one "slot" of four buffers, its "regions": two that the matrices move between,
+    one for `Batch.vectors` and one for `Batch.lines`.
     """
 
     buckets: tuple[tuple[Task, ...], ...]
@@ -58,7 +58,7 @@ def assign(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings)
 
 
 def owned_tasks(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings) -> list[Task]:
-    """Return the tasks with the owners that `assign` gives them, without the cost of bucketing them."""
+    """Give each task of matrices to the rank that `assign` would, without the cost of bucketing them."""
     planner = _Planner(specs, submesh, settings)
     return _balance(planner.tasks(), planner.sizes)
 
@@ -226,7 +226,11 @@ class _Planner:
         return workspace + elements * PASS_BYTES_PER_ELEMENT
 
     def _capacity(self, tasks: list[Task], temporaries: int) -> tuple[int, int, bool]:
-        """Return the elements of a region, the look-ahead, and whether the budget rules out overlap."""
+        """Fit the buckets to the memory budget.
+
+        Return a buffer's elements, how many buckets to gather ahead, and whether the budget rules out
+        overlap.
+        """
         has_vectors, has_lines = (
             any(task.work.vector for task in tasks),
             any(task.work.lines for task in tasks),

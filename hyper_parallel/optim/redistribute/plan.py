@@ -27,7 +27,7 @@ from hyper_parallel.optim.redistribute.routes import (
 
 @dataclass(frozen=True)
 class Schedule:
-    """The buckets of one submesh. They depend on nothing but that submesh's own parameters."""
+    """The buckets of the matrices that one set of ranks shares. Other parameters do not affect them."""
 
     submesh: Submesh
     specs: Mapping[int, ParamSpec]
@@ -41,7 +41,10 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
-    """The schedules of one step. They run in the same order on all ranks, so that none can deadlock."""
+    """This rank's plan for one step, with a `Schedule` for each set of ranks that it shares matrices with.
+
+    The schedules run in the same order on all ranks, so that none can deadlock.
+    """
 
     schedules: tuple[Schedule, ...]
     filler: Schedule | None
@@ -82,7 +85,7 @@ def _schedule(specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settin
 
 @dataclass(frozen=True)
 class AxisTraffic:
-    """What one rank launches and sends along one mesh axis in a step."""
+    """The collectives that one rank launches, and the bytes that it sends, on one mesh axis in a step."""
 
     collectives: int
     bytes_sent: int
@@ -105,7 +108,7 @@ class PlanSummary:
 
     @property
     def imbalance(self) -> float:
-        """The busiest rank's work over the mean."""
+        """The busiest rank's FLOPs divided by the mean of all ranks."""
         total = sum(self.flops_by_rank)
         return max(self.flops_by_rank) * len(self.flops_by_rank) / total if total else 1.0
 
@@ -121,9 +124,10 @@ def summarize_plan(
     work: WorkOf,
     rank: int = 0,
 ) -> PlanSummary:
-    """Summarise the step of `rank`. Each of `params` is a (shape, placements by axis name, view).
+    """Return the FLOPs, memory and traffic of a step on `rank`, without any process group.
 
-    A parameter's mesh is the axes that it names, so `{}` is a plain tensor.
+    Each of `params` is (shape, placements by axis name, view). A parameter's mesh is the axes that its
+    placements name, so `{}` is a plain tensor.
     """
     names, sizes = list(mesh), tuple(mesh.values())
     strides = contiguous_strides(sizes)

@@ -30,7 +30,7 @@ VECTORS, LINES = 2, 3
 
 
 class Span(NamedTuple):
-    """A contiguous run of elements in one region of a slot."""
+    """A contiguous range of elements in one of a bucket's four buffers, which `region` indexes."""
 
     region: int
     offset: int
@@ -50,7 +50,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Move:
-    """Local copies from region `source` to the other matrix region."""
+    """Local copies from buffer `source` (0 or 1) to the other of a bucket's two matrix buffers."""
 
     source: int = 0
     copies: tuple[StridedCopy, ...] = ()
@@ -65,7 +65,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Hop:
-    """One step along a mesh axis: local copies, then collectives that run together, then more copies."""
+    """The part of a gather or scatter on one mesh axis: local copies, then collectives, then more copies."""
 
     before: Move
     calls: tuple[Collective, ...]
@@ -79,7 +79,7 @@ its peers' do, and overtake another bucket's collective on the same group."""
 
 @dataclass(frozen=True)
 class Piece:
-    """A block of a local shard, and its offset in the communication buffer."""
+    """A slice of a local shard, and its offset in the communication buffer."""
 
     task: Task
     block: Block
@@ -93,7 +93,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Pass:
-    """Pieces of one parameter group and one matrix shape, few enough for one round of foreach kernels."""
+    """Slices of local shards, few enough for one foreach call, of one parameter group and matrix shape."""
 
     pieces: tuple[Piece, ...]
     sent: bool
@@ -108,7 +108,7 @@ class BatchPlan:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Everything that one rank does for one bucket, as offsets and collectives."""
+    """One rank's plan to gather, compute and scatter a set of matrices, as offsets and collectives."""
 
     tasks: tuple[Task, ...]
     """The tasks of all owners, in the order in which their vectors lie."""
@@ -123,9 +123,9 @@ class Bucket:
 
 @dataclass(frozen=True)
 class LinesBack:
-    """The extra routing of a bucket whose results are only some rows or columns.
+    """The extra routing of a bucket whose results are only some rows or columns, as in Dion2.
 
-    The bucket's `scatter` first crosses the replicas, and then takes the hops of `back`.
+    The bucket's `scatter` first sends them to the other replicas, and then to the shards as `back` says.
     """
 
     offsets: dict[Task, int]
@@ -139,7 +139,7 @@ class LinesBack:
 
 @dataclass(frozen=True)
 class Exchange:
-    """The sizes of one hop towards the owners, in which each rank of an axis sends pieces to each other."""
+    """How many elements each rank sends to each other, in the part of a gather on one mesh axis."""
 
     axis: int
     member: int
@@ -158,7 +158,7 @@ class Exchange:
 
 
 class Router:
-    """Lays out the buckets of one submesh, for the rank at the coordinates in `specs`."""
+    """Plans the copies and collectives of each bucket, for the rank at the coordinates in `specs`."""
 
     def __init__(
         self, specs: Mapping[int, ParamSpec], submesh: Submesh, settings: Settings, assignment: Assignment
@@ -206,7 +206,7 @@ class Router:
         return Bucket(tuple(tasks), passes, tuple(gather), assemble, batches, (*scatter, *share))
 
     def _held(self, tasks: Sequence[Task], level: int) -> list[Task]:
-        """Return the tasks whose pieces this rank holds after `level` hops."""
+        """Return the tasks that this rank holds parts of, after gathering over `level` mesh axes."""
         return [task for task in tasks if task.owner[: self.copies + level] == self.me[: self.copies + level]]
 
     def _key(self, task: Task, level: int) -> tuple[Matrices, Shape, Shape, Shape, int]:
@@ -234,7 +234,7 @@ class Router:
         return {to: list(tasks) for to, tasks in groupby(held, lambda task: task.owner[self.copies + level])}
 
     def _repack(self, held: Sequence[Task], level: int, region: int) -> Move:
-        """Return the copies that sort a table by the receivers of the next hop."""
+        """Return the copies that sort what this rank has gathered so far by its receiver on the next axis."""
         receivers = self._by_receiver(held, level)
         if level == 0 or len(receivers) == 1:
             return Move()
@@ -266,7 +266,7 @@ class Router:
     def _share(
         self, lengths: dict[Shape, int], room: Span, has_vectors: bool
     ) -> tuple[dict[Shape, int], list[Hop]]:
-        """Return where each replica's results start in `room`, and the hops that share them."""
+        """Return each replica's offset in `room`, and the collectives that give all replicas the results."""
         sizes, me, stride = (
             self.sizes[: self.copies],
             self.me[: self.copies],
@@ -355,7 +355,7 @@ class Router:
         return Move() if in_place else Move.merged(table.region, copies), tuple(batches)
 
     def _with_lines(self, bucket: Bucket) -> Bucket:
-        """Replace the bucket's scatter with one that sends only the chosen lines. See `lines.py`."""
+        """Replace the bucket's scatter with one that sends only the selected rows or columns (`lines.py`)."""
         copies, specs = self.copies, self.specs
         through_here = [task for task in bucket.tasks if task.owner[copies:] == self.me[copies:]]
         lengths: Counter[Shape] = Counter()
@@ -389,7 +389,7 @@ class Router:
 
 
 def _by_all_to_all(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
-    """Return the hop towards the owners, the hop back, and the region in which the pieces arrive."""
+    """Plan one mesh axis's gather and scatter as all-to-alls. Also return the index of the receive buffer."""
     axis, start, sent, received = exchange.axis, exchange.start, exchange.sent, exchange.received
     end = Span(1 - start.region, 0, sum(received))
     there = Hop(repack, (Collective("all_to_all", axis, end, start, received, sent),))
@@ -398,9 +398,9 @@ def _by_all_to_all(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
 
 
 def _by_gather_broadcast(exchange: Exchange, repack: Move) -> tuple[Hop, Hop, int]:
-    """Do what `_by_all_to_all` does with an all-gather and broadcasts.
+    """Plan one mesh axis's gather as an all-gather and its scatter as broadcasts.
 
-    Every rank receives everything, and picks out its own part.
+    Every rank receives everything, and picks out its own part. Also return the buffer that part ends up in.
     """
     axis, me, start, columns = exchange.axis, exchange.member, exchange.start, exchange.columns
     here, other, members = start.region, 1 - start.region, len(exchange.sent)
@@ -432,7 +432,7 @@ def _total(columns: Sequence[list[int]], members: int) -> list[int]:
 
 
 def _with_vectors(bucket: Bucket) -> Bucket:
-    """Add an all-reduce of the vectors to each hop of the scatter. All but the owner contribute zeros."""
+    """Make the scatter also all-reduce `Batch.vectors`. Ranks add zeros for matrices that others compute."""
     if not (length := sum(task.vector_numel for task in bucket.tasks)):
         return bucket
     scatter = [

@@ -35,9 +35,9 @@ class _BoundPlan:
 
 
 class Runner:
-    """Runs a `MatrixFunction` on one device, and caches its plans.
+    """Runs a function of whole matrices on sharded parameters: gathers, computes and scatters, by bucket.
 
-    `meshes` gives the process groups of each mesh that the specs name.
+    It serves one device, and caches its plans. `meshes[spec.mesh]` has a parameter's process groups.
     """
 
     def __init__(
@@ -97,7 +97,7 @@ class Streams(NamedTuple):
 
 
 class Transfer:
-    """The gather or the scatter of one bucket, which takes one hop or more on the communication stream."""
+    """One bucket's gather or scatter on the communication stream, in one stage ("hop") for each mesh axis."""
 
     def __init__(self, hops: Sequence[BoundHop], platform: Platform, communication: Stream) -> None:
         self._hops, self._platform, self._communication = hops, platform, communication
@@ -111,7 +111,7 @@ class Transfer:
             self._launch()
 
     def relay(self) -> None:
-        """Wait for each hop and launch the next, until the last hop is in flight."""
+        """Wait for each mesh axis's collectives and launch the next axis's, until the last are in flight."""
         while self._hop < len(self._hops) - 1:
             with self._platform.stream(self._communication):
                 self._land()
@@ -119,7 +119,7 @@ class Transfer:
                 self._launch()
 
     def finish(self) -> None:
-        """Make the current stream wait for the last hop."""
+        """Make the current stream wait for the end of the transfer. Call `relay` first."""
         if self._handles:
             self._land()
         else:
@@ -142,7 +142,7 @@ class Transfer:
 
 
 class ScheduleRun:
-    """Runs the buckets of one schedule, once."""
+    """Gathers, computes and scatters the buckets that one set of ranks shares, for one step."""
 
     def __init__(
         self,
@@ -227,7 +227,7 @@ class ScheduleRun:
             self._stages.finish(bucket)
 
     def _fill(self, wait: int) -> None:
-        """Compute a share of the matrices that need no communication, to fill the wait with this index."""
+        """Compute a share of the matrices that need no communication, while bucket `wait` is in transfer."""
         buckets = self._filler.buckets if self._filler else []
         while self._filled * (len(self._buckets) + 1) < (wait + 1) * len(buckets):
             self._run_locally(buckets[self._filled])
@@ -313,6 +313,6 @@ def _perform(actions: Actions) -> None:
 
 
 def _done(remaining: Counter[int], bucket: BoundBucket) -> Sequence[int]:
-    """Count off the tasks of `bucket`, and return the parameters that have none left."""
+    """Subtract the bucket's tasks from each parameter's count, and return the parameters that reach 0."""
     remaining.subtract(bucket.tasks_by_param)
     return [param for param in bucket.tasks_by_param if not remaining[param]]
