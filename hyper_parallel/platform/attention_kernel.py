@@ -13,10 +13,10 @@ from hyper_parallel.platform.attention_tiles import AttentionPattern, backward_b
 
 
 class AttentionKernel:
-    """Causal attention within documents, by one `scaled_dot_product_attention` for each batch of tiles.
+    """The portable kernel for causal attention within documents, built on `scaled_dot_product_attention`.
 
     Tensors are contiguous and of shape (tokens, heads, size). Keys and values may have fewer heads, and all
-    have one size, a multiple of 8. A subclass is used only once it has given this class's results.
+    have one size, a multiple of 8. A backend's subclass is used only after its results have matched these.
     """
 
     name = "portable"
@@ -56,9 +56,9 @@ def _attend(inputs: Sequence[Tensor], statistics: Tensor | None, mask: Tensor | 
 def _differentiate(
     inputs: Sequence[Tensor], grad: Sequence[Tensor], mask: Tensor | None, scale: float
 ) -> Sequence[Tensor]:
-    """Return the inputs' gradients.
+    """Return the gradients of the query, key and value.
 
-    This repeats forward, since torch has no public way to get its statistics.
+    It reruns forward, since torch has no public way to get the softmax statistics.
     """
     with autograd_within_operator():
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]

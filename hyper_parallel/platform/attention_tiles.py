@@ -32,7 +32,10 @@ class AttentionPattern:
 
 @dataclass(frozen=True)
 class Tiles:
-    """A batch of equal, evenly spaced blocks of queries. Each block's keys end where its queries do."""
+    """Equally long, evenly spaced ranges of queries ("tiles") that one attention call takes as a batch.
+
+    Each tile attends to the `keys` tokens that end with its last query.
+    """
 
     first_query: int
     queries: int
@@ -88,7 +91,8 @@ def backward_by_tiles(
 ) -> list[Tensor]:
     """Compute the gradients of the query, key and value, tile by tile.
 
-    `differentiate(inputs, by_query, mask, scale)` gives those of one batch of tiles.
+    `differentiate(inputs, by_query, mask, scale)` gives those of one batch of tiles. `by_query` has the other
+    tensors that it needs with a row for each query, such as the output's gradient.
     """
     query, key, value = inputs
     of_query, of_key, of_value = map(torch.empty_like, inputs)
@@ -116,7 +120,10 @@ def backward_by_tiles(
 
 @lru_cache(maxsize=16)
 def tile(bounds: tuple[int, ...], window: int) -> list[Tiles]:
-    """Cover the documents with tiles. No batch of tiles has more keys than there are tokens."""
+    """Cut the documents into ranges of queries ("tiles"), and batch those of equal size and spacing.
+
+    No batch has more keys than there are tokens.
+    """
     starts = defaultdict(list)
     for start, queries, keys in _blocks(bounds, window):
         starts[queries, keys].append(start)

@@ -15,7 +15,7 @@ _REDUCIBLE = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int3
 
 
 class Handle:
-    """A collective in flight. Its buffers belong to it until `wait`, which is called exactly once."""
+    """A collective in flight. Do not touch its buffers before `wait`, and call that exactly once."""
 
     def __init__(self, finish: Callable[[], object]) -> None:
         self._finish: Callable[[], object] | None = finish
@@ -29,9 +29,9 @@ class Handle:
 
 
 class Collectives:
-    """A platform's collectives. Each checks its arguments, and calls a `start_*` method to override.
+    """A platform's collectives. Each checks its arguments and calls a `start_*`, which backends override.
 
-    Each collective starts after the work already on the current stream. Ranks are ranks in `group`.
+    Each collective starts after the work already on the current stream. Ranks are numbered within `group`.
     """
 
     def __init__(self, wire_dtypes: frozenset[torch.dtype]) -> None:
@@ -45,7 +45,10 @@ class Collectives:
 
     @property
     def coalesces(self) -> bool:
-        """Whether a coalesced call is one launch, rather than one for each buffer. `plan` counts by this."""
+        """Whether a coalesced call is one launch, rather than one for each buffer.
+
+        `hyper-parallel plan` uses this to count launches.
+        """
         return type(self).start_all_gather_coalesced is not Collectives.start_all_gather_coalesced
 
     def all_gather(self, output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> Handle:

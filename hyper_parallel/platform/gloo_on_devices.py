@@ -14,8 +14,8 @@ from hyper_parallel.platform.collectives import Collectives
 def register_functional_all_gather(device_type: str) -> torch.library.Library:
     """Give the functional all-gather, which `DTensor.full_tensor` calls, a kernel for `device_type`.
 
-    torch's own uses gloo's coalesced all-gather, which reads a device's memory from the host and crashes.
-    The kernel stays registered for as long as the cache keeps the result.
+    torch's kernel uses gloo's coalesced all-gather, which reads device memory from the host and crashes.
+    `@cache` keeps the returned `Library` alive, and with it the registration.
     """
     as_bytes = Collectives(frozenset({torch.uint8}))
 

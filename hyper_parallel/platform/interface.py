@@ -48,7 +48,10 @@ class Stream(Protocol):
 
 
 class Platform(ABC):
-    """One kind of device. The constructor raises `PlatformUnavailable` if it cannot run here."""
+    """The interface to one kind of device: its streams, events, collectives and kernels.
+
+    The constructor raises `PlatformUnavailable` if the platform cannot run here.
+    """
 
     name: ClassVar[str]
     process_group_backend: str
@@ -71,7 +74,7 @@ class Platform(ABC):
 
     @abstractmethod
     def set_device(self, local_rank: int, local_world_size: int) -> None:
-        """Take this rank's share of the host: a device, or some of its cores."""
+        """Bind this process to its device, or on a CPU to its share of the host's cores."""
 
     @abstractmethod
     def new_stream(self) -> Stream: ...
@@ -152,7 +155,7 @@ class Platform(ABC):
         *,
         timeout: float | timedelta = 600.0,
     ) -> DeviceMesh:
-        """Set the device, join the job and return a (replicate, shard) mesh.
+        """Set the device, initialise `torch.distributed` and return a (replicate, shard) mesh.
 
         Giving `tensor` adds a third axis. `shard`, or else `replicate`, takes the ranks that are left.
         Without torchrun or srun the job is this process. A rank gives up on others after `timeout` seconds.

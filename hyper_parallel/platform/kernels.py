@@ -12,7 +12,7 @@ from hyper_parallel.platform.attention_kernel import AttentionKernel
 
 @dataclass(frozen=True, kw_only=True)
 class OptionalProducts:
-    """A backend's own kernel for Muon's products, which an environment variable turns on (1) or off (0)."""
+    """A backend's own kernel for Muon's matmuls, which an environment variable turns on (1) or off (0)."""
 
     name: str
     variable: str
@@ -27,7 +27,8 @@ class OptionalProducts:
 class Kernels:
     """Portable kernels, built from torch's operators, with sizes that suit an accelerator.
 
-    Every choice is a rule of shape and dtype, never of timing or batch size: results must repeat.
+    A backend may override them. It must choose a kernel by shape and dtype alone, never by timing or batch
+    size, so that results are reproducible.
     """
 
     batch_bytes: int = 64 * 2**20
@@ -55,7 +56,7 @@ class Kernels:
         return False
 
     def symmetric_blocks(self, size: int, dtype: torch.dtype) -> int:
-        """Return the number of block rows for a symmetric result of this size. 1 means a plain product."""
+        """Return how many blocks of rows `symmetric_product` cuts its result into. 1 means a plain matmul."""
         return min(4, max(1, size // 2048))
 
     def symmetric_cost(self, size: int, dtype: torch.dtype) -> float:
@@ -118,10 +119,10 @@ class Kernels:
         return keys.argsort(stable=True)
 
     def has_grouped_kernel(self, dtype: torch.dtype, groups: int, inner: int, outer: int) -> bool:
-        """Whether the backend has its own grouped products for weights of this dtype and shape.
+        """Whether the backend has its own grouped matmuls for expert weights of this dtype and shape.
 
-        `grouped_product` and `grouped_outer_product` are called only if so, and after they have matched the
-        portable ones in a trial. They then get `ends` on the device.
+        Only then are its `grouped_product` and `grouped_outer_product` used, and only after their results
+        have matched the portable ones'. Their argument `ends` is then on the device.
         """
         return False
 

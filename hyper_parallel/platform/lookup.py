@@ -42,7 +42,10 @@ def get_platform(name: str | None = None) -> Platform:
 
 
 def platform_for(device: torch.device | str) -> Platform:
-    """Return the platform that drives `device`. One that is checking, or that made the mesh, comes first."""
+    """Return the platform for tensors on `device`.
+
+    If several fit, it prefers one within its `checking()` context, and then the last to call `init_mesh`.
+    """
     device_type = torch.device(device).type
     chosen = Platform._checking or Platform._made_mesh or _from_environment()
     if chosen and chosen.device.type == device_type:

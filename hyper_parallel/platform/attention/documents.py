@@ -12,10 +12,10 @@ from hyper_parallel.platform.lookup import platform_for
 
 
 class Documents:
-    """The bounds of the documents in a batch whose sequences are laid end to end.
+    """The bounds of the documents in a batch whose sequences are laid end to end, like `cu_seqlens`.
 
-    Both tensors repeat the last bound up to a length of tokens + 1. Their shape is thus the same in every
-    step, and a compiled block takes any bounds. This is no dataclass, since HSDP would upload its fields.
+    `on_host` and `on_device` are padded with the last bound to a length of tokens + 1, so that new bounds
+    cause no recompilation. This is not a dataclass, since HSDP would move its fields to the device.
     """
 
     def __init__(self, bounds: Sequence[int], device: torch.device) -> None:
@@ -31,9 +31,9 @@ class Documents:
 
     @staticmethod
     def of_positions(positions: Tensor, device: torch.device) -> Documents:
-        """Start a document wherever `positions`, of shape (sequences, length), does not rise.
+        """Return documents that start wherever `positions`, of shape (sequences, length), does not rise.
 
-        The host waits for the device if the positions are there.
+        If `positions` is on the device, the host waits for it.
         """
         on_host = positions.cpu()
         starts = on_host.diff(dim=1, prepend=on_host[:, :1]) <= 0

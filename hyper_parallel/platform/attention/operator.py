@@ -24,7 +24,7 @@ def causal_attention(
     window: int = 0,
     scale: float | None = None,
 ) -> Tensor:
-    """Attend within each document, and over the last `window` keys if that is not 0.
+    """Compute causal attention within each document, with a sliding window of `window` keys unless that is 0.
 
     Shapes are (batch, heads, length, size), as for `scaled_dot_product_attention`. Keys and values may have
     fewer heads. Without `documents` each sequence is one document, and there can be no window.
@@ -52,7 +52,7 @@ def _as_operand(tensor: Tensor, size: int) -> Tensor:
 
 
 def pattern_of(bounds: Tensor, device_bounds: Tensor, window: int, scale: float) -> AttentionPattern:
-    """Return the pattern that the last four arguments of `ATTENTION` describe."""
+    """Build an `AttentionPattern` from the padded bounds. A window that no document exceeds becomes 0."""
     listed = read_bounds(bounds)
     pattern = AttentionPattern(listed, device_bounds[: len(listed)], window, scale)
     return replace(pattern, window=0) if window and window >= pattern.longest else pattern

@@ -33,7 +33,10 @@ _choices: dict[tuple[AttentionKernel, torch.dtype, int, bool], Choice] = {}
 
 
 def choose_kernel(query: Tensor, has_window: bool) -> Choice:
-    """Choose the kernel for queries of this dtype and head size. The first call for each runs the trial."""
+    """Choose the device's attention kernel if it works for this dtype and head size, or the portable one.
+
+    The first call for each case compares the two kernels' results on random inputs.
+    """
     kernel = platform_for(query.device).kernels.attention
     case = kernel, query.dtype, query.size(-1), has_window
     if case not in _choices:
@@ -49,7 +52,10 @@ def choose_kernel(query: Tensor, has_window: bool) -> Choice:
 
 
 def fault(kernel: AttentionKernel, like: Tensor, has_window: bool) -> str | None:
-    """Say how `kernel` fails on the device, dtype and head size of `like`, or return None if it is right."""
+    """Compare `kernel` with the portable one, and return how it fails, or None if they agree.
+
+    The random inputs have the device, dtype and head size of `like`.
+    """
     bounds, size = tuple(accumulate(kernel.trial_lengths, initial=0)), like.size(-1)
     on_device = torch.tensor(bounds, dtype=torch.int32, device=like.device)
     # The scale is not the default one, so that a kernel that ignores it fails.

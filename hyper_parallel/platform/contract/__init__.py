@@ -25,7 +25,10 @@ class Outcome:
 
 
 def run_contract(platform: Platform, group: dist.ProcessGroup | None = None) -> list[Outcome]:
-    """Run every clause on all ranks of `group`, by default the whole job. All get the same outcomes."""
+    """Check a backend's streams, events and collectives on all ranks of `group`, by default the whole job.
+
+    Every rank gets the same outcomes.
+    """
     if group is None:
         if not dist.is_initialized():
             platform.init_mesh()

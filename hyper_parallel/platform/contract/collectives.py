@@ -110,7 +110,7 @@ def _broadcast(dtype: torch.dtype, platform: Platform, group: ProcessGroup) -> N
 
 
 def _between_streams(platform: Platform, group: ProcessGroup) -> None:
-    """Check that a collective follows its stream's work, and that `wait` orders the calling stream."""
+    """Check that a collective starts after its stream's work, and that `wait` holds back another stream."""
     tensor, producer = torch.zeros(256, device=platform.device), platform.new_stream()
     producer.wait_stream(platform.current_stream())
     with platform.stream(producer):

@@ -13,7 +13,7 @@ from hyper_parallel.platform.interface import Platform, Stream
 
 
 def fill_late(tensor: torch.Tensor, value: float) -> None:
-    """Fill `tensor` after enough other work that, on a real device, a missing wait shows."""
+    """Fill `tensor` after some busy work, so that on a real device a missing wait reads the old values."""
     busy = torch.zeros(16 if tensor.is_cpu else 2**25, device=tensor.device)
     for _ in range(32):
         busy.add_(1)
