@@ -65,7 +65,7 @@ class AscendAttention(AttentionKernel):
 
 
 def _calls(query: Tensor, pattern: AttentionPattern) -> list[tuple[slice, dict[str, Any]]]:
-    """Return the tokens and the arguments of each call of the kernel, which takes up to 1,024 documents."""
+    """Split the documents into kernel calls of at most 1,024. Return each call's tokens and arguments."""
     options = {"head_num": query.size(1), "input_layout": "TND", "atten_mask": _hidden(query.device)}
     if pattern.window:
         options |= {"sparse_mode": _BAND, "pre_tockens": pattern.window - 1, "next_tockens": 0}

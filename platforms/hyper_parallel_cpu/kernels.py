@@ -47,7 +47,7 @@ class CpuKernels(Kernels):
         beta: float = 0.0,
         alpha: float = 1.0,
     ) -> None:
-        """Multiply one matrix at a time if there are several threads.
+        """Compute `Kernels.product`, one matrix at a time if there are several threads.
 
         A BLAS splits each sum among the threads that its batch leaves idle, so the bits would depend on the
         batch size.
@@ -124,7 +124,7 @@ class CompiledKernels(CpuKernels):
 
     @cached_property
     def _products(self) -> Products | str:
-        """The kernel, or the reason why there is none."""
+        """The compiled C kernel, or the reason why it cannot be built or loaded."""
         try:
             return Products(best_instructions())
         except KernelUnavailable as error:

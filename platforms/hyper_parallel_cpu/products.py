@@ -32,11 +32,11 @@ Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 class KernelUnavailable(Exception):
-    """The kernel cannot be built or loaded on this host. The message says why."""
+    """The C matmul kernel cannot be built or loaded on this host. The message says why."""
 
 
 def best_instructions() -> str:
-    """Return the key in `INSTRUCTIONS` for this CPU. Raises `KernelUnavailable` if there is none."""
+    """Return the best instruction set in `INSTRUCTIONS` that this CPU has, or raise `KernelUnavailable`."""
     if platform.machine() in ("aarch64", "arm64"):
         return "NEON"
     capability = torch.backends.cpu.get_cpu_capability()
@@ -48,7 +48,7 @@ def best_instructions() -> str:
 
 
 class Products:
-    """The compiled kernel for one instruction set.
+    """The matmul kernel in `products.c`, compiled for one instruction set.
 
     Raises `KernelUnavailable` if it cannot be built or loaded.
     """
@@ -94,7 +94,7 @@ class Products:
 
 
 def takes(batches: Operands, is_symmetric: bool) -> bool:
-    """Whether the C kernel can multiply these batches. It does not check its arguments itself."""
+    """Whether the C kernel can multiply these batches. Ask first, since the kernel checks no arguments."""
     out, left, right, addend = batches
     (count, rows, columns), depth = out.shape, left.size(-1)
     return (

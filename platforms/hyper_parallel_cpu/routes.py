@@ -56,9 +56,10 @@ class Routes:
         return owned_by(group, Routes, lambda: Routes(group))
 
     def messages(self, peer: int, parts: Parts, max_shared_bytes: int) -> list[Message]:
-        """Group `parts` into messages.
+        """Group the tensors `parts` into messages to or from `peer`.
 
-        Those for this host share a segment as far as they fit, and others go alone.
+        For a peer on this host, they are packed into shared memory, up to `max_shared_bytes` a message. Any
+        other tensor is a gloo message of its own.
         """
         messages: list[Message] = []
         for at, part in enumerate(parts):

@@ -33,9 +33,9 @@ class _Segment:
         """Whether the segment holds an unread message. The receiver clears this flag in place of a reply."""
 
     def like(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Return consecutive views with the sizes and dtype of the flat `tensors`.
+        """Return consecutive views of this shared memory, with the sizes and dtype of the flat `tensors`.
 
-        They must not outlive the segment.
+        The views must not outlive this object.
         """
         sizes = [tensor.numel() for tensor in tensors]
         whole = torch.frombuffer(self._bytes, dtype=tensors[0].dtype, count=sum(sizes))
@@ -43,7 +43,10 @@ class _Segment:
 
 
 class SharedMemory:
-    """The sender copies tensors into a segment of its own, which the receiver reads and gives back."""
+    """Sends tensors to ranks on the same host through shared memory.
+
+    The sender copies them into a segment that it owns. The receiver reads it, and marks it free for reuse.
+    """
 
     def __init__(self, link: LocalLink) -> None:
         self._link = link
@@ -80,7 +83,7 @@ class SharedMemory:
                 os.close(file)
 
     def open(self, peer: int, notice: Message, expected_bytes: int) -> _Segment:
-        """Return the segment that `notice` names. It can be read until its `is_lent` is cleared."""
+        """Return the shared memory that `peer` announced in `notice`. Clear its `is_lent` after reading."""
         index, nbytes = _NOTICE.unpack(notice.body)
         if notice.file is not None:
             self._theirs[peer, index] = _Segment(notice.file)

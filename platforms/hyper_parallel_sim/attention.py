@@ -18,7 +18,7 @@ _UNLIMITED = 2147483647
 
 @dataclass(frozen=True)
 class _Band:
-    """In each sequence, query i sees the keys from i - `before` to i + `after`, both included."""
+    """Reference attention in which query i sees its sequence's keys from i - `before` to i + `after`."""
 
     bounds: Sequence[int]
     before: int
@@ -34,7 +34,7 @@ class _Band:
         return _by_token(outs, query), torch.cat(log_sums, 1)
 
     def backward(self, grad: Tensor, inputs: Sequence[Tensor], out: Tensor, log_sums: Tensor) -> list[Tensor]:
-        """Return the inputs' gradients. Like the real kernels, this trusts `out` and `log_sums`."""
+        """Return the inputs' gradients. Like the real kernels, it does not recompute `out` or `log_sums`."""
         parts = []
         for tokens, scores in self._scores(*inputs[:2]):
             q, k, v, g, o = (_by_head(tensor[tokens], grad) for tensor in (*inputs, grad, out))
@@ -68,7 +68,7 @@ def _require(holds: bool, what: str) -> None:
 
 @cache
 def register_flash_attention() -> torch.library.Library:
-    """Give torch's two FlashAttention operators CPU kernels, so that calls meet the real signatures."""
+    """Register CPU stand-ins for torch's FlashAttention operators, so that tests use the real signatures."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", _flash_forward, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")

@@ -20,7 +20,7 @@ _ACCUMULATE_GRAD = 2**64 - 1
 
 @dataclass(eq=False)
 class NodeRun:
-    """One run of one autograd node."""
+    """One execution of an autograd node: its stream, its backward call, and the clock when it finished."""
 
     name: str
     queue: Queue

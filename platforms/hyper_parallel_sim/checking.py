@@ -21,7 +21,10 @@ def is_checking() -> bool:
 
 @contextmanager
 def checked(refusal: Refusal | None = None) -> Iterator[None]:
-    """Raise `StreamRace` for any race within. Contexts nest, and work in flight stays so between them."""
+    """Raise `StreamRace` for any race within the context. `refusal` may reject operators as a device would.
+
+    Contexts nest. Work that is unfinished when one ends is still unfinished in the next.
+    """
     before = _watch.refusals
     _watch.refusals = [*before, refusal] if refusal else before
     try:

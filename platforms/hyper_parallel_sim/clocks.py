@@ -9,7 +9,7 @@ Clock = dict[int, int]
 
 
 class Queue:
-    """One stream's vector clock."""
+    """A simulated stream. Its vector clock says which work of other streams it has waited for."""
 
     def __init__(self, id: int, made_at: SourceLine | None = None) -> None:
         self.id = id
@@ -20,7 +20,7 @@ class Queue:
         return f"stream {self.id}" if self.id else "the default stream"
 
     def issue(self) -> int:
-        """Append an operation, and return its tick."""
+        """Add an operation to this stream, and return its tick: its sequence number among all streams."""
         timeline.now = self.clock[self.id] = timeline.now + 1
         return timeline.now
 
@@ -39,10 +39,7 @@ class Queue:
 
 
 class Host(Queue):
-    """The clock of what the host has waited for.
-
-    Whatever it issues afterwards, on any stream, comes later.
-    """
+    """The vector clock of what the host has waited for. All later work, on any stream, starts after that."""
 
     def __str__(self) -> str:
         return "the host"

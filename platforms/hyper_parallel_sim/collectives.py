@@ -20,7 +20,10 @@ _unwaited: set[SimWork] = set()
 
 
 class Flight:
-    """A collective's claim on its buffers. It starts after the current stream's work so far."""
+    """Marks a collective's buffers as in use until `land`, so that a conflicting access is a race.
+
+    The collective starts after the current stream's work so far.
+    """
 
     def __init__(self, operation: Operation, buffers: list[tuple[torch.Tensor, bool]]) -> None:
         self._operation = operation
@@ -36,9 +39,9 @@ class Flight:
             allocation.in_flight.append((access, operation))
 
     def land(self) -> None:
-        """End the collective on the current stream.
+        """Record that the current stream has waited for the collective, and release its buffers.
 
-        Other streams are ordered after it only by waiting for this one.
+        Another stream may use them only after it has waited for the current one.
         """
         queue = position.queue()
         queue.wait(self._started)
@@ -52,9 +55,9 @@ class Flight:
 
 
 class SimWork(dist.Work):
-    """A collective whose results arrive at `wait` and no sooner.
+    """The handle of a simulated collective, whose results appear at `wait` and no sooner.
 
-    gloo works on copies, and never sees a buffer.
+    gloo runs on copies of the caller's tensors, and `wait` copies the results back.
     """
 
     def __init__(
@@ -116,7 +119,7 @@ def release_abandoned() -> None:
 
 
 class FunctionalFlights:
-    """DTensor's collectives, which return a tensor and are waited for through it."""
+    """Tracks functional collectives, as DTensor uses them, until `wait_tensor` is called on their result."""
 
     def __init__(self) -> None:
         self._by_result: dict[Allocation, Flight] = {}

@@ -21,7 +21,7 @@ def npu_grouped_matmul(
     group_type: int | None = None,
     group_list_type: int = 0,
 ) -> list[Tensor]:
-    """Stand in for the form with one input, one stack of weights and one result. Neither has autograd."""
+    """Stand in for torch-npu's grouped matmul of one input and one stack of weights, without autograd."""
     (rows,), (stack,) = x, weight
     _require(group_type == 0 and split_item in (2, 3), "group_type=0 with split_item 2 or 3")
     _require(rows.dim() == 2 and stack.dim() == 3, "a 2-D x and a 3-D weight")

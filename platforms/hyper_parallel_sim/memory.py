@@ -57,9 +57,9 @@ class Access(NamedTuple):
 
 
 class Findings:
-    """Raises races while checking is on.
+    """Raises each `StreamRace` that is found while checking is on.
 
-    A finalizer cannot raise, so its race is kept for the next operator.
+    A finalizer cannot raise, so a race found in one is raised at the next operator.
     """
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class Findings:
             raise race
 
     def forget(self) -> None:
-        """Count all work so far as done, so that one fault does not set off others while it unwinds."""
+        """Treat all work so far as done, so that one race is not followed by more while its error unwinds."""
         timeline.drain()
         self.forgotten = timeline.now
 
@@ -90,7 +90,7 @@ findings = Findings()
 
 
 class Allocation:
-    """The history of one storage. It lives in the storage's Python object, and so dies with the storage."""
+    """The record of which streams have read and written one storage. It is freed with the storage."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = weakref.ref(storage)
@@ -115,7 +115,7 @@ class Allocation:
         return attributes["_simulated"]
 
     def check(self, access: Access, operation: Operation) -> None:
-        """Report any earlier access that `operation` may overtake."""
+        """Report a race if `access` conflicts with an earlier one that `operation` has not waited for."""
         queue = operation.queue
         if self.freed_by is not None:
             self._check_refilled(access, operation)
@@ -167,7 +167,10 @@ class Allocation:
         return storage
 
     def check_free(self, operation: Operation | None = None) -> None:
-        """Report any use that may outlast the memory. Without `operation`, the last reference has gone."""
+        """Report a race if a collective or another stream may still use this memory when it is freed.
+
+        `operation` is what frees it, or None if the last reference was dropped.
+        """
         # The garbage collector may free, at any time, what an earlier context left behind.
         since = max(findings.forgotten, 0 if operation else findings.checking_since or 0)
         unfinished = [(access, by, _WAIT_FIRST) for access, by in self.in_flight]

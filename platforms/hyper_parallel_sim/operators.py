@@ -71,7 +71,7 @@ class OperatorWatch(TorchDispatchMode):
 
 
 class HostReadWatch(TorchFunctionMode):
-    """Sees the reads that go to a tensor's memory without an operator."""
+    """Checks the host's reads that bypass the dispatcher, such as `tolist` and `numpy`, for races."""
 
     _READS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.cpu})
 
@@ -120,7 +120,10 @@ def _run(
 
 
 def _touches(tensors: list[tuple[torch.Tensor, bool]], operation: Operation, on_host: bool) -> list[_Touch]:
-    """Check each access. With `on_host`, pinned memory is touched by the host, at once."""
+    """Check an operator's reads and writes for races, and return them to be recorded.
+
+    With `on_host`, an access to pinned memory counts as the host's, and not the stream's.
+    """
     touches = []
     for tensor, writes in tensors:
         if tensor.numel():

@@ -36,7 +36,7 @@ class SourceLine(NamedTuple):
 
 
 def calling_line() -> SourceLine:
-    """Return the innermost running line that is neither torch's nor the platform's."""
+    """Return the innermost source line on the call stack that is outside torch and the platform's code."""
     frame: FrameType = sys._getframe(1)
     # A function mode only passes another's call on.
     while frame.f_back is not None and (

@@ -28,7 +28,7 @@ _NOT_ON_HCCL = {dist.ReduceOp.RedOpType.__members__[name].value: name for name i
 
 
 class Refused(RuntimeError):
-    """The real device would fail here, or compute something else."""
+    """Raised in simulation for a call that on the real device would fail, be slow or give another result."""
 
 
 def refuse_as_cuda(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import torch
 
 
 class Region(NamedTuple):
-    """A strided view of one element or more. Offset and strides count elements."""
+    """The part of a storage that a non-empty tensor covers. Offset and strides count elements."""
 
     offset: int
     shape: tuple[int, ...]

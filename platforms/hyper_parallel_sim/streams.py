@@ -39,7 +39,10 @@ class SimEvent:
 
 
 class SimStream(torch.Stream):
-    """A `torch.Stream`, so that `Tensor.record_stream` takes it. Equal ids are the same stream."""
+    """A simulated stream. It subclasses `torch.Stream` so that `Tensor.record_stream` accepts it.
+
+    Two with equal ids are the same stream.
+    """
 
     queue: Queue
 
