@@ -176,7 +176,9 @@ def _tensor_parallel(sizes, hidden, folder, two_levels=False):
         torch.testing.assert_close(whole, reference.state_dict())
 
 
-@pytest.mark.parametrize(("sizes", "hidden"), [((1, 2, 2), 10), ((2, 2, 2), 8)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "hidden"), [((1, 2, 2), 10), pytest.param((2, 2, 2), 8, marks=pytest.mark.slow)], ids=str
+)
 def test_tensor_parallelism_and_rows_come_back_in_order(tmp_path, sizes, hidden):
     run_ranks(sizes[0] * 4, _tensor_parallel, sizes, hidden, tmp_path)
 

@@ -254,8 +254,16 @@ def check_two_models(seeds, two_levels=False):
             raise AssertionError(f"seed {seed}") from error
 
 
-def test_two_random_models_with_failures_and_other_saved_tensor_hooks():
-    run_ranks(4, check_two_models, range(400, 405))
+def _seeds(first, first_slow, end):
+    """Parametrise a test by `seeds`. The quick tests take the first few, and the slow ones the rest."""
+    starts = range(first_slow, end, 10)
+    slow = (pytest.param(range(start, min(start + 10, end)), marks=pytest.mark.slow) for start in starts)
+    return pytest.mark.parametrize("seeds", [range(first, first_slow), *slow], ids=str)
+
+
+@_seeds(400, 402, 405)
+def test_two_random_models_with_failures_and_other_saved_tensor_hooks(seeds):
+    run_ranks(4, check_two_models, seeds)
 
 
 @pytest.mark.every_platform
@@ -263,20 +271,29 @@ def test_two_random_models_on_every_platform():
     run_ranks(4, check_two_models, [500])
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
-def test_random_models(first):
-    run_ranks(4, check_seeds, range(first, first + 10))
+@_seeds(0, 10, 40)
+def test_random_models(seeds):
+    run_ranks(4, check_seeds, seeds)
 
 
-@pytest.mark.parametrize("first", range(200, 220, 10))
-def test_random_models_whose_ranks_leave_the_schedule(first):
-    run_ranks(4, check_seeds, range(first, first + 10), True)
+@_seeds(200, 206, 220)
+def test_random_models_whose_ranks_leave_the_schedule(seeds):
+    run_ranks(4, check_seeds, seeds, True)
 
 
-def test_random_models_on_two_levels():
-    run_ranks(4, check_seeds, range(600, 612), False, True)
-    run_ranks(4, check_seeds, range(700, 706), True, True)
-    run_ranks(4, check_two_models, range(800, 803), True)
+@_seeds(600, 604, 612)
+def test_random_models_on_two_levels(seeds):
+    run_ranks(4, check_seeds, seeds, False, True)
+
+
+@_seeds(700, 702, 706)
+def test_random_models_on_two_levels_whose_ranks_leave_the_schedule(seeds):
+    run_ranks(4, check_seeds, seeds, True, True)
+
+
+@_seeds(800, 801, 803)
+def test_two_random_models_on_two_levels(seeds):
+    run_ranks(4, check_two_models, seeds, True)
 
 
 @pytest.mark.every_platform

@@ -55,7 +55,10 @@ def _transformer_on(sizes, expected):
         problem.assert_equals(expected[qk_clip], (qk_clip, pipeline))
 
 
-@pytest.mark.parametrize("sizes", [(8, 1, 1), (1, 8, 1), (2, 4, 1), (1, 1, 8), (2, 2, 2), (1, 2, 4)], ids=str)
+_ON_ONE_AXIS = [pytest.param(sizes, marks=pytest.mark.slow) for sizes in [(8, 1, 1), (1, 8, 1), (1, 1, 8)]]
+
+
+@pytest.mark.parametrize("sizes", [(2, 4, 1), (2, 2, 2), (1, 2, 4), *_ON_ONE_AXIS], ids=str)
 def test_a_transformer_on_eight_ranks(sizes):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
