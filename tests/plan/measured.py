@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyper_parallel import fully_shard
+from hyper_parallel._torch_compat import local_tensor
 from tests.hsdp.reference import recorded_meetings
 from tests.legs import is_looped_over_gloo, leg_platform
 
@@ -38,12 +39,14 @@ def measure_step(trainer):
         return [flat for state in states for flat in state.group.all_gather.working_copy.flats]
 
     def note_weights(*_):
-        unsharded.update(_local(weight).untyped_storage() for weight in set(model.parameters()) - sharded)
+        unsharded.update(
+            local_tensor(weight).untyped_storage() for weight in set(model.parameters()) - sharded
+        )
         note_gathered()
 
     def note_gathered():
         # A weight that needs no gather lies in its shard, which counts among the parameters.
-        shards = {_local(weight).untyped_storage() for weight in (*sharded, *working_copies())}
+        shards = {local_tensor(weight).untyped_storage() for weight in (*sharded, *working_copies())}
         gathered.append(sum(storage.nbytes() for storage in unsharded - shards))
 
     def note_collective(axis, sent):
@@ -170,9 +173,5 @@ def _ranks(group):
     return tuple(dist.get_process_group_ranks(group))
 
 
-def _local(tensor):
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
-
-
 def _bytes(tensors):
-    return sum(storage.nbytes() for storage in {_local(tensor).untyped_storage() for tensor in tensors})
+    return sum(storage.nbytes() for storage in {local_tensor(tensor).untyped_storage() for tensor in tensors})
