@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, product
 from math import prod
 
@@ -80,16 +81,8 @@ class Layout:
         return self._runs_after([*self._cuts[dim], (axis, 1)], dim, coordinate)
 
     def _runs_after(self, cuts: Sequence[tuple[int, int]], dim: int, coordinate: Shape) -> list[Run]:
-        runs = [(0, self.shape[dim])]
-        for axis, factor in cuts:
-            length = sum(n for _, n in runs)
-            kept = []
-            for part in range(factor):
-                part_start, part_length = chunk_run(length, factor, part)
-                start, n = chunk_run(part_length, self.mesh_shape[axis], coordinate[axis])
-                kept += _select(runs, part_start + start, n)
-            runs = kept
-        return [run for run in runs if run[1]]
+        chunks = tuple((factor, self.mesh_shape[axis], coordinate[axis]) for axis, factor in cuts)
+        return list(_cut(self.shape[dim], chunks)[0])
 
     def cuts_to_undo(self, coordinate: Shape) -> Iterator[tuple[int, Split, Shape]]:
         """Yield each cut's axis, split and earlier shape, in the order in which all-gathers undo them.
@@ -172,12 +165,21 @@ def chunk_run(length: int, chunks: int, index: int) -> Run:
     return start, min(full, length - start)
 
 
-def _select(runs: list[Run], start: int, length: int) -> list[Run]:
-    """Positions `start` to `start + length` of the runs laid end to end."""
-    selected, position = [], 0
-    for first, n in runs:
-        low, high = max(start, position), min(start + length, position + n)
-        if low < high:
-            selected.append((first + low - position, high - low))
-        position += n
-    return selected
+# Ranks share their first cuts, and a strided one leaves thousands of runs in a large job.
+@lru_cache(maxsize=256)
+def _cut(length: int, chunks: tuple[tuple[int, int, int], ...]) -> tuple[tuple[Run, ...], Shape]:
+    """Return the runs left after each (factor, chunks, index) cut, and their local starts and end."""
+    if not chunks:
+        return ((0, length),) * (length > 0), (0, length)
+    (runs, starts), (factor, count, index) = _cut(length, chunks[:-1]), chunks[-1]
+    kept: list[Run] = []
+    for part in range(factor):
+        part_start, part_length = chunk_run(starts[-1], factor, part)
+        start, n = chunk_run(part_length, count, index)
+        low, end = part_start + start, part_start + start + n
+        while low < end:
+            at = bisect_right(starts, low) - 1
+            high = min(end, starts[at + 1])
+            kept.append((runs[at][0] + low - starts[at], high - low))
+            low = high
+    return tuple(kept), tuple(accumulate((n for _, n in kept), initial=0))

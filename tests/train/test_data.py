@@ -124,6 +124,12 @@ def test_folders_and_globs(read):
         read(files, "[x]/*.md")
 
 
+def test_a_file_that_a_link_repeats_is_mentioned(read, tmp_path):
+    assert not read({"d/v1/a.txt": "a"}, "d").notes
+    (tmp_path / "d/latest").symlink_to("v1")
+    assert "1 file(s) of" in read({}, "d").notes[0]
+
+
 def test_data_is_tokenised_once_until_it_changes(read):
     said = []
     cache = read({"a.txt": "abc"}, said=said).stores[0]

@@ -15,6 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hyper_parallel.cli import main
+from hyper_parallel.train.checkpoint.retention import Retention
+from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.errors import BadData, ConfigError, TrainError
 from hyper_parallel.train.export import folder as exporting
 from hyper_parallel.train.export.tensors import ExportedTensors
@@ -296,3 +298,13 @@ def test_a_url_on_the_command_line_is_refused(tmp_path, monkeypatch, capsys, lin
     monkeypatch.chdir(tmp_path)
     assert main(line.replace("URL", "s3://bucket/run").split()) == 2
     assert "needs a local path" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("cause", "expired"), [(OSError(5, "I/O error"), []), (FileNotFoundError(), ["step-1"])]
+)
+def test_a_checkpoint_stays_while_the_disk_cannot_say_whether_it_is_a_milestone(cause, expired):
+    def manifest_of(name):
+        raise Damaged("manifest.json is missing or cannot be read") from cause
+
+    assert Retention(1, 0, manifest_of).expired(["step-2", "step-1"]) == expired

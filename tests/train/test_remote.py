@@ -116,6 +116,16 @@ def test_a_damaged_checkpoint_in_the_store_is_passed_over_and_replaced(work, sto
         train(name="fourth")
 
 
+def test_a_checkpoint_that_is_damaged_on_disk_comes_back_from_the_store(work, store, train, unbroken):
+    train("train.stop_at=4")
+    flip_a_bit(work.path / "run/checkpoints/step-00000004/__0_0.distcp")
+    assert "already at step 4" in train("train.stop_at=2", ranks=2) and store.steps() == [2, 4]
+    assert "step-00000004.damaged" in work.checkpoints()
+    said = train()
+    assert "Resuming from step 4" in said and "Downloading" not in said
+    assert work.column("loss") == pytest.approx(unbroken, abs=1e-5)
+
+
 def test_a_run_that_gets_a_remote_later_uploads_its_whole_checkpoints(work, store, train):
     work.train(*EIGHT, "train.stop_at=6")
     flip_a_bit(work.path / "run/checkpoints/step-00000004/__0_0.distcp")

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from hyper_parallel.train.config.load import dump_config, load_config
 from hyper_parallel.train.data.config import DataConfig
+from hyper_parallel.train.data.order import Cursor, read_on
 from hyper_parallel.train.errors import ConfigError, TrainError
 from tests.train.token_files import write_megatron
 
@@ -165,6 +166,22 @@ def test_a_stage_with_longer_sequences_reads_on_or_says_that_it_cannot(work, mix
     output = work.train(*settings, f"checkpoint.init_from={work.path}/first", "data.seq_len=32", within=seen)
     assert ("cannot read on" in output) == shuffle
     assert shuffle or seen.rows() == [(1, at) for at in range(8, 24, 2)]
+
+
+@pytest.mark.parametrize(
+    ("is_in_place", "changes"),
+    [
+        (False, {"sequences": 1000}),
+        (False, {"seq_len": 8}),
+        (False, {"seq_len": 8, "sequences": 200}),
+        (True, {"sequences": 109}),
+        (True, {"content": "another shard of the same size"}),
+    ],
+)
+def test_a_source_whose_sequences_are_others_starts_anew_with_a_warning(is_in_place, changes):
+    start, said = Cursor("a", "tokens", 16, 100, is_in_place), []
+    (cursor,) = read_on([replace(start, **changes)], [replace(start, taken=40)], said.append)
+    assert cursor.taken == 0 and "cannot read on" in said[0]
 
 
 @pytest.mark.filterwarnings("error")

@@ -30,7 +30,8 @@ def causal_attention(
     fewer heads. Without `documents` each sequence is one document, and there can be no window.
     """
     if documents is None:
-        assert not window
+        if window:
+            raise ValueError("A sliding window needs `documents`. Give one for each sequence.")
         return plain_attention(query, key, value, is_causal=True, scale=scale)
     (batch, _, length, size), value_size = query.shape, value.size(-1)
     if len(documents.on_host) != batch * length + 1 or key.size(2) != length:
@@ -40,7 +41,8 @@ def causal_attention(
         )
     common_size = -(-max(size, value_size) // 8) * 8
     inputs = [_as_operand(tensor, common_size) for tensor in (query, key, value)]
-    out, _ = _forward(*inputs, documents.on_host, documents.on_device, window, scale or size**-0.5)
+    scale = size**-0.5 if scale is None else scale
+    out, _ = _forward(*inputs, documents.on_host, documents.on_device, window, scale)
     return out.unflatten(0, (batch, length)).transpose(1, 2)[..., :value_size]
 
 

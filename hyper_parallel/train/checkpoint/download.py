@@ -12,9 +12,17 @@ from typing import Any
 
 from hyper_parallel.train.checkpoint.background import Background, Stages
 from hyper_parallel.train.checkpoint.changes import other_experiment, refused_changes
-from hyper_parallel.train.checkpoint.manifest import MANIFEST, check_file, list_checkpoints, share_of, step_of
+from hyper_parallel.train.checkpoint.manifest import (
+    MANIFEST,
+    check_file,
+    find_damage,
+    list_checkpoints,
+    share_of,
+    step_of,
+)
 from hyper_parallel.train.checkpoint.remote import CLAIM, Claim, Remote
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
+from hyper_parallel.train.checkpoint.store import set_aside
 from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import sync, write_atomically, writing
@@ -40,8 +48,14 @@ class Downloader:
     def _stages(self, config: dict[str, Any], defaults: dict[str, Any]) -> Stages[None]:
         threads, job, url = self._background, self._job, self._remote.url
         try:
-            ahead = yield from threads.on_main(partial(self._checkpoints_ahead, config, defaults))
-            for name in ahead:
+            stored = yield from threads.on_main(partial(self._stored_checkpoints, config, defaults))
+            local = job.on_main(
+                lambda: [folder.name for folder in list_checkpoints(self._folder.checkpoints)]
+            )
+            for name in stored:
+                while local and step_of(local[0]) >= step_of(name):
+                    if (yield from self._is_whole_on_disk(local.pop(0))):
+                        return
                 self._say(f"Downloading {url}/checkpoints/{name}.")
                 checksums, damage = yield from threads.on_main(partial(self._prepare, name))
                 own = yield from threads.on_every_rank(partial(self._download_share, name, checksums))
@@ -51,10 +65,18 @@ class Downloader:
                 self._say(f"The checkpoint {url}/checkpoints/{name} is damaged: {damage}.")
         except TrainError as error:
             raise TrainError(f"checkpoint.remote: {error}") from None
-        if ahead and not job.on_main(lambda: bool(list_checkpoints(self._folder.checkpoints))):
+        if stored and not job.on_main(lambda: bool(list_checkpoints(self._folder.checkpoints))):
             raise TrainError(f"Every checkpoint in {url} is damaged. Restore one, or start a new run.")
 
-    def _checkpoints_ahead(self, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    def _is_whole_on_disk(self, name: str) -> Stages[bool]:
+        folder, job = self._folder.checkpoints / name, self._job
+        own = yield from self._background.on_every_rank(partial(find_damage, folder, job.rank, job.size))
+        if damage := job.agreement.meet("a download", own or ""):
+            self._say(f"The checkpoint {folder} is damaged: {damage}.")
+        return not damage
+
+    def _stored_checkpoints(self, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+        """Return the store's checkpoints, newest first. It raises if they belong to another run."""
         remote, local = self._remote, list_checkpoints(self._folder.checkpoints)
         if (claim := remote.claim()) is None:
             if names := remote.names():
@@ -74,7 +96,7 @@ class Downloader:
                 f"{remote.url} holds the run of {before}, and {'; '.join(changes)}. Set another URL for a "
                 "new run. To go on with that one, give its output_dir, or first resume it without the change."
             )
-        return [name for name in whole if not local or step_of(name) > step_of(local[0].name)]
+        return whole
 
     def _prepare(self, name: str) -> tuple[dict[str, str], str]:
         """Download the manifest into an empty folder. Return its checksums, and what is wrong with it."""
@@ -124,6 +146,8 @@ class Downloader:
                     file.parent.mkdir(exist_ok=True)
                     write_atomically(file, content.decode(errors="replace"))
             sync(self._unfinished)
+            if (folder.checkpoints / name).exists():
+                set_aside(folder.checkpoints / name)
             self._unfinished.rename(folder.checkpoints / name)
             sync(folder.checkpoints)
 

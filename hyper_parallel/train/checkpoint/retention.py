@@ -30,8 +30,10 @@ class Retention:
         if name not in self._saved_with:
             try:
                 settings = self._manifest_of(name).run.config.get("checkpoint", {})
-            except Damaged:
-                return 0
+            except Damaged as damage:
+                # A disk that fails for a moment must not cost a milestone, so this one counts as one for now.
+                cause = damage.__cause__
+                return int(isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError))
             self._saved_with[name] = settings.get("keep_every", 0)
         return self._saved_with[name]
 

@@ -59,6 +59,12 @@ def newest_whole(
     return None
 
 
+def set_aside(folder: Path) -> None:
+    """Rename a damaged checkpoint to `*.damaged`, so that it no longer counts and is never deleted."""
+    names = (folder.with_name(f"{folder.name}.damaged{n or ''}") for n in itertools.count())
+    folder.rename(next(name for name in names if not name.exists()))
+
+
 class Checkpoints:
     """A run's `checkpoints/` folder, which all ranks check and load together."""
 
@@ -76,8 +82,7 @@ class Checkpoints:
     def set_aside_after(self, folder: Path | None) -> None:
         """Rename the damaged checkpoints that are newer than the loaded `folder`. Only rank 0 calls it."""
         for newer in itertools.takewhile(lambda path: path != folder, list_checkpoints(self._root)):
-            names = (newer.with_name(f"{newer.name}.damaged{n or ''}") for n in itertools.count())
-            newer.rename(next(name for name in names if not name.exists()))
+            set_aside(newer)
 
     def _damage(self, folder: Path) -> str | None:
         found = self._job.on_every_rank(partial(find_damage, folder, self._job.rank, self._job.size))

@@ -80,10 +80,11 @@ class Corpus:
         if progress.cursors:
             named = [replace(c, name=s.name) for c, s in zip(progress.cursors, self.training, strict=False)]
             return (*named, *progress.cursors[len(named) :])
-        starts = [
-            Cursor(source.name, source.sequences.store.facts.fingerprint, self.seq_len, len(source.sequences))
-            for source in self.training
-        ]
+        starts = []
+        for source in self.training:
+            store, count = source.sequences.store, len(source.sequences)
+            is_in_place = isinstance(store, TokenStream)
+            starts.append(Cursor(source.name, store.facts.fingerprint, self.seq_len, count, is_in_place))
         return cursors_by_weight(starts, self.weights_after(0), self.shuffle_seed, progress.sequences)
 
     def next_batch(self, progress: Progress, count: int) -> tuple[list[Row], Progress]:

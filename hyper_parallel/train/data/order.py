@@ -23,6 +23,8 @@ class Cursor:
     seq_len: int
     sequences: int
     """The length of a pass over the source."""
+    is_in_place: bool = False
+    """Whether the sequences are consecutive windows of token files, rather than rows of a cache."""
     taken: int = 0
     inherited: int = 0
     """How many of the taken sequences the earlier stages took."""
@@ -123,13 +125,17 @@ def read_on(
     return (*cursors, *unmatched)
 
 
-def _has_moved(earlier: Cursor, now: Cursor) -> bool:
-    """Whether `now` is the source of `earlier` at a new path, judged by its file name and length.
+def _was_copied(earlier: Cursor, now: Cursor) -> bool:
+    """Whether the earlier stage may have copied these token files to the cache, with another fingerprint."""
+    return now.is_in_place and not earlier.is_in_place and earlier.sequences == now.sequences
 
-    Fingerprints cannot tell, since earlier releases computed other ones for token files.
-    """
-    before, after = ((os.path.basename(each.name), each.sequences) for each in (earlier, now))
-    return before == after and not any(os.path.exists(earlier.name + suffix) for suffix in ("", ".bin"))
+
+def _has_moved(earlier: Cursor, now: Cursor) -> bool:
+    """Whether `now` is the copied source of `earlier` at a new path, judged by its file name and length."""
+    is_gone = not any(os.path.exists(earlier.name + suffix) for suffix in ("", ".bin"))
+    return (
+        _was_copied(earlier, now) and os.path.basename(earlier.name) == os.path.basename(now.name) and is_gone
+    )
 
 
 _LIKENESSES: tuple[Callable[[Cursor, Cursor], bool], ...] = (
@@ -146,20 +152,32 @@ def _after(earlier: Cursor | None, start: Cursor, say: Callable[[str], None]) ->
         return start
     passes, at = divmod(earlier.taken, earlier.sequences)
     so_far = f"{earlier.taken / earlier.sequences:.3g} pass(es)"
-    if (earlier.sequences, earlier.seq_len) == (start.sequences, start.seq_len):
+    is_same = earlier.content == start.content or _was_copied(earlier, start)
+    if is_same and (earlier.sequences, earlier.seq_len) == (start.sequences, start.seq_len):
         key = earlier.shuffle_key if at else _anew(start, earlier)
-    elif not at or (earlier.content == start.content and not (earlier.shuffle_key or start.shuffle_key)):
+    elif is_same and (not at or _are_in_token_order(earlier, start)):
         at, key = min(start.sequences, math.ceil(at * earlier.seq_len / start.seq_len)), _anew(start, earlier)
     else:
+        recut = (
+            f"it now has {start.sequences:,} sequences of {start.seq_len} tokens, "
+            f"not {earlier.sequences:,} of {earlier.seq_len}"
+        )
         say(
-            f"Warning: {start.name} cannot read on after the earlier {so_far}, since it now has "
-            f"{start.sequences:,} sequences of {start.seq_len} tokens, not {earlier.sequences:,} of "
-            f"{earlier.seq_len}. It starts a new pass, in which those tokens may come again."
+            f"Warning: {start.name} cannot read on after the earlier {so_far}, since "
+            f"{recut if is_same else 'its tokens have changed'}. It starts a new pass, in which "
+            "tokens that were read may come again."
         )
         return replace(start, shuffle_key=_anew(start, earlier))
     say(f"{start.name} reads on where the earlier stage stopped, after {so_far}.")
     taken = passes * start.sequences + at
     return replace(start, taken=taken, inherited=taken, shuffle_key=key)
+
+
+def _are_in_token_order(earlier: Cursor, now: Cursor) -> bool:
+    """Whether both stages read the same tokens from first to last, so that a place in one is one in both."""
+    ends = [cursor.sequences * cursor.seq_len for cursor in (earlier, now)]
+    holds_out_the_same = abs(ends[0] - ends[1]) <= 2 * max(earlier.seq_len, now.seq_len)
+    return holds_out_the_same and all(each.is_in_place and not each.shuffle_key for each in (earlier, now))
 
 
 def _anew(start: Cursor, earlier: Cursor) -> str | None:

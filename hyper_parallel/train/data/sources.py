@@ -58,6 +58,11 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
         raise ConfigError(f"{key}: no file matches {path}. A relative path starts at the current folder.")
     if rules.reads_tokens_in_place:
         sources = replace(sources, files=_data_of_indexes(key, sources.files))
+    if repeats := len(sources.files) - len({os.path.realpath(file) for file in sources.files}):
+        note = (
+            f"Warning: {repeats} file(s) of {origin.name} are links to others of it, and so are read again."
+        )
+        sources = replace(sources, notes=(*sources.notes, note))
     for file in sources.files:
         is_packed = file.suffix == ".gz" and format_of(file, rules) not in ("text", "json", "csv")
         if _extension(file) in _UNSUPPORTED or is_packed:
