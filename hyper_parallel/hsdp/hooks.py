@@ -121,7 +121,7 @@ class UnitForward:
 
     @compat.never_compiled
     def post_forward(self, output: Any) -> Any:
-        """Cast and hook the outputs. The outermost call also closes the pass."""
+        """Cast the outputs and register backward hooks. The outermost call also ends the forward pass."""
         group = self._unit.group
         if dtype := group.settings.mp_policy.output_dtype:
             output = map_tensors(partial(cast, dtype), output)
@@ -390,7 +390,7 @@ class _OptimizerHooks:
 
 
 def _stepped_by(optimizer: Optimizer, groups: list[ParamGroup]) -> dict[ParamGroup, list[nn.Parameter]]:
-    """Map those of `groups` that `optimizer` steps to the sharded parameters that it has of them."""
+    """Map each unit in `groups` to its sharded parameters that `optimizer` updates, if it has any."""
     stepped = _ids_in(optimizer) if groups else set()
     found = {group: [p.sharded for p in group.params if id(p.sharded) in stepped] for group in groups}
     return {group: params for group, params in found.items() if params}

@@ -111,7 +111,8 @@ def _describe(
 ) -> list[tuple[ShardedParam, nn.Parameter, ShardedParam | None]]:
     """Plan each parameter's sharding, and change nothing.
 
-    Return its record, the original, and an earlier unit's record.
+    Return for each its `ShardedParam`, the original, and the `ShardedParam` of an earlier unit that shares
+    it.
     """
     ignored, replicated = (
         {id(p) for p in params} for params in (options.ignored_params, options.replicate_params)

@@ -129,7 +129,7 @@ class _Walk:
     """Applies a function to each tensor in a nested value, and copies the containers in which one changed."""
 
     def __init__(self, change: Change, substitutes: dict[int, Any] | None = None) -> None:
-        """Prepare to apply `change`. `substitutes` take the place of the items with those ids."""
+        """Prepare to apply `change`. `substitutes` maps an item's `id` to the value that replaces it."""
         self._change = change
         # Each entry keeps its item alive, so that the id is not reused. A tensor that is passed twice stays
         # one tensor.

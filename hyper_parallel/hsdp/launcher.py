@@ -35,14 +35,14 @@ _MOST_NEIGHBOURS = 2**24
 
 
 class UnitPass:
-    """A forward or backward over real units, from its opening meeting to its closing one.
+    """One forward or backward over a model's units, between two host barriers (`Agreement.meet`).
 
-    Steps that involve other ranks are taken within `with unit_pass as steps`. What raises there has raised on
-    all ranks, or else has left them out of step for good.
+    Steps that involve other ranks run within `with unit_pass as steps`. An error there has been raised on all
+    ranks, or else has left their collectives mismatched for good.
     """
 
     def __init__(self, launcher: UnitLauncher, purpose: str, schedules: list[Schedule]) -> None:
-        """Hold the opening meeting."""
+        """Start the pass. This waits until all its ranks have started it too."""
         self.launcher, self.scope, root = launcher, launcher.scope, launcher.root
         self._open, self._failure = _open_passes(), ""
         self._threads = (launcher.thread, threading.get_ident())
@@ -92,7 +92,7 @@ class UnitPass:
         return True
 
     def close(self, flag: bool = False) -> tuple[bool, list[nn.Parameter]]:
-        """Hold the closing meeting.
+        """End the pass together with the other ranks.
 
         Return whether any rank set `flag`, and the parameters that got a gradient.
         """
@@ -105,8 +105,8 @@ class UnitPass:
     def fail(self, error: BaseException, spoiled: Collection[int] = ()) -> Collection[int]:
         """Launch the rest of the schedule after `error`, so that no rank hangs, and make all raise.
 
-        `spoiled` are the ids of the roots whose gradients a backward has left half done on this rank. Return
-        those of all ranks. What the pass has reduced of other models still reaches their shards.
+        `spoiled` are the ids of the root units whose gradients are incomplete on this rank. Return their
+        union over all ranks. Other models still get the gradients that were reduced.
         """
         launcher = self.launcher
         if not self._failure:
@@ -321,7 +321,7 @@ class UnitLauncher:
         return group is None or group.settings.schedule_replay
 
     def outcome(self) -> dict[str, int]:
-        """Return for each mesh the joined masks of the parameters that this rank used in each unit."""
+        """Return for each mesh one bit mask of the reduced units' parameters that got a gradient."""
         used: dict[str, int] = defaultdict(int)
         for _, group in sorted(self._reduced.items(), reverse=True):
             for mesh, mask in group.by_ranks.items():
@@ -338,9 +338,9 @@ class UnitLauncher:
     # The rest is for the runtime.
 
     def attach_grads(self, outcome: dict[str, int], spoiled: Collection[int] = ()) -> list[nn.Parameter]:
-        """Set `.grad` on the parameters that some rank used, except under `spoiled` roots.
+        """Set `.grad` on the parameters that some rank used, and return them.
 
-        Return those parameters.
+        Models whose root unit's id is in `spoiled` get none, since their backward failed.
         """
         received = []
         with outside_autograd():
@@ -353,7 +353,7 @@ class UnitLauncher:
         return received
 
     def reduce_settings(self, group: ParamGroup) -> ReduceSettings:
-        """Return the settings that `group` had when this pass first asked."""
+        """Return the unit's reduction settings. They are read once, and stay fixed for this pass."""
         if group.id not in self._settings:
             self._settings[group.id] = group.reduce_settings()
         return self._settings[group.id]
@@ -369,7 +369,7 @@ class UnitLauncher:
         return self._is_sound[group.id]
 
     def holding(self) -> list[ParamGroup]:
-        """List the units that this pass may touch, and whose gradients have not reached their shards."""
+        """List the units of this pass's thread and ranks whose gradients have not reached their shards."""
         return [
             group for group in self._registry.alive() if group.grads.is_holding and self._may_touch(group)
         ]

@@ -225,7 +225,10 @@ def as_forward(module: FSDPModule, method: Callable[..., Any]) -> Callable[..., 
 
 @contextmanager
 def fixed_weights(model: FSDPModule) -> Iterator[None]:
-    """Promise that no weight of `model` changes in this context, so its forwards share a working copy."""
+    """Promise that no weight of `model` changes in this context.
+
+    Under `shard_over_replicas`, its forwards then gather the shards from the replicas only once.
+    """
     groups = unit_of(model).model.groups
     for group in groups:
         group.expire_working_copy()

@@ -65,7 +65,10 @@ class Sharding:
 
     @property
     def owned(self) -> tuple[ReduceScatterPlan, int]:
-        """The plan of the last cut, which gives what this rank stores, and this rank's row in that plan."""
+        """The packing plan for what this rank stores, and this rank's row in it.
+
+        It is the plan over the replicas if they split the shard, and else the plan over the shard axis.
+        """
         return (self.replica_pack, self.replica) if self.replica_pack else (self.pack, self.rank)
 
     @cached_property
@@ -78,7 +81,7 @@ class Sharding:
         return _in_row(*self.owned)
 
     def piece_of(self, shard: torch.Tensor) -> torch.Tensor:
-        """Return a view of the part of this rank's `shard` that it stores."""
+        """Return a view of what this rank stores of `shard`: all of it, unless the replicas split it."""
         return shard_of(shard, self.replica_pack, self.replica) if self.replica_pack else shard
 
     def block_of(self, grad: DTensor) -> torch.Tensor:
@@ -137,7 +140,7 @@ class ShardedParam:
 
     @staticmethod
     def managing(param: torch.Tensor, slots: list[Slot]) -> ShardedParam | None:
-        """Find the record of an earlier unit that has already taken `param`."""
+        """Return the `ShardedParam` of an earlier unit that has already sharded `param`, or None."""
         for module, name in slots:
             if name in vars(module).get(_BY_NAME, {}):
                 return vars(module)[_BY_NAME][name]
@@ -319,7 +322,7 @@ def _in_row(pack: ReduceScatterPlan, rank: int) -> InRow:
 
 
 def _replacements() -> WeakIdKeyDictionary:
-    """Return the map from original parameters to their records, by which a later unit finds a tied weight."""
+    """Return the map from original parameters to their `ShardedParam`s, which finds tied weights."""
     return owned_by(None, _replacements, WeakIdKeyDictionary)
 
 

@@ -196,9 +196,9 @@ class ParamGroup:
         copy.versions, copy.is_for_backward_only = self.versions(), False
 
     def start_gather(self, piece: Piece | None = None, has_met: bool = True) -> None:
-        """Launch the all-gather. With a `piece`, gather from the neighbours' pieces and not from the shards.
+        """Launch the all-gather, from the shards or from the `piece` that was kept after forward.
 
-        `has_met` says that a meeting has shown all ranks to be here.
+        `has_met` says that the ranks have already confirmed to each other that all are launching it.
         """
         if not self._is_checked:
             self.refresh()

@@ -47,7 +47,7 @@ def is_uncast(module: nn.Module, name: str) -> bool:
 
 
 def policy_for(slots: Iterable[tuple[nn.Module, str]], policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
-    """Return the unit's `policy` for the parameter at `slots`, without `param_dtype` if it is uncast."""
+    """Return `policy`, without its `param_dtype` if `leave_uncast` marked any (module, name) in `slots`."""
     return replace(policy, param_dtype=None) if any(is_uncast(*slot) for slot in slots) else policy
 
 
@@ -88,7 +88,7 @@ class DataParallelMeshDims:
 
 
 def as_our_policy(argument: str, policy: Any, *kinds: type) -> Any:
-    """Convert `policy`, which may be FSDP2's, to the first of `kinds` named as its class or a base is."""
+    """Convert `policy`, which may be FSDP2's, to our class of the same name among `kinds`."""
     for kind in kinds:
         if any(base.__name__ == kind.__name__ for base in type(policy).__mro__):
             return kind(*(getattr(policy, field.name) for field in fields(kind)))

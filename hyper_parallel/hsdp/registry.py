@@ -43,7 +43,7 @@ class Scope:
         self._covers: dict[str, bool] = {}
 
     def covers(self, other: Scope) -> bool:
-        """Whether a meeting in this scope includes every rank of `other`, on the same platform."""
+        """Whether this scope includes every rank of `other`, and is on the same platform."""
         if other.name not in self._covers:
             self._covers[other.name] = all(any(map(theirs.issubset, self.ranks)) for theirs in other.ranks)
         return self._covers[other.name] and other.context is self.context

@@ -27,7 +27,7 @@ from hyper_parallel.hsdp.schedule.record import Schedule
 
 
 class Model:
-    """A unit with its nested units. Every unit has one, which is used when it is called outermost."""
+    """A unit with its nested units, and their schedules. Every unit has one, for when it is the root."""
 
     def __init__(self, root: ParamGroup, inner: Sequence[ParamGroup]) -> None:
         self.root, self.inner, self.groups = root, inner, [root, *inner]
@@ -49,7 +49,7 @@ class Model:
 
     @property
     def backward_scope(self) -> Scope:
-        """The scope in which a backward meets: that of the latest training forward on these ranks.
+        """The `Scope` that orders a backward's collectives: that of these ranks' latest training forward.
 
         Ranks may enter a backward through different models, but they all ran the same forwards.
         """
@@ -128,7 +128,7 @@ class ForwardCall:
 
 
 class Forward:
-    """One outermost forward. It opens a pass only once it needs other ranks, so kept weights need none."""
+    """One call of a root unit's forward. It synchronises with other ranks only once it needs a gather."""
 
     def __init__(self, model: Model, is_recomputing: bool) -> None:
         self.model, self.thread = model, threading.get_ident()
@@ -137,7 +137,7 @@ class Forward:
         self._training, self._passes = torch.is_grad_enabled(), 0
         self._may_run_alone = not self._training and model.root.settings.reshard_after_forward is False
         self._is_expected = not self._may_run_alone and not is_recomputing
-        """Whether the other ranks are on their way to an opening meeting."""
+        """Whether the other ranks will wait for this one to start a pass."""
         self._launcher: UnitLauncher | None = None
         self._ran: set[ParamGroup] = set()
         self._prefetched: set[ParamGroup] = set()
@@ -153,7 +153,10 @@ class Forward:
 
     @staticmethod
     def around(model: Model) -> Forward | None:
-        """Find the forward that the root of `model` runs within. A unit on other ranks begins its own."""
+        """Return the running forward that this call of `model` is nested in, or None.
+
+        A forward that does not span the ranks of `model` does not count.
+        """
         root, thread = model.root, threading.get_ident()
         for each in model.running.forwards[::-1]:
             is_caller = each.thread == thread or each.model.root.root_id == root.root_id
@@ -185,7 +188,7 @@ class Forward:
         return call
 
     def prefetch_for(self, group: ParamGroup) -> None:
-        """Prefetch the units in the list of `group`, which is running."""
+        """Prefetch the units that `set_modules_to_forward_prefetch` listed for the running unit `group`."""
         for other in group.settings.forward_prefetch if self.current else ():
             other.refresh()
             is_inner = len(self._stack) > 1 or other in self.model.inner
@@ -205,7 +208,7 @@ class Forward:
             group.post_forward(module, call, bool(self._stack), training, keep)
 
     def close(self, has_backward: bool) -> bool:
-        """Hold the closing meeting, and return whether the forward has a backward on any rank."""
+        """End the forward together with the other ranks. Return whether it has a backward on any rank."""
         if not self._passes:
             return has_backward
         current = self._open_pass()
@@ -224,7 +227,7 @@ class Forward:
             self._is_expected = True
 
     def fail(self, error: BaseException) -> None:
-        """Make the other ranks raise too. If they are waiting at the opening meeting, hold that first."""
+        """Make the other ranks raise too, even those that still wait for this rank to start the forward."""
         if self._is_expected:
             with (
                 suppress(Exception),
@@ -334,9 +337,10 @@ class Backward:
         also: ParamGroup | None = None,
         is_node: bool = True,
     ) -> None:
-        """Open the units of `call` and of the calls around it, for one of its nodes or its recomputation.
+        """Unshard the unit of `call` and those around it, and reshard the others.
 
-        The node may `also` read the weights of another unit.
+        This runs before one of its autograd nodes, or its recomputation. `also` is one more unit that the
+        node reads.
         """
         self._forget_served()
         task, calls = compat.backward_id(), (*call.chain, call)
@@ -381,7 +385,7 @@ class Backward:
 
     @compat.never_compiled
     def end(self) -> None:
-        """Reduce what is left, hold the closing meeting, and run the shards' own hooks."""
+        """Reduce what is left, wait for the other ranks, and run the shards' post-accumulate-grad hooks."""
         self._is_ending = True
         received: list[torch.nn.Parameter] = []
         try:
@@ -428,10 +432,7 @@ class Backward:
                     self._leave()
 
     def _drop_spoiled_grads(self, error: BaseException) -> None:
-        """Fail the pass, and drop the unreduced gradients of the models that it had reached.
-
-        Others keep theirs.
-        """
+        """Fail the pass, and drop the unreduced gradients of only the models that it had reached."""
         groups, holding = self._models[0].root.registry.alive(), self._pass.launcher.holding()
         spoiled = {group.root_id for group in groups if group.trainable} & self._reached
         # Blocks that have no unit around them are models of their own, but accumulate together.

@@ -132,7 +132,7 @@ def _stream(
 
 
 class _Gathers:
-    """The all-gathers of a stream. Ranks meet before each batch, to learn whether any still wants it."""
+    """Gathers batches of tensors in turn. Before each, the ranks agree on whether any still wants it."""
 
     def __init__(
         self,
@@ -280,9 +280,9 @@ def _idle_groups(model: nn.Module) -> list[ParamGroup]:
 
 
 def _scope_of(model: nn.Module) -> Scope:
-    """Return the scope of all ranks of `model`.
+    """Return the `Scope` that spans all ranks of `model`.
 
-    Its passes meet there too, so a rank that is elsewhere is noticed.
+    Forward and backward synchronise in it too, so a rank that is in one of those is noticed.
     """
     if not (groups := _groups(model)):
         raise ValueError(

@@ -67,9 +67,9 @@ class AllGather:
         self._in_flight: list[Handle | Event] = []
 
     def start(self, piece: Piece | None, custom: CustomComm | None) -> None:
-        """Launch the gather.
+        """Launch the all-gather.
 
-        Buffers that `piece` covers come from the neighbours' pieces, and the rest from the shards.
+        A buffer of which `piece` kept a part after forward is gathered from the neighbouring ranks alone.
         """
         for view in self.views.values():
             view.attach()
@@ -145,7 +145,10 @@ class AllGather:
         return max((each for each in starts if each[0] <= start), default=(0, None))[1]
 
     def _pass_around(self, buffer: ParamBuffer, ranks: int) -> None:
-        """Exchange pieces within the shards' group, so that the neighbours need no group of their own."""
+        """Fill `buffer` from the parts that `ranks` neighbours kept.
+
+        All-to-alls need no group just for them.
+        """
         group, parts = buffer.group, buffer.flat.view(ranks, -1)
         assert group is not None
         own = group.rank() % ranks
@@ -264,7 +267,7 @@ class ParamBuffer:
 
 
 class ShardView:
-    """An unsharded parameter that needs no gather, since its shard or working copy is the whole weight."""
+    """An unsharded parameter that needs no all-gather, since the shard axis has only one rank."""
 
     def __init__(self, unit: int, param: ShardedParam, copy: WorkingCopy, context: CommContext) -> None:
         self._param, self._copy, self._unit, self._unit_of_storage = (

@@ -63,7 +63,10 @@ class Joining:
         self._copy = None if self.joins else like.new_empty(local.shape).copy_(local)
 
     def add_gather(self, left: int, by_group: dict[dist.ProcessGroup, Pairs]) -> None:
-        """Add the `left`th all-gather from the end to `by_group`. The earlier ones must have finished."""
+        """Add to `by_group` the first of this tensor's last `left` all-gathers.
+
+        The earlier ones must have finished.
+        """
         at = len(self.joins) - left
         if at < 0 or (join := self.joins[at]) is None:
             return

@@ -53,7 +53,7 @@ class ParamSpec:
 
     @property
     def uses_shard(self) -> bool:
-        """Whether the shard, or its working copy, is the whole weight as the forward needs it."""
+        """Whether the forward can use this rank's shard as the whole weight, with no copy or cast."""
         is_ready = (
             not self.replica_pack.shard_dim if self.replica_pack else self.compute_dtype == self.master_dtype
         )
@@ -61,7 +61,7 @@ class ParamSpec:
 
     @property
     def most_padding(self) -> float:
-        """The largest padding factor at which `shard_over_replicas` sends no more than an all-reduce."""
+        """The largest ratio of padded to real size at which `shard_over_replicas` adds no traffic."""
         return 2 * self.reduce_dtype.itemsize / (self.reduce_dtype.itemsize + self.compute_dtype.itemsize)
 
     @property
@@ -85,7 +85,10 @@ class GatherPlan:
 
 @dataclass(frozen=True, eq=False)
 class CopyPlan:
-    """The layout of one buffer of a working copy. Each member has one row in it for each replica."""
+    """The layout of one buffer of a `WorkingCopy`: the shards, as gathered from the replicas.
+
+    `members` are the parameters' indices in the unit. Each has one row for each replica.
+    """
 
     dtype: torch.dtype
     numel: int
@@ -160,7 +163,7 @@ def plan_gathers(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tu
 
 @lru_cache(maxsize=1024)
 def plan_copies(specs: tuple[ParamSpec, ...], capabilities: Capabilities) -> tuple[CopyPlan, ...]:
-    """Plan a working copy's buffer for each dtype and mesh of the parameters that the replicas cut."""
+    """Plan the buffers that shards are gathered into from the replicas, one for each dtype and mesh."""
     groups: dict[tuple[torch.dtype, int], dict[int, int]] = defaultdict(dict)
     for index, spec in enumerate(specs):
         if spec.replica_pack:
@@ -210,7 +213,7 @@ def plan_grads(
 
 @dataclass(frozen=True)
 class UnitSummary:
-    """The bytes that a unit holds and sends on one rank. A collective counts with this rank's part."""
+    """The bytes that a unit holds and sends on one rank. A collective's size is that of this rank's part."""
 
     gathered_bytes: int
     prefetched_bytes: int

@@ -169,7 +169,7 @@ class Gradients:
     ) -> None:
         """Start reducing the remaining buckets, and then the all-reduce.
 
-        The mask `also` adds frozen parameters.
+        `also` is a bit mask of parameters to include even if they are now frozen.
         """
         sent_early, self._sent_early = self._sent_early, set()
         if not settings.sync:
@@ -277,9 +277,9 @@ class GradBuffer:
     def reduce_scatter(
         self, bucket: GradBucket, held: int, reducer: Reducer, unit: str, settings: ReduceSettings
     ) -> None:
-        """Launch one bucket's reduce-scatter.
+        """Launch one bucket's reduce-scatter, with zeros for missing gradients.
 
-        A missing gradient counts as zeros, and those in `held` are marked used.
+        `held` is a bit mask of the parameters that have a gradient on this rank. They are marked as used.
         """
         plan, pool, group = self.plan, self._context.pool, self._sharding.shard_group
         finishing, depth = settings.all_reduce, settings.depth
@@ -356,7 +356,7 @@ class GradBuffer:
 
 
 def _become_grads(params: Sequence[ShardedParam]) -> bool:
-    """Whether a flat sum can stay, with the parameters' gradients as its views."""
+    """Whether the `.grad`s of `params` can be views of the reduced buffer, which saves a copy."""
     return not params[0].device.offloaded and all(param.sharded.grad is None for param in params)
 
 
@@ -516,7 +516,7 @@ class AllReduce:
                 host.copy_(result, non_blocking=True)
 
     def _divide(self, result: torch.Tensor) -> None:
-        """Divide the sum into `result`, in the wider of their two dtypes."""
+        """Divide the summed gradients by `divisor`, in the wider dtype, and write them to `result`."""
         summed, divisor = self.total.flat.tensor, self.divisor / self.total.predivisor
         is_narrowed = result.dtype.itemsize < summed.dtype.itemsize
         if is_narrowed and divisor != 1:
@@ -531,9 +531,9 @@ class AllReduce:
         return sum(flat.tensor.nbytes for flat in (self._sent if stays else [*self._sent, self.total.flat]))
 
     def _hand_over(self, result: Flat) -> None:
-        """Add `result` to existing `.grad`s now, so that accumulation needs no second set.
+        """Add the reduced gradients to the `.grad`s that exist, so that accumulation keeps no second set.
 
-        The rest await `attach`.
+        The others are kept until `Gradients.attach`.
         """
         total, existing, additions = self.total, [], []
         shards = _views(result, [param.sharding.owned_in_row for param in total.params])
@@ -557,7 +557,7 @@ class AllReduce:
 
 @dataclass(eq=False)
 class PendingScatter:
-    """A reduce-scatter in flight, which is waited for after `stages_left` more stages."""
+    """A reduce-scatter in flight. It is waited for after `stages_left` more units' backwards."""
 
     unit: str
     nbytes: int
@@ -645,9 +645,9 @@ class Reducer:
                 stages.close()
 
     def until_ended(self, event: Event, nbytes: int) -> Generator[None, None, bool]:
-        """Yield until `event` has happened, and return True.
+        """Yield until `event` has happened, and return True. Its work holds `nbytes` of buffers.
 
-        Return False early if its `nbytes` are needed back.
+        Return False early if backward is ending, or if other such work holds too much memory.
         """
         self._lent_bytes += nbytes
         try:

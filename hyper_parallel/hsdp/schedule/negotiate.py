@@ -14,7 +14,7 @@ from hyper_parallel.hsdp.schedule.steps import Kind, Launcher, Meeting, Step, Ta
 
 
 class Need(NamedTuple):
-    """A step that a rank waits for. Of two needs the greater is served first."""
+    """A rank's request for a step, such as a unit's all-gather. The greatest request runs first."""
 
     urgency: list[int]
     step: Sequence[Any]
@@ -28,7 +28,10 @@ class Need(NamedTuple):
 
 
 class Vote(NamedTuple):
-    """One rank's facts for a meeting, or all ranks' merged. For JSON, keys are strings and masks hex."""
+    """What a rank sends when the ranks choose their next step, or all ranks' merged.
+
+    It travels as JSON, so keys are strings and masks are hex.
+    """
 
     need: Sequence[Any]
     held: list[int]
@@ -54,7 +57,7 @@ class Vote(NamedTuple):
 
 
 class Negotiation:
-    """Runs the steps of a pass that its schedule lacks, with one meeting for each."""
+    """Runs the steps that the recorded schedule lacks. The ranks agree on each before they launch it."""
 
     def __init__(
         self, place: str, compared: Collection[int], launcher: Launcher, taken: Taken, meet: Meeting
@@ -67,7 +70,7 @@ class Negotiation:
         self._launcher, self._taken, self._meet = launcher, taken, meet
 
     def ask(self, need: Need, closed: Collection[int]) -> set[int]:
-        """Serve all ranks' needs until `need` has been served. Return the units that were reduced meanwhile.
+        """Run the steps that any rank asks for, until `need` has run. Return the units reduced meanwhile.
 
         `closed` are the units whose backward has ended on this rank, so that their gradients can be reduced.
         """
@@ -82,7 +85,7 @@ class Negotiation:
                 return reduced
 
     def close(self, outcome: dict[str, int]) -> dict[str, int]:
-        """Serve the other ranks until none needs anything. Return the OR of all ranks' outcomes."""
+        """Run the other ranks' steps until none asks for more. Return `outcome`, ORed over all ranks."""
         while True:
             vote = self._vote(None, self._launcher.unreduced(), outcome | self._launcher.outcome())
             if not vote.need and not vote.unreduced:

@@ -47,7 +47,7 @@ class Schedule:
         self.steps, self.idle = [step for step, _ in merged], [idle for _, idle in merged]
 
     def age(self, used: int) -> None:
-        """Count one replay. `used` has a bit for each step that some rank had a use for."""
+        """Update each step's idle count after a replay. `used` has a bit for each that some rank needed."""
         self.idle = [0 if used >> at & 1 else idle + 1 for at, idle in enumerate(self.idle)]
 
     def forget_idle(self) -> bool:

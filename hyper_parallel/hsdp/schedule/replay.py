@@ -1,5 +1,7 @@
 """Running one forward or backward on one rank: an opening meeting, a replay, and a closing meeting.
 
+A meeting is a barrier on the host that merges the ranks' facts (`Agreement.meet`).
+
 The closing meeting begins for a rank as soon as it needs what the rest of the schedule lacks, and lasts until
 no rank needs anything. So without a schedule, all of a pass is negotiated.
 """
@@ -23,7 +25,7 @@ _FILLS_FOR_EACH_GATHER = 3
 
 
 class _Opening(NamedTuple):
-    """One rank's facts for the opening meeting of a pass, or all ranks' merged."""
+    """What a rank tells the others at the start of a forward or backward, or all ranks' merged."""
 
     purpose: str | None
     number: int | None
@@ -52,9 +54,9 @@ class _Opening(NamedTuple):
 
 
 class Pass:
-    """One forward or backward on one rank.
+    """Orders the collectives of one forward or backward on one rank.
 
-    It replays a schedule as far as that fits, and negotiates the rest.
+    It replays a recorded schedule as far as that fits. The ranks agree on the other steps one by one.
     """
 
     def __init__(
@@ -66,10 +68,10 @@ class Pass:
         launcher: Launcher,
         meet: Meeting,
     ) -> None:
-        """Hold the opening meeting at `place`, and pick a schedule. Later meetings are at `ending`.
+        """Wait for all ranks, and pick one of `schedules` (latest first) that has this `purpose`.
 
-        `schedules` are the root's, the latest first. If ranks give different `purpose`s, the whole pass is
-        negotiated.
+        Nothing is replayed if the ranks' purposes differ. `place` and `ending` label the first host barrier
+        and the later ones.
         """
         self._place, self._schedules, self._launcher, self._meet = ending, schedules, launcher, meet
         self._own = next(filter(self._fits, [each for each in schedules if each.purpose == purpose]), None)
@@ -102,7 +104,7 @@ class Pass:
         return self._replay.position
 
     def is_prefetched(self, unit: int) -> bool:
-        """Whether a later step counts on the unit's weights being here."""
+        """Whether the unit was prefetched for a later step, so that its weights must not be freed."""
         return unit in (self._replay.ahead, self._negotiation.ahead)
 
     def unshard(
@@ -146,9 +148,9 @@ class Pass:
             self._negotiate(step)
 
     def close(self, outcome: dict[str, int]) -> dict[str, int]:
-        """Hold the closing meeting, and update the schedule.
+        """End the pass together with the other ranks, and update the recorded schedule.
 
-        Return the OR of all ranks' and launchers' outcomes.
+        Return the bit masks of `outcome` and `Launcher.outcome`, ORed over all ranks.
         """
         replay = self._replay
         self._end_backward_of(set(self.with_grads))
@@ -163,7 +165,7 @@ class Pass:
         return outcome
 
     def fail(self, error: BaseException) -> None:
-        """Launch the remaining steps, so that no rank hangs, and bring `error` to the closing meeting."""
+        """Launch the remaining steps, so that no rank hangs, and then raise `error` on all ranks."""
         self._replay.finish()
         self._meet(self._place, error=error)
 
@@ -210,11 +212,10 @@ class Pass:
 
 
 class Replay:
-    """Launches every step of a schedule, in order, whatever this rank's model does.
+    """Launches every step of a schedule in order, whatever this rank's model does, so collectives match.
 
-    So no collective is ever mismatched, and nobody has to ask. A rank moves on only when it needs a unit,
-    when a bucket fills, or when its pass ends. Ranks whose models have collectives of their own then all
-    launch ours between the same two of those.
+    A rank advances only when it needs a unit, when a bucket fills, or when its pass ends. That keeps HSDP's
+    collectives in one order with the model's own, on every rank.
     """
 
     def __init__(
@@ -227,7 +228,7 @@ class Replay:
     ) -> None:
         """Prepare to replay `steps`. The units in `held` skip their first gather, since all ranks have them.
 
-        The working copies of the units in `unfilled` are filled ahead of their gathers.
+        Those in `unfilled` gather their shards from the replicas early (see `shard_over_replicas`).
         """
         self.position = 0
         self.used = 0

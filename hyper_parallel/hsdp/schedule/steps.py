@@ -1,4 +1,7 @@
-"""The steps that a schedule is made of, and the `Launcher` interface that carries them out."""
+"""The steps that a schedule is made of, and the `Launcher` interface that carries them out.
+
+A pass is one forward or backward. Its schedule is the recorded order of its gathers and reductions.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +37,11 @@ class Step(NamedTuple):
     looks_ahead: bool = False
     """Whether the next unit is prefetched when this one begins."""
     refills: bool = False
-    """Whether this prefetch fills the working copy again, since the parameters changed within the pass."""
+    """Whether this prefetch gathers the shards from the replicas again, since they changed in the pass."""
 
 
 class Meeting(Protocol):
-    """A meeting of all ranks on the host, as `Agreement.meet` holds it."""
+    """The signature of `Agreement.meet`: a barrier on the host that also merges the ranks' JSON facts."""
 
     def __call__(
         self,
@@ -57,13 +60,20 @@ class Launcher(Protocol):
     # These involve other ranks, so all ranks call them in one order.
 
     def gather(self, unit: int, refill: bool = False) -> None:
-        """Start gathering the unit, after filling its working copy if that is stale or if `refill` is set."""
+        """Start the unit's all-gather.
+
+        Under `shard_over_replicas`, first gather its shards from the replicas if they are stale or `refill`
+        is set.
+        """
 
     def fill_ahead(self, unit: int) -> None:
-        """Fill the unit's working copy now for a later gather, if that takes no memory."""
+        """Gather the unit's stale shards from the replicas ahead of need, unless they are offloaded."""
 
     def reduce(self, unit: int, bucket: int | None, also: int = 0) -> None:
-        """Start reducing `bucket`, or with None all that is left. The mask `also` adds frozen parameters."""
+        """Start reducing `bucket`, or with None all that is left.
+
+        `also` is a bit mask of parameters to include even if they are now frozen.
+        """
 
     def begin_unit(self) -> None:
         """Note that a unit begins. Reductions in flight advance by one stage for each unit."""
@@ -75,13 +85,10 @@ class Launcher(Protocol):
         """Raise on every rank unless all would launch the same collectives for `unit`."""
 
     def agree_on_unfilled(self, units: list[int]) -> None:
-        """Mark the working copies of `units` to be filled before their gathers.
-
-        They are all ranks' `unfilled()`.
-        """
+        """Mark `units` to gather their shards from the replicas again, since some rank's are stale."""
 
     def agree_on_pieces(self, pieces: list[int]) -> None:
-        """Restrict this rank's `pieces()` to `pieces`, which all ranks have."""
+        """Gather from neighbouring ranks only the units in `pieces`, the entries that all ranks listed."""
 
     # These involve no other rank.
 
@@ -92,7 +99,7 @@ class Launcher(Protocol):
         """Reshard a unit that only other ranks needed, as if it had run here, unless it is in use."""
 
     def holds(self, unit: int) -> bool:
-        """Whether the unit's weights are gathered, or being gathered, and good for this pass."""
+        """Whether the unit's weights are gathered, or being gathered, and not stale."""
 
     def times_freed(self, unit: int) -> int:
         """Count how often the unit's weights were freed, or would have been but for a prefetch."""
@@ -101,13 +108,16 @@ class Launcher(Protocol):
         """List the units for which `holds` is true."""
 
     def unfilled(self) -> list[int]:
-        """List the units whose working copy must be filled before this pass may use it."""
+        """List the units whose shards must be gathered from the replicas before this pass uses them."""
 
     def needs_refill(self, unit: int) -> bool:
-        """Whether the unit's parameters have changed since its working copy was found good for this pass."""
+        """Whether the unit's parameters changed in this pass, after their gather from the replicas."""
 
     def pieces(self) -> list[int]:
-        """List a code for each unit that this rank could gather again from its neighbours' pieces."""
+        """List the units that an integer `reshard_after_forward` left spread over neighbouring ranks.
+
+        Each entry encodes the unit's id and that number of ranks.
+        """
 
     def unreduced(self) -> dict[int, int]:
         """Map each unit whose gradients could be reduced now to the mask of those parameters."""
@@ -128,7 +138,7 @@ class Launcher(Protocol):
         """Whether `set_schedule_replay` is on for the unit."""
 
     def outcome(self) -> dict[str, int]:
-        """Return the masks that the closing meeting ORs over all ranks."""
+        """Return for each mesh a bit mask of the parameters that got a gradient on this rank."""
 
     def describe(self, step: Step | None) -> str:
         """Name `step` for an error message. None stands for the end of the pass."""
@@ -152,6 +162,6 @@ class Taken:
         self._times_freed[unit] = self._launcher.times_freed(unit)
 
     def pass_by(self, unit: int, keep: bool = False) -> None:
-        """Reshard `unit`, which another rank needed, unless this rank has taken it."""
+        """Reshard `unit`, which another rank needed, unless this rank has asked for it too."""
         if unit not in self:
             self._launcher.pass_by(unit, keep)
