@@ -36,13 +36,17 @@ class RankFailed(RuntimeError):
 
 @dataclass
 class Meeting:
-    """The JSON facts that a rank brings to the end of an `all_or_none` block, and those that it gets back."""
+    """Holds the JSON `facts` of an `all_or_none` block: this rank's within it, and all ranks' after it."""
 
     facts: Any = None
 
 
 class Agreement:
-    """Holds meetings among the ranks that `groups` span. All must make the same calls in the same order."""
+    """Lets the ranks that `groups` span check that they agree, in "meetings": barriers on the host.
+
+    A meeting also merges JSON values and spreads errors. All ranks must make the same calls in the same
+    order.
+    """
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], topic: str) -> None:
         self.channel = HostChannel(groups, topic)
@@ -168,7 +172,7 @@ class Agreement:
         return bool(self._unchecked)
 
     def check_later(self, collective: str) -> None:
-        """Note a collective that was started without meeting. The next meeting compares the notes."""
+        """Record a collective that was launched unchecked. The next `meet` checks that all ranks did so."""
         self._unchecked.append(collective)
 
     def in_step(self, doing: str) -> _InStep:
@@ -232,9 +236,10 @@ class _InStep:
 
 
 def before_any_meeting() -> list[Callable[[], None]]:
-    """Return the list of callbacks that this rank runs before every meeting, of any `Agreement`.
+    """Return the list of callbacks that this rank runs before every `Agreement.meet`.
 
-    Each backward adds one while it runs. If it raises, that launches the collectives that others wait for.
+    A running backward adds one. If that backward has raised, it launches the collectives that others wait
+    for.
     """
     return owned_by(None, before_any_meeting, list)
 

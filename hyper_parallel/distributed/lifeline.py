@@ -41,9 +41,9 @@ class _News(IntEnum):
 
 
 class Lifeline:
-    """Runs the watchdog while this context is open. All ranks of the job enter it together.
+    """A context in which a watchdog ends this process if another rank fails or is out of reach.
 
-    It calls `os._exit`, so it suits programs and not libraries.
+    All ranks of the job enter it together. It calls `os._exit`, so it suits programs and not libraries.
     """
 
     def __init__(self, timeout: timedelta) -> None:
