@@ -59,9 +59,10 @@ def _check_length(limit: int, model: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def check_context(model: Any, ranks: int, is_tried: bool = False) -> None:
-    """Raise `ValueError` unless a model of transformers mixes positions by attention alone.
+    """Raise `ValueError` unless context parallelism can split this transformers model's sequences.
 
-    Scales that change beyond some length are refused too, unless the model `is_tried` at the run's length.
+    Attention scales that change beyond some length are refused too, unless `is_tried` says that the caller
+    tries the model at the run's length.
     """
     config, name = model.config.get_text_config(), type(model).__name__
     others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)

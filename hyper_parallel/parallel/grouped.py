@@ -105,9 +105,10 @@ def _has_kernel(device: torch.device, dtype: torch.dtype, groups: int, inner: in
 
 
 def _kernels_for(rows: Tensor, groups: int, inner: int, outer: int) -> Kernels:
-    """Choose the platform's kernels if they take these shapes and pass a trial, or else the portable ones.
+    """Choose the platform's kernels if they take these shapes and prove correct, or else portable ones.
 
-    Call this only inside an operator, where the compiler and selective recomputation do not see the trial.
+    Call this only inside a custom operator, which hides that test from the compiler and from
+    recomputation.
     """
     if len(rows) and _has_kernel(rows.device, rows.dtype, groups, inner, outer):
         kernels = platform_for(rows.device).kernels
