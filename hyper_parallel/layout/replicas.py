@@ -27,10 +27,10 @@ def replica_placement(
     dim: int,
     most_padding: float,
 ) -> Shard | StridedShard | None:
-    """Find the placement for `axis` that gives replica r the r-th chunk of its shard, along `dim` if it can.
+    """Find the placement on the replicas' `axis` that gives replica r the r-th chunk of each shard.
 
-    Beyond a few replicas, the pieces with their padding may be `most_padding` times the shard. None means
-    that no dim will do.
+    It prefers `dim`. Beyond a few replicas, the padded chunks may total at most `most_padding` times the
+    shard. Return None if no dim will do.
     """
     split = _best_split(Layout.from_placements(shape, mesh_shape, placements), axis, dim, most_padding)
     return split.placement if split else None
@@ -78,7 +78,7 @@ def _is_exact(layout: Layout, axis: int, split: Split) -> bool:
 
 
 def _joined(runs: list[Run]) -> list[Run]:
-    """Make one run of several that follow each other without a gap."""
+    """Merge the (start, length) ranges into one if all are adjacent, or else return them unchanged."""
     is_one = all(start + length == following for (start, length), (following, _) in pairwise(runs))
     return [(runs[0][0], sum(length for _, length in runs))] if runs and is_one else runs
 
