@@ -187,7 +187,7 @@ dispatch_key: Callable[[str], str] = torch._C._dispatch_key_for_device
 
 
 def group_named(group: Any) -> dist.ProcessGroup:
-    """Return the process group that an operator's argument stands for, which may be its name."""
+    """Return the process group named `group`, or `group` itself if it is not a string."""
     resolve: Any = dist.distributed_c10d._resolve_process_group
     return resolve(group) if isinstance(group, str) else group
 
