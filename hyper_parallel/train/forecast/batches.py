@@ -14,7 +14,7 @@ from hyper_parallel.train.settings.by_step import phases
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage is the steps of a run that have one global batch."""
+    """The steps of a run that have the same global batch size."""
 
     global_batch_size: int
     steps: int | None

@@ -20,7 +20,7 @@ _H200 = "github.com/mlcommons/inference_results_v4.1, closed/NVIDIA/systems/H200
 
 @dataclass(frozen=True)
 class Device:
-    """This describes one accelerator and its links. Rates are nominal, and for one direction."""
+    """One accelerator and its links. Rates are nominal, and for one direction."""
 
     memory_gib: float
     tflops: float

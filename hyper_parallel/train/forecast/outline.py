@@ -39,7 +39,7 @@ from hyper_parallel.train.settings.section import DTYPES
 
 @dataclass(frozen=True)
 class Weight:
-    """This describes one parameter. It has no name, so the same parameter of two equal blocks is equal."""
+    """One parameter, as the planners see it. It has no name, so that identical blocks compare equal."""
 
     shape: Shape
     dtype: torch.dtype
@@ -94,7 +94,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class SplitLayer:
-    """This is a module that tensor parallelism splits, with its style."""
+    """A module that tensor parallelism splits, with its `ParallelStyle`."""
 
     module: nn.Module
     style: ParallelStyle
@@ -183,7 +183,10 @@ class Outline:
 
 
 def outline_model(config: Config) -> Outline:
-    """Build the model on the meta device and outline it. Only the dtypes of frozen weights are read."""
+    """Build the model on the meta device, and collect its shapes, units, groups and placements.
+
+    No weight is loaded. Only the dtypes of frozen ones are read.
+    """
     source, parallel, seq_len = open_model(config.model), config.parallel, config.data.seq_len
     notes = source.check_config(seq_len)
     model = build_model(

@@ -28,7 +28,7 @@ _SAMPLED_FOR_EACH_RANK = 2
 
 @dataclass(frozen=True)
 class Unit(UnitSummary):
-    """This adds to a unit's summary the launches that each of its collectives takes on the platform."""
+    """A `UnitSummary`, plus the number of launches that each of its collectives takes on the platform."""
 
     gather_launches: tuple[int, ...]
     scatter_launches: tuple[int, ...]
@@ -38,7 +38,7 @@ class Unit(UnitSummary):
 
 @dataclass(frozen=True)
 class Plans:
-    """These are the plans of HSDP and Muon for one step, as the rank at `coordinate` makes them."""
+    """The plans of HSDP and Muon for one step, as the rank at `coordinate` makes them."""
 
     config: Config
     global_batch_size: int
@@ -81,10 +81,10 @@ class Plans:
 
 
 class Planner:
-    """This plans configs that differ only in mesh, batch and recomputation, and reuses what they share.
+    """Makes `Plans` for configs that differ only in mesh, batch and recomputation, with shared work cached.
 
-    Rank 0 has the largest shards and Muon's largest matrix. If the planner `samples_experts`, Muon's figures
-    for a large mixture of experts are scaled up from a few of its layers.
+    Rank 0 has the largest shards and Muon's largest matrix. With `samples_experts`, Muon's figures for a
+    large mixture of experts are scaled up from a few of its layers.
     """
 
     def __init__(
@@ -178,7 +178,10 @@ def _sample(outline: Outline, mesh: dict[str, int]) -> tuple[Sequence[Weight], f
 
 
 def _scaled(sample: PlanSummary, scale: float) -> PlanSummary:
-    """Scale a sample's plan up. Scratch is bounded and imbalance is a matrix or so, so neither grows."""
+    """Scale Muon's plan for a few layers up by `scale`.
+
+    Scratch memory is bounded, and ranks differ by about one matrix of work, so neither of those grows.
+    """
     more = round((scale - 1) * sum(sample.flops_by_rank) / (len(sample.flops_by_rank) - sample.idle_ranks))
     traffic = {
         axis: AxisTraffic(round(sent.collectives * scale), round(sent.bytes_sent * scale))

@@ -33,7 +33,7 @@ _SECONDS_IN_A_DAY = 86_400
 
 @dataclass(frozen=True)
 class Candidate:
-    """A candidate is a mesh, a micro-batch and a kind of recomputation that `train` accepts for the job."""
+    """A mesh, a micro-batch size and a kind of recomputation that `train` accepts for the job."""
 
     replicate: int
     shard: int
@@ -88,9 +88,10 @@ class Ranking:
 def rank_meshes(
     given: Config, planned: Config, outline: Outline, platform: Platform, device: Device
 ) -> Ranking:
-    """Rank the ways to train `given`, whose mesh is filled in. `planned` is the nearest that `train` accepts.
+    """Rank the meshes that could train the config `given` on `device`.
 
-    The global batch is that of `given`, unless no mesh can train it and `planned` has raised it.
+    `planned` is the nearest config that `train` accepts. Its global batch is used, which is larger than that
+    of `given` only if no mesh can train that.
     """
     batch = planned.train.global_batch_size
     needed = {"train.global_batch_size": batch} if batch != given.train.global_batch_size else {}
@@ -122,7 +123,10 @@ class _Search:
         self._candidates: dict[tuple[Any, ...], Candidate] = {}
 
     def with_own_recomputation(self) -> tuple[Candidate, ...]:
-        """A larger context only costs time, so it is tried only while no mesh fits."""
+        """Rank the meshes under the config's own activation checkpointing.
+
+        More context parallelism only costs time, so it is tried only while no mesh fits.
+        """
         found: list[Candidate] = []
         for split in self._splits:
             if not any(candidate.fits for candidate in found):
@@ -130,7 +134,10 @@ class _Search:
         return _best_first(found)
 
     def with_least_recomputation(self) -> tuple[Candidate, ...]:
-        """A larger context may cost less than recomputing, so it is tried until a mesh fits without that."""
+        """Rank the meshes, each with the least activation checkpointing that makes it fit.
+
+        Context parallelism may cost less than recomputing, so it is raised until a mesh fits without that.
+        """
         kinds = (False, "selective", True) if self._outline.blocks else (False,)
         found: list[Candidate] = []
         for split in self._splits:
@@ -149,7 +156,7 @@ class _Search:
         return self._candidates[key]
 
     def advise(self, least: Candidate) -> Advice:
-        """Make the changes that save memory, mildest first, until the `least` demanding mesh fits."""
+        """List changes that save memory, mildest first, until `least`, the smallest candidate, fits."""
         mesh = _mesh(least.replicate, least.shard, least.expert, least.context, least.micro_batch_size)
         start, usable = with_settings(self._config, mesh), self._device.usable_bytes
         changed, peak, changes = start, least.peak_bytes_estimate, []
@@ -185,7 +192,7 @@ class _Search:
         return self._peaks[key]
 
     def _peak_anew(self, config: Config) -> int:
-        """Estimate the peak of a config that differs from the others in more than `Planner` allows."""
+        """Estimate peak memory with a new `Planner`, since the shared one caches its plans by mesh."""
         plans = Planner(self._outline, self._platform, samples_experts=True).plans(config)
         return forecast_memory(plans).peak_estimate
 
@@ -215,7 +222,7 @@ class _Search:
         )
 
     def _overrides(self, settings: dict[str, Any]) -> tuple[str, ...]:
-        """Name the mesh, and every other setting in which a candidate differs from the config."""
+        """Return a candidate's command-line overrides: its mesh, and what else differs from the config."""
         parallel, (first_context, first_micro_batch) = self._config.parallel, self._splits[0]
         is_default = settings["parallel.context"] == first_context
         implied = {

@@ -62,7 +62,10 @@ class MuonWork:
 
 @dataclass(frozen=True)
 class Run:
-    """This is the length of the whole run. Under `train.epochs` it depends on the data, and is None."""
+    """The length of the whole run.
+
+    `steps` and `tokens` are None if `train.epochs` leaves them to the data.
+    """
 
     steps: int | None
     tokens: int | None
@@ -96,7 +99,10 @@ class Report:
 
 
 def make_report(given: Config, world_size: int, device: Device | None = None, rank: int = 0) -> Report:
-    """Forecast a run, and a step of `rank` with its largest global batch. A `device` adds the ranking."""
+    """Forecast the run, and one step on `rank` at the largest global batch.
+
+    With a `device`, also rank the meshes by their speed on it.
+    """
     try:
         given = with_mesh(given, world_size)
         name, platform = platform_to_plan_for(

@@ -38,7 +38,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class HostMemory:
-    """These are the bytes of host memory that rank 0 needs, apart from the memory of its device."""
+    """The bytes of host memory that rank 0 needs, apart from the memory of its device."""
 
     process_estimate: int
     """Python and the libraries."""
@@ -60,7 +60,7 @@ class HostMemory:
 
 @dataclass(frozen=True)
 class _Saved:
-    """This describes one tensor of a checkpoint."""
+    """One tensor of a checkpoint."""
 
     numel: int
     itemsize: int
@@ -112,7 +112,10 @@ def forecast_host_memory(
 
 
 def _most_on_disk(config: CheckpointConfig, steps: int | None) -> int:
-    """Count the checkpoints while the last is written. A run of unknown length counts no milestones."""
+    """Count the checkpoints on disk while the last is written.
+
+    If `steps` is unknown, those that `keep_every` keeps are left out.
+    """
     periods = [period for period in (config.every, config.keep_every) if period]
     if steps is None:
         return 1 + config.keep * bool(periods)
@@ -122,7 +125,7 @@ def _most_on_disk(config: CheckpointConfig, steps: int | None) -> int:
 
 
 def _written_by_rank_0(plans: Plans) -> int:
-    """Ranks that hold the same pieces take turns to write them, from the largest tensor down."""
+    """Count the bytes of a checkpoint that rank 0 writes. Replicas take turns, largest tensor first."""
     by_copies: dict[tuple[int, ...], list[_Saved]] = defaultdict(list)
     for tensor in sorted(_saved_tensors(plans), key=lambda tensor: -tensor.numel):
         by_copies[tensor.copies].append(tensor)

@@ -18,7 +18,7 @@ SELECTIVE_MARGIN = 0.03
 
 @dataclass(frozen=True)
 class StepTime:
-    """These are the parts of one step, in seconds."""
+    """The parts of one step's time, in seconds."""
 
     compute: float
     waiting: float

@@ -28,7 +28,7 @@ _NORM_BYTES = 2 * _FP32
 
 @dataclass(frozen=True)
 class Flow:
-    """A flow is all of a step's collectives of one kind, on one axis and in one phase."""
+    """All of a step's collectives of one kind, on one mesh axis and in one phase."""
 
     axis: str
     purpose: Purpose
@@ -52,7 +52,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Meetings:
-    """These count the times in one step that the ranks' hosts exchange a message to agree on something."""
+    """How often in one step the ranks exchange a message on the host to agree on something."""
 
     hsdp: int
     optimizer: int
@@ -100,7 +100,7 @@ def _of_mesh(plans: Plans) -> Iterator[Flow]:
 
 
 def _sinkhorn(plans: Plans) -> Iterator[Flow]:
-    """Count Sinkhorn's all-reduces of row and column norms. Tables on one mesh share them."""
+    """Count the Sinkhorn optimizer's all-reduces of row and column norms. Weights on a mesh share them."""
     by_mesh: dict[tuple[str, ...], list[tuple[Axes, int, int]]] = {}
     for weight in plans.outline.weights if plans.config.optimizer.sinkhorn else ():
         if weight.table:
@@ -154,7 +154,7 @@ def by_axis_and_purpose(flows: list[Flow], axes: Iterable[str]) -> tuple[Traffic
 def _flow(
     plans: Plans, axis: str, purpose: Purpose, kind: Kind, phase: Phase, sizes: Iterable[int], times: int = 1
 ) -> Flow:
-    """Make a flow from the bytes of this rank's part in each collective. It sends as much as a ring does."""
+    """Make a `Flow` from `sizes`, this rank's bytes in each collective, assuming ring algorithms."""
     ranks, stride = plans.mesh[axis], _stride(plans, axis)
     sent = [2 * size * (ranks - 1) // ranks if kind == "all_reduce" else size * (ranks - 1) for size in sizes]
     return Flow(axis, purpose, kind, phase, times * len(sent), times * sum(sent), ranks, stride)
@@ -251,7 +251,7 @@ def _activations(plans: Plans) -> Iterator[Flow]:
 
 
 def _exchanges(layer: SplitLayer, plans: Plans) -> list[tuple[Kind, int]]:
-    """List a split layer's collectives for one micro-batch, each with the elements of this rank's part."""
+    """List a tensor-parallel layer's collectives for one micro-batch, as (kind, elements on this rank)."""
     module, style, tokens, ranks = layer.module, layer.style, plans.micro_batch_tokens, plans.mesh["tensor"]
     forward: list[tuple[Kind, int]] = []
     backward: list[tuple[Kind, int]] = []

@@ -22,7 +22,7 @@ _QUERIES_AT_ONCE = 256
 
 
 class LogitProbe(TorchFunctionMode):
-    """This mode records each head's largest logit, from the queries and keys of one attention module."""
+    """Records each head's largest attention logit, from the queries and keys of one attention module."""
 
     def __init__(self, attention: Any) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class LogitProbe(TorchFunctionMode):
 
 
 class QKLogits:
-    """This puts a `LogitProbe` on each attention module of a model, and collects what QK-clip needs."""
+    """Puts a `LogitProbe` on each attention module of a model, and collects what QK-clip needs."""
 
     def __init__(self, model: nn.Module, threshold: float, tensor_rank: int) -> None:
         self._threshold, self._tensor_rank = threshold, tensor_rank

@@ -25,7 +25,10 @@ class Balancing:
         self.routers, self.weight, self._bias_rate = routers, weight, bias_rate
 
     def finish_step(self, loads: Tensor) -> Tensor:
-        """Move the routing biases by the global batch's `loads`, and return the worst layer's max / mean."""
+        """Update the routing biases from `loads`, the tokens that each expert got in the global batch.
+
+        Return the ratio of the largest load to the mean load, in the worst layer.
+        """
         loads = loads.view(self.routers.layers, -1)
         if self._bias_rate:
             self.routers.move_biases(loads, self._bias_rate)
@@ -35,7 +38,10 @@ class Balancing:
 def build_balancing(
     config: MoeConfig, source: ModelSource, model: nn.Module, context_group: Any
 ) -> Balancing | None:
-    """Set up load balancing. Return None without experts, or if a version 1 run does not ask for it."""
+    """Set up the experts' load balancing, or return None if there is nothing to balance.
+
+    A run folder of format version 1 gets it only if its config asks for it.
+    """
     is_asked = config.balance_loss or config.bias_rate
     weight = config.balance_loss
     if weight is None:

@@ -19,10 +19,10 @@ _Result = TypeVar("_Result")
 
 
 class Job:
-    """A job is the ranks of a (replicate, shard, tensor) mesh. All call its methods in the same order."""
+    """The ranks of a (replicate, shard, tensor) mesh. All call its methods in the same order."""
 
     def __init__(self, platform: Platform, mesh: DeviceMesh, expert: int = 1, context: int = 1) -> None:
-        """`expert` and `context` are degrees of parallelism. Their groups are neighbours on `shard`."""
+        """Set up `expert`-way and `context`-way parallelism, each over neighbouring ranks of `shard`."""
         self.platform, self.mesh = platform, mesh
         self.rank, self.size = dist.get_rank(), mesh.size()
         replicate, shard, self.tensor_rank = mesh.get_coordinate() or (0, 0, 0)

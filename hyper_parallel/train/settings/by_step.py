@@ -32,7 +32,7 @@ def by_step(constant: Any, scheduled: Any) -> GetPydanticSchema:
 
 
 def phases(setting: _Value | Mapping[Any, _Value]) -> dict[int, _Value]:
-    """Return the setting's values by the number of steps after which each applies. JSON's keys will do."""
+    """Map each number of finished steps to the value that applies from then on. Keys may be strings."""
     if isinstance(setting, Mapping):
         return dict(sorted((int(done), value) for done, value in setting.items()))
     return {0: setting}

@@ -48,7 +48,10 @@ class Options(Section):
 
 
 def section_of(options: type) -> Any:
-    """Generate a `Section` with the fields of `options`. A private sentinel as a default becomes null."""
+    """Generate a config `Section` with the fields of the dataclass `options`.
+
+    A field whose default is a private sentinel becomes optional, with the default None.
+    """
     hints, meanings = get_type_hints(options), _field_docstrings(options)
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(options):

@@ -29,7 +29,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, given: Any) -> Any:
-        """A section with nothing under it has its defaults, and a choice may be typed in any case."""
+        """Turn an empty section into its defaults, and lower-case the values of `Literal` fields."""
         if not isinstance(given, dict):
             return {} if given is None else given
         choices = {
@@ -81,7 +81,7 @@ def _listed(value: Any) -> Any:
 
 
 def _untyped(value: Any) -> Any:
-    """Where the schema has no type to offer, read numbers and flags as JSON would, and the rest as text."""
+    """Convert a value that has no declared type: unquoted numbers and flags as in JSON, the rest as text."""
     value = inline(value)
     if isinstance(value, dict):
         return {key: _untyped(item) for key, item in value.items()}

@@ -25,7 +25,7 @@ _DATA_TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null
 
 
 class Unquoted(str):
-    """This text had no quotes, so it may stand for a number or a flag where the schema names no type."""
+    """A YAML scalar that had no quotes, and so may be a number or a flag where no type is declared."""
 
 
 def unquoted(text: str) -> Unquoted | None:
@@ -59,7 +59,7 @@ def parse_yaml(text: str, source: str) -> Tree:
 
 
 class _Composer:
-    """This builds a `Tree` from the parser's events, so it can stop at a limit before reading the rest."""
+    """Builds a `Tree` from the YAML parser's events, so that it can stop early at a size or depth limit."""
 
     def __init__(self, events: Iterator[Any], source: str) -> None:
         self._events, self._source = events, source

@@ -29,7 +29,10 @@ def generate_sample(
     corpus: Corpus,
     seed: int,
 ) -> str | None:
-    """Return a prompt and its continuation, or None if sampling is off or the tokenizer lacks its ids."""
+    """Return a prompt and the model's continuation.
+
+    Return None if sampling is off, or if the data's first tokens lie outside the tokenizer's vocabulary.
+    """
     data = corpus.training[0].sequences
     span = data.rows([0])[0].spans[0]
     opening, learnt = data.store.read(span.start, span.end)
