@@ -199,7 +199,7 @@ class Agreement:
 
     @contextmanager
     def waiting_at_most(self, timeout: timedelta) -> Iterator[None]:
-        """Shorten the timeout of the meetings that are held within this context."""
+        """Within this context, wait at most `timeout` for the other ranks at each barrier (see `meet`)."""
         before = self.channel.timeout
         self.channel.timeout = min(before, timeout)
         try:

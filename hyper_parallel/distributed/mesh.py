@@ -116,5 +116,6 @@ def _agree_on(axes: dict[str, int]) -> None:
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if not torch.equal(extremes[0], -extremes[1]):
         raise ValueError(
-            f"Ranks ask for different meshes; rank {dist.get_rank()} for {axes}. Give all the same."
+            f"Ranks ask for different meshes; rank {dist.get_rank()} for {axes}. Give all the same sizes in "
+            "init_mesh."
         )

@@ -99,7 +99,10 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 def share_comm_ctx(modules: Iterable[FSDPModule]) -> None:
     """Check that `modules` share streams and staging buffers, as all units on one platform do."""
     if len({unit_of(module).group.registry for module in modules}) > 1:
-        raise NotImplementedError("Units on different platforms cannot share streams.")
+        raise NotImplementedError(
+            "Units on different platforms cannot share streams. Give share_comm_ctx only modules that are "
+            "on one type of device."
+        )
 
 
 def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -369,7 +369,9 @@ class _OptimizerHooks:
         for group in _stepped_by(optimizer, [g for g in groups if g.is_missed_by_pipeline]):
             raise RuntimeError(
                 f"{group} lacks gradients, since a zero-bubble schedule took its shards for its weights. "
-                "Call fully_shard on the module that you give to PipelineStage too."
+                "Such a pipeline schedule computes gradients for the parameters that it finds on the "
+                "stage's module, and those were still sharded. Call fully_shard on the module that you "
+                "give to PipelineStage too."
             )
         for group, params in _stepped_by(optimizer, [g for g in groups if g.is_half_differentiated]).items():
             if trainable := [param for param in params if param.requires_grad]:

@@ -181,7 +181,10 @@ def _sharding(name: str, param: nn.Parameter, is_replicated: bool, options: Opti
         raise ValueError(f"Cannot shard {name}: {error}") from error
     pack = sharding.pack
     if is_extended and pack.shard_dim and local.size(pack.shard_dim) % pack.world_size:
-        raise ValueError(f"{name} has an all-gather extension, so only its dim 0 may be sharded unevenly.")
+        raise ValueError(
+            f"{name} has an all-gather extension, so only its dim 0 may be sharded unevenly. Shard it on "
+            f"dim 0, or on a dim that {pack.world_size} ranks divide."
+        )
     if options.shard_over_replicas and is_cut and param.requires_grad and not is_extended:
         spec = ParamSpec.under(options.mp_policy, pack, param.dtype)
         return _over_replicas(name, sharding, data, dim % param.dim(), spec)
@@ -356,7 +359,11 @@ def _chosen_place(name: str, choice: Any, default: DataMesh) -> tuple[DataMesh, 
                 f"An axis of the mesh of {name} neither shards nor replicates: {info}. Slice it off."
             )
         if info.mesh.device_type != default.mesh.device_type:
-            raise ValueError(f"The mesh of {name} is on {info.mesh.device_type}, unlike that of its unit.")
+            raise ValueError(
+                f"The mesh of {name} is on {info.mesh.device_type}, unlike that of its unit. Have "
+                f"shard_placement_fn return a mesh on {default.mesh.device_type}, like the one of "
+                "fully_shard."
+            )
     if placement is not None and not isinstance(placement, Shard):
         raise NotImplementedError(
             f"shard_placement_fn gave {choice!r} for {name}, but may give only None, Shard(dim), or FSDP2's "

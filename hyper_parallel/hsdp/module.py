@@ -43,7 +43,9 @@ class FSDPModule(compat.TorchFSDPModule, _Module):  # type: ignore[misc,valid-ty
             return call.post_forward(super().__call__(*args, **kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError("A sharded module cannot be copied or pickled. Copy it before, or use state_dict().")
+        raise TypeError(
+            "A sharded module cannot be copied or pickled. Copy it before fully_shard, or use state_dict()."
+        )
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Gather and register the unsharded parameters. With `async_op`, return at once, with a handle."""

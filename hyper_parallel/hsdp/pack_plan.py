@@ -51,7 +51,8 @@ def build_rs_plan(
     else:
         raise ValueError(
             f"A strided plan needs a dim 0 to shard, but got shard_dim {shard_dim} of the shape {shape}. "
-            "For any other dim, plan the local block with strided=False."
+            "strided=True is for a parameter that tensor parallelism also splits on dim 0. For any other "
+            "dim, plan the local block with strided=False."
         )
     row = math.prod(_chunk_shape(sizes, dim, world_size))
     return ReduceScatterPlan(kind, dim, world_size, (world_size, row), shape)

@@ -293,7 +293,7 @@ class ParamGroup:
         self._is_pinned = True
 
     def reshard(self) -> None:
-        """Free the unsharded parameters, even if they are pinned."""
+        """Free the unsharded parameters, even if `pin` asked to keep them gathered."""
         self._is_pinned = False
         self.all_gather.working_copy.is_for_backward_only = True
         self.free()

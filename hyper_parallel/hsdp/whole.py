@@ -213,7 +213,10 @@ def _on_every_rank(scope: Scope, pairs: Iterator[Named], state: Mapping[str, Any
             return
         if len(told) > 1:
             found = "; ".join(f"rank {rank} gives {name}" for name, (rank, _) in told.items())
-            raise ValueError(f"Ranks disagree on load_whole_weights: {found}. Give them one order.")
+            raise ValueError(
+                f"Ranks disagree on load_whole_weights: {found}. Give them one order. Every rank that gives "
+                "tensors must give the same names in the same order."
+            )
         ((name, (source, dtype)),) = told.items()
         if is_lacking:
             tensor = _from_rank(scope, source, tensor, state[name].shape, getattr(torch, dtype))
@@ -229,7 +232,9 @@ def _from_rank(
 ) -> torch.Tensor:
     if not any(len(ranks) == dist.get_world_size() for ranks in scope.ranks):
         raise ValueError(
-            "This model lies on some of the job's ranks, so each of them must give every tensor."
+            "This model lies on some of the job's ranks, so each of them must give every tensor. "
+            "load_whole_weights can send a missing tensor from another rank only if the model spans all "
+            "ranks."
         )
     context, world = scope.context, cast(dist.ProcessGroup, dist.group.WORLD)
     whole = torch.empty(shape, dtype=dtype, device=context.device)
@@ -248,7 +253,10 @@ def _check_fit(name: str, tensor: torch.Tensor, state: Mapping[str, Any]) -> Non
     if not isinstance(tensor, torch.Tensor) or isinstance(tensor, DTensor) or tensor.is_meta:
         raise ValueError(f"{name} must be a plain tensor with values. For shards, use load_state_dict.")
     if tensor.shape != state[name].shape:
-        raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {tuple(state[name].shape)}.")
+        raise ValueError(
+            f"{name} has the shape {tuple(tensor.shape)}, not {tuple(state[name].shape)}. Give the whole "
+            "tensor, in the shape that the model has."
+        )
     if state[name].is_meta:
         raise ValueError(f"The model's {name} is on the meta device. Call to_empty first.")
 

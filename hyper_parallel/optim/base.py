@@ -320,7 +320,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         saved_groups = state_dict["param_groups"]
         if len(saved_groups) != len(self.param_groups):
             raise ValueError(
-                f"This optimizer has {len(self.param_groups)} groups, but {len(saved_groups)} were saved."
+                f"This optimizer has {len(self.param_groups)} groups, but {len(saved_groups)} were saved. "
+                "Build the optimizer with the parameter groups that the checkpoint was saved with."
             )
         groups = [stored.merged_group(self.param_groups[i], saved, i) for i, saved in enumerate(saved_groups)]
         for group in groups:
@@ -332,7 +333,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 if key in values:
                     stored.check_loadable(param, key, self.state[param.tensor][key], values[key])
                 elif key not in (stored.MASTER, *self._row_keys(self.param_groups[param.group])):
-                    raise ValueError(f"{param} needs the state {key!r}, but {sorted(values)} were saved.")
+                    raise ValueError(
+                        f"{param} needs the state {key!r}, but {sorted(values)} were saved. Load a state "
+                        "that the same kind of optimizer saved for this parameter."
+                    )
         for param, values in zip(self._params, saved, strict=True):
             for key, ours in self.state.get(param.tensor, {}).items():
                 if key in values:

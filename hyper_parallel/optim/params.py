@@ -175,7 +175,10 @@ class Param:
         if not tensor.requires_grad:
             raise ValueError(f"{self} is frozen, but has a gradient. Set its .grad to None, or unfreeze it.")
         if grad.layout != torch.strided:
-            raise ValueError(f"{self} has a sparse gradient, which this optimizer cannot use.")
+            raise ValueError(
+                f"{self} has a sparse gradient, which this optimizer cannot use. Build its embedding with "
+                "sparse=False, or give it to torch.optim.SparseAdam."
+            )
         # A parameter's `grad_dtype` may name another dtype for its gradient, or be None to allow any.
         dtype = self.dtype if grad.dtype == self.dtype else tensor.grad_dtype or grad.dtype
         if wrong := self.mismatch(grad, dtype):

@@ -45,12 +45,14 @@ def merged_group(ours: dict[str, Any], saved: dict[str, Any], index: int) -> dic
         )
     if len(saved["params"]) != len(ours["params"]):
         raise ValueError(
-            f"Group {index} has {len(ours['params'])} parameters, but {len(saved['params'])} were saved."
+            f"Group {index} has {len(ours['params'])} parameters, but {len(saved['params'])} were saved. "
+            "Build the optimizer with the parameter groups that the checkpoint was saved with."
         )
     names, saved_names = ours.get("param_names", []), list(saved.get("param_names", []))
     if names != saved_names and sorted(names) == sorted(saved_names):
         raise ValueError(
-            f"Parameter group {index} was saved with its parameters in another order: {saved_names}."
+            f"Parameter group {index} was saved with its parameters in another order: {saved_names}. List "
+            "them in that order when you build the optimizer."
         )
     return ours | {key: value for key, value in saved.items() if key not in _STRUCTURE}
 

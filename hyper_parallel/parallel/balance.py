@@ -82,7 +82,10 @@ class RouterBalance:
     def move_biases(self, loads: Tensor, rate: float) -> None:
         """Lower busy experts' biases by `rate`, and raise idle ones'. Sum `loads` over all ranks first."""
         if not self.has_biases:
-            raise ValueError("The model's routers have no bias to move.")
+            raise ValueError(
+                "The model's routers have no bias to move. Check has_biases before move_biases(), or "
+                "balance with loss() instead."
+            )
         for layer, step in zip(
             self._layers, rate * (loads.mean(1, keepdim=True) - loads).sign(), strict=True
         ):
@@ -123,7 +126,10 @@ class _Layer:
         ]
         routers = [router for router in routers if not list(router.children())] or routers
         if len(routers) != 1:
-            raise ValueError(f"Balancing cannot tell which module beside {name} is its router.")
+            raise ValueError(
+                f"Balancing cannot tell which module beside {name} is its router. It needs exactly one "
+                f"sibling module with a 2-D weight of {self.experts} rows, one for each expert."
+            )
         self._router = routers[0]
         self._bias_at = _find_bias(block, self._router, self.experts)
         self._scores_alone = self.bias is not None and not isinstance(self.bias, nn.Parameter)
@@ -143,7 +149,10 @@ class _Layer:
         """Return how often each expert was chosen and its summed probability, as (sequences, experts)."""
         recorded, self.recorded = self.recorded, None
         if recorded is None:
-            raise RuntimeError(f"{self.name} has not run within recording().")
+            raise RuntimeError(
+                f"{self.name} has not run within recording(). Run the model's forward in training mode "
+                "within that context, before each call of loss()."
+            )
         return recorded
 
     @disable_compiler
@@ -157,7 +166,11 @@ class _Layer:
         if self.is_real is None or not module.training:
             return
         if logits is None or logits.numel() != self.is_real.numel() * self.experts:
-            raise RuntimeError(f"The router of {self.name} does not return each token's logits first.")
+            raise RuntimeError(
+                f"The router of {self.name} does not return each token's logits first. Balancing needs a "
+                f"router that runs before the experts, and whose first output has {self.experts} logits for "
+                "each token of the `is_real` given to recording()."
+            )
         chosen, real = (*args, *kwargs.values())[1], self.is_real.float()[..., None]
         logits = logits.float().view(*self.is_real.shape, -1)
         # Routers whose bias is a buffer score each expert on its own.

@@ -73,9 +73,16 @@ def check_experts(model: nn.Module, ranks: int) -> dict[str, Any]:
                 or tensor.shape[:1] != (module.num_experts,)
                 or not isinstance(tensor, nn.Parameter)
             ):
-                raise ValueError(f"{name}.{key} is not a stack of one weight for each expert.")
+                raise ValueError(
+                    f"{name}.{key} is not a stack of one weight for each expert. Expert parallelism needs "
+                    "the module to hold only its own parameters, each with a dim 0 of "
+                    f"{module.num_experts}, and no buffers."
+                )
             if isinstance(tensor, DTensor):
-                raise ValueError(f"{name} is sharded already. Divide its experts first.")
+                raise ValueError(
+                    f"{name} is sharded already. Divide its experts first: call parallelize_experts before "
+                    "fully_shard."
+                )
         if module.num_experts % ranks:
             fits = ", ".join(map(str, divisors(module.num_experts)))
             raise ValueError(

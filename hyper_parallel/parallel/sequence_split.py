@@ -32,7 +32,10 @@ class SequenceSplit:
         The tensors have the shape (batch, heads, slice, size).
         """
         if query.size(1) % self.size:
-            raise ValueError(f"{self.size} ranks do not divide {query.size(1)} attention heads.")
+            raise ValueError(
+                f"{self.size} ranks do not divide {query.size(1)} attention heads. Context parallelism "
+                "gives each rank whole heads, so choose a number of ranks that divides them."
+            )
         # Each rank needs whole key heads, and those that its queries use.
         repeats = lcm(key.size(1), self.size) // key.size(1)
         key, value = (x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in (key, value))

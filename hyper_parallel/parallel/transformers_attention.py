@@ -67,8 +67,9 @@ def _begin_call(
     for name in ("attention_mask", "labels", "inputs_embeds", "past_key_values", "cache"):
         if given.get(name) is not None:
             raise ValueError(
-                f"Under context parallelism a model takes no {name}. Pad at the end, and compute the "
-                "loss from its logits and the stretch() of the labels, once those are shifted."
+                f"Under context parallelism a model takes no {name}. Pad at the end, and compute the loss "
+                "from its logits and the stretch() of the labels, once those are shifted. stretch() is the "
+                "method of ContextParallel that returns this rank's part of each sequence."
             )
     tokens, positions, documents = given["input_ids"], given.get("position_ids"), given.pop("documents", None)
     if positions is not None:

@@ -44,7 +44,10 @@ def refuse_as_ascend(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         raise Refused(f"HCCL has no native {_NOT_ON_HCCL[op]}. Sum, then scale.")
     # Host and device tensors look alike here, so these rules bind only the library, not its caller.
     if operator in _NO_NPU_KERNEL and _called_by_library():
-        raise Refused(f"torch-npu has no kernel for {operator}. Ask capabilities.foreach_tensor_scalar.")
+        raise Refused(
+            f"torch-npu has no kernel for {operator}. Ask capabilities.foreach_tensor_scalar before you "
+            "give a foreach operator a tensor as its scalar."
+        )
     if operator.__name__.startswith("_foreach") and _called_by_library():
         _refuse_foreach(operator, args)
     if operator in _SORTS and not args[0].is_floating_point() and _called_by_library():
@@ -56,7 +59,10 @@ def refuse_as_ascend(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _refuse_foreach(operator: Any, args: tuple[Any, ...]) -> None:
     if operator.__name__.endswith(".ScalarList"):
-        raise Refused(f"torch-npu runs {operator} as a loop. Pass one scalar, at {calling_line()}")
+        raise Refused(
+            f"torch-npu runs {operator} as a loop. A list of scalars costs one launch for each tensor on an "
+            f"NPU. Pass one scalar, at {calling_line()}"
+        )
     for target, source in zip(*args[:2], strict=True) if operator is _aten._foreach_copy_.default else ():
         is_raw = (target.dtype, target.stride()) == (source.dtype, source.stride())
         if not is_raw and _is_pinned(target) != _is_pinned(source):

@@ -25,9 +25,10 @@ SLACK_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class ParamSpec:
-    """The facts about a parameter that buffers are planned from. A replicated one's `pack` has one rank."""
+    """The layout and dtypes of one parameter, from which its unit's communication buffers are planned."""
 
     pack: ReduceScatterPlan
+    """How the parameter is cut into shards. For a replicated parameter, its `world_size` is 1."""
     master_dtype: torch.dtype
     compute_dtype: torch.dtype
     reduce_dtype: torch.dtype

@@ -729,7 +729,8 @@ def separate_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
         ranks, timeout = dist.get_process_group_ranks(group), compat.group_timeout(group)
         if ranks != sorted(ranks):
             raise ValueError(
-                f"A separate reduce-scatter group needs shards in the order of ranks, not {ranks}."
+                f"A separate reduce-scatter group needs shards in the order of ranks, not {ranks}. Build "
+                "the mesh with ascending ranks, or do not ask for a separate group."
             )
         return dist.new_group(ranks, timeout, dist.get_backend(group), use_local_synchronization=True)
 

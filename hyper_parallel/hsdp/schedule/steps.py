@@ -105,7 +105,7 @@ class Launcher(Protocol):
         """Count how often the unit's weights were freed, or would have been but for a prefetch."""
 
     def held(self) -> list[int]:
-        """List the units for which `holds` is true."""
+        """List the units whose weights are gathered, or being gathered, and not stale."""
 
     def unfilled(self) -> list[int]:
         """List the units whose shards must be gathered from the replicas before this pass uses them."""

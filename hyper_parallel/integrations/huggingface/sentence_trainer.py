@@ -59,7 +59,11 @@ class ShardedSentenceTrainer(BaseTrainer, _EvaluatorOnEveryRank):
             self.is_fsdp_enabled = False
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """Save an unsharded copy on rank 0, since each module saves itself and the model card runs it."""
+        """Save an unsharded copy of the model on rank 0.
+
+        sentence-transformers has each module write its own weights, and runs the model to fill in the model
+        card. One rank could do neither with shards.
+        """
         model, card = self.model, self._root.model_card_data
         wholes = {id(own): state_dict[name] for name, own in self._root.state_dict(keep_vars=True).items()}
         self.model = card.model = plain_twin(self._root, wholes)

@@ -54,7 +54,10 @@ def muon_param_groups(
         for key in _matching(patterns[rule], uses):
             if forced.setdefault(key, rule) != rule:
                 name = uses[key][0].name
-                raise ValueError(f"Parameter {name!r} matches patterns of both {forced[key]} and {rule}.")
+                raise ValueError(
+                    f"Parameter {name!r} matches patterns of both {forced[key]} and {rule}. Narrow the "
+                    "patterns, so that only one of the two matches it."
+                )
     forced_views = {
         key: view for pattern, view in (views or {}).items() for key in _matching([pattern], uses)
     }

@@ -75,5 +75,8 @@ def _sorted(theirs: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[s
             settings.pop("weight_decay", None)  # The rule has none.
         parts += [ours | settings | {"params": params, "param_names": names}] if params else []
     if left:
-        raise ValueError(f"MuonFactory was given {len(left)} parameter(s) that its model does not have.")
+        raise ValueError(
+            f"MuonFactory was given {len(left)} parameter(s) that its model does not have. Give it the "
+            "model that is being trained."
+        )
     return parts

@@ -275,7 +275,8 @@ class Muon(ShardedOptimizer):
                 platform = platform_for(param.work_device)
                 if not platform.capabilities.compile:
                     raise ValueError(
-                        f"NewtonSchulz(compile=True) needs a compiler, and {platform.name} has none"
+                        f"NewtonSchulz(compile=True) needs a compiler, and {platform.name} has none. Pass "
+                        "compile=False."
                     )
 
     def _settings(self, device: torch.device) -> dict[str, str]:
@@ -299,7 +300,11 @@ def _own_rule(rule: Rule | None, *built_in: Rule | None) -> Rule | None:
         )
     own = [each for each in (rule, *built_in) if each is not None and _overrides(each)]
     if len(own) > 1:
-        raise ValueError("Only one of rule, normuon and dion2 may override orthogonalize.")
+        raise ValueError(
+            "Only one of rule, normuon and dion2 may override orthogonalize. Muon was given several "
+            "objects with an orthogonalize method of their own, and can call only one. Keep the method in "
+            "one of them."
+        )
     if rule is not None and type(rule) is not Rule and not _overrides(rule):
         raise TypeError(
             f"The rule {type(rule).__name__} changes nothing, since it does not override orthogonalize. "

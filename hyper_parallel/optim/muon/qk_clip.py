@@ -180,7 +180,10 @@ class QKClipper:
 def _rows_of(name: str, layer: QKClip, by_id: Mapping[int, Param]) -> list[_Rows]:
     def find(tensor: torch.Tensor) -> Param:
         if id(tensor) not in by_id:
-            raise ValueError(f"qk_clip[{name!r}] has a tensor that is not a parameter of this optimizer.")
+            raise ValueError(
+                f"qk_clip[{name!r}] has a tensor that is not a parameter of this optimizer. Build each "
+                "QKClip from the model's parameters after sharding, and give those to Muon too."
+            )
         return by_id[id(tensor)]
 
     query, key, kv_heads = find(layer.query), find(layer.key), layer.kv_heads or layer.heads

@@ -27,7 +27,10 @@ from hyper_parallel.optim.redistribute.routes import (
 
 @dataclass(frozen=True)
 class Schedule:
-    """The buckets of the matrices that one set of ranks shares. Other parameters do not affect them."""
+    """The plan to gather, orthogonalize and scatter the matrices that are sharded over one set of ranks.
+
+    It gives each matrix an owner and a bucket. Parameters on other sets of ranks do not change it.
+    """
 
     submesh: Submesh
     specs: Mapping[int, ParamSpec]

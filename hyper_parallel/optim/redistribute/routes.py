@@ -93,7 +93,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Pass:
-    """Slices of local shards, few enough for one foreach call, of one parameter group and matrix shape."""
+    """A batch of slices of this rank's shards, which the optimizer's elementwise steps process together.
+
+    The slices share a parameter group and a matrix shape. `Settings.pass_elements` limits their total size.
+    """
 
     pieces: tuple[Piece, ...]
     sent: bool

@@ -31,13 +31,17 @@ def causal_attention(
     """
     if documents is None:
         if window:
-            raise ValueError("A sliding window needs `documents`. Give one for each sequence.")
+            raise ValueError(
+                "A sliding window needs `documents`. Give one for each sequence. Documents.of_rows(batch, "
+                "length, device) makes each sequence one document."
+            )
         return plain_attention(query, key, value, is_causal=True, scale=scale)
     (batch, _, length, size), value_size = query.shape, value.size(-1)
     if len(documents.on_host) != batch * length + 1 or key.size(2) != length:
         raise ValueError(
             f"The documents have {len(documents.on_host) - 1} tokens, but attention got {batch} sequences "
-            f"of {length} queries and {key.size(2)} keys."
+            f"of {length} queries and {key.size(2)} keys. The last bound of `documents` must be batch * "
+            "length, and keys must be as long as queries."
         )
     common_size = -(-max(size, value_size) // 8) * 8
     inputs = [_as_operand(tensor, common_size) for tensor in (query, key, value)]

@@ -80,7 +80,10 @@ class Downloader:
         remote, local = self._remote, list_checkpoints(self._folder.checkpoints)
         if (claim := remote.claim()) is None:
             if names := remote.names():
-                raise TrainError(f"{remote.url} holds {min(names)}, which no run put there. Set another URL.")
+                raise TrainError(
+                    f"{remote.url} holds {min(names)}, which no run put there. Set another URL as "
+                    "checkpoint.remote, such as an empty folder."
+                )
             return []
         whole = list(filter(remote.has_manifest, remote.checkpoints()))
         if local and claim.run != self._folder.remote_id():

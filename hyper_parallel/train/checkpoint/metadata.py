@@ -81,12 +81,18 @@ def join_parts(parts: Iterable[Path], tensors: dict[str, TensorStorageMetadata])
         shards = by_name.pop(name, [])
         sizes = {offsets: numel for offsets, numel, _, _ in shards}
         if not shards or len(sizes) < len(shards) or sum(sizes.values()) != prod(tensor.size):
-            raise RuntimeError(f"The shards that the ranks wrote of {name} do not make up the whole tensor.")
+            raise RuntimeError(
+                f"The shards that the ranks wrote of {name} do not make up the whole tensor. Every rank "
+                "must build the same model, and shard it in the same way."
+            )
         chunks = pickle.MARK + b"".join(chunk for _, _, chunk, _ in shards) + pickle.LIST
         entries.append(fragments.of(name) + fragments.with_fields(tensor, chunks=chunks))
         places.append(b"".join(place for _, _, _, place in shards))
     if by_name:
-        raise RuntimeError(f"Some rank wrote {min(by_name)}, which the first rank does not have.")
+        raise RuntimeError(
+            f"Some rank wrote {min(by_name)}, which the first rank does not have. A checkpoint needs the "
+            "same state_dict keys on every rank. Register each parameter and buffer on all ranks."
+        )
     empty = dcp.Metadata({}, storage_meta=StorageMeta(), version=CURRENT_DCP_VERSION)
     whole = fragments.with_fields(empty, state_dict_metadata=_dict(entries), storage_data=_dict(places))
     return fragments.start + whole + pickle.STOP

@@ -170,7 +170,10 @@ def _apply(override: str, values: dict[str, Any], origins: _Origins) -> dict[str
         if depth == len(key):
             return unquoted(text)
         if not isinstance(section, dict | None):
-            raise ConfigError(f"{place}: {'.'.join(key[:depth])} is a value, not a section.")
+            raise ConfigError(
+                f"{place}: {'.'.join(key[:depth])} is a value, not a section. It has no keys under it, so "
+                "give it a value directly."
+            )
         # A copy, since an alias may share the section with another key.
         return {**(section or {}), key[depth]: replaced((section or {}).get(key[depth]), depth + 1)}
 

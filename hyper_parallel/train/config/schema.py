@@ -56,7 +56,11 @@ class TrainConfig(Section):
         if self.steps and self.epochs:
             raise Conflict("epochs", "give train.steps or train.epochs, not both. Set the other to null.")
         if not self.steps and not self.epochs:
-            raise Conflict("steps", "train.steps must be a whole number without train.epochs, but is empty.")
+            raise Conflict(
+                "steps",
+                "train.steps must be a whole number without train.epochs, but is empty. Set train.steps or "
+                "train.epochs.",
+            )
         if self.steps and self.stop_at and self.stop_at > self.steps:
             raise Conflict(
                 "stop_at",
@@ -134,7 +138,9 @@ class Config(Section):
         if seq_len % context:
             fits = " or ".join(str(n * context) for n in (seq_len // context, seq_len // context + 1) if n)
             raise Conflict(
-                "parallel.context", f"{context} ranks do not divide a sequence. Set data.seq_len={fits}."
+                "parallel.context",
+                f"{context} ranks do not divide a sequence. parallel.context splits each one of {seq_len} "
+                f"tokens into equal parts. Set data.seq_len={fits}.",
             )
         if self.optimizer.qk_clip and context > 1:
             raise Conflict("parallel.context", "optimizer.qk_clip is not offered with parallel.context.")

@@ -54,7 +54,11 @@ class _Located(Section):
         if self.path and self.hf:
             raise Conflict("hf", "give `path` or `hf`, not both.")
         if (self.subset or self.split) and not (self.path or self.hf):
-            raise Conflict("split" if self.split else "subset", "a subset or split needs `path` or `hf`.")
+            raise Conflict(
+                "split" if self.split else "subset",
+                "a subset or split needs `path` or `hf`. Set one of them to the data set, or remove "
+                "`subset` and `split`.",
+            )
         return self
 
 
@@ -117,7 +121,11 @@ class DataConfig(_Located):
             if not any(value_after(source.weight, done) for source in self.mix):
                 raise Conflict("mix", f"all weights of data.mix are 0 after {done:,} steps. Raise one.")
         if self.validation_split and not (self.validation_path or self.path or self.hf):
-            raise Conflict("validation_split", "data.validation_split needs a data set to take it from.")
+            raise Conflict(
+                "validation_split",
+                "data.validation_split needs a data set to take it from. Set data.hf, data.path or "
+                "data.validation_path, or remove data.validation_split.",
+            )
         return self
 
     def origins(self) -> list[Origin]:

@@ -64,7 +64,10 @@ class Turns:
             if _rounded(position + 1, *share) > taken:
                 return number
             position -= taken
-        raise ValueError("All weights are 0.")
+        raise ValueError(
+            "All weights are 0. No source of data.mix can be drawn from, so give one of them a weight "
+            "above 0."
+        )
 
     def counts_before(self, position: int) -> list[int]:
         """Return how many of the run's first `position` sequences come from each source."""
@@ -174,7 +177,10 @@ def _after(earlier: Cursor | None, start: Cursor, say: Callable[[str], None]) ->
 
 
 def _are_in_token_order(earlier: Cursor, now: Cursor) -> bool:
-    """Whether both stages read the same tokens from first to last, so that a place in one is one in both."""
+    """Whether both cursors read about the same range of token files, in order and unshuffled.
+
+    The position of `earlier` can then be converted to the `seq_len` of `now` by counting tokens.
+    """
     ends = [cursor.sequences * cursor.seq_len for cursor in (earlier, now)]
     holds_out_the_same = abs(ends[0] - ends[1]) <= 2 * max(earlier.seq_len, now.seq_len)
     return holds_out_the_same and all(each.is_in_place and not each.shuffle_key for each in (earlier, now))

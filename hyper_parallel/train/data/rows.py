@@ -90,10 +90,11 @@ def _dialect(header: str, delimiters: str) -> dict[str, Any]:
 
 
 def _find_header(lines: list[str], delimiters: str, forms: Sequence[set[str]]) -> int:
-    """Return the index of the header: the first line with one of the `forms` and at most a title above it.
+    """Return the index of the table's header line. `forms` lists the sets of column names to look for.
 
-    A row of data may hold the word `text` too. So a title must be narrower than the header, or, in a table of
-    one column, be a single line, or end with an empty line or a `#` comment.
+    A row of data may hold such a name too, so a line counts only if the lines above it look like a title:
+    each has fewer cells than the header. In a table of one column that cannot tell them apart, so there the
+    title must be a single line, or end with an empty line or a `#` comment.
     """
     widths: list[int] = []
     for at, line in enumerate(lines):

@@ -70,7 +70,10 @@ class Row:
     spans: tuple[Span, ...]
 
     def by_document(self) -> Row:
-        """Return the row with a span for each document that is to be isolated. That may read the files."""
+        """Return this row with its token ranges cut between documents that must not attend to each other.
+
+        Finding where the documents start may read the token files.
+        """
         return Row(self.store, tuple(part for span in self.spans for part in self.store.documents_in(span)))
 
     @property

@@ -49,7 +49,10 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
     elif os.path.isdir(path):
         sources = _of_folder(origin, path, rules)
     elif origin.subset or origin.split:
-        raise ConfigError(f"{key}: {path} is no data set's folder, so it has no subsets or splits.")
+        raise ConfigError(
+            f"{key}: {path} is no data set's folder, so it has no subsets or splits. Remove `subset` and "
+            "`split`, or give the data set's folder."
+        )
     elif os.path.exists(path) and not os.path.isfile(path):
         raise ConfigError(f"{key}: {path} is a pipe or a device, which cannot be resumed. Save it to a file.")
     else:

@@ -277,7 +277,10 @@ def _raw_ids(path: Path, stat: os.stat_result, dtype_name: str) -> _Array:
         # Read in halves, an id of 32 bits has an upper half below 4, in vocabularies of up to 262,144.
         lower, upper = head[::2].max(), head[1::2].max()
         if (lower and not upper) or (lower >= 2**15 and upper < 4):
-            raise TrainError(f"Every second token of {path} would be about 0. Set data.token_dtype=uint32.")
+            raise TrainError(
+                f"Every second token of {path} would be about 0. The file seems to hold 32-bit token ids, "
+                "but is being read as uint16. Set data.token_dtype=uint32."
+            )
     return ids
 
 
@@ -292,7 +295,10 @@ def _open_npy(path: Path, file: BinaryIO, stat: os.stat_result, vocab_size: int,
     except (ValueError, SyntaxError, TokenError) as error:
         raise TrainError(f"{path} is not a NumPy array of token ids: {error}. {_COPY_AGAIN}") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2):
-        raise TrainError(f"{path} must hold integers in 1 or 2 dims, but has {dtype} {shape}.")
+        raise TrainError(
+            f"{path} must hold integers in 1 or 2 dims, but has {dtype} {shape}. Save the token ids as an "
+            "array of integers."
+        )
     ids = _Array(path, dtype, file.tell(), math.prod(shape), stat)
     stated = ids.offset + len(ids) * dtype.itemsize
     if rules.reads_tokens_in_place or stat.st_size < stated:

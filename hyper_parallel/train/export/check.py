@@ -50,7 +50,10 @@ def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
     if probe is None:
         tokens = torch.arange(min(_TOKENS_WITHOUT_PROBE, facts.config["data"]["seq_len"]) + 1) % 2 + 1
         if not _scores(_load(export, config, dtype), config, tokens).isfinite().all():
-            raise TrainError(f"{export.folder} loads, but its logits are not finite.")
+            raise TrainError(
+                f"{export.folder} loads, but its logits are not finite. Do not use this export. "
+                "Try --dtype fp32, or an earlier checkpoint."
+            )
         say(
             "Checked: the export loads and runs. It could not be compared with the trained model, since an "
             "earlier release wrote this checkpoint without a probe. Resuming for one more step writes one."
@@ -117,7 +120,10 @@ def _load_newest(export: WrittenExport, config: ModelConfig, dtype: torch.dtype)
         mean, newest = (each.unrounded(base_name(name), merges) for each in (export.trained, export.newest))
         if mean is not None and newest is not None and not torch.equal(mean, newest):
             if not _is_rounding(loaded, mean):
-                raise TrainError(f"{export.folder} was written, but {name} does not load as the mean.")
+                raise TrainError(
+                    f"{export.folder} was written, but {name} does not load as the mean of the checkpoints "
+                    "that --average chose. Do not use this export."
+                )
             loaded.copy_(newest)
     return model
 

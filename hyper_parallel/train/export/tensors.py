@@ -83,7 +83,8 @@ class ExportedTensors:
             )
         if entry.reverted not in self._reverted or list(self._reverted[entry.reverted].shape) != entry.shape:
             raise TrainError(
-                f"This transformers stores {key} in another layout than the run's version did. Install that."
+                f"This transformers stores {key} in another layout than the run's version did. Install that "
+                "version of transformers, and export again."
             )
         tensor = self._reverted.pop(entry.reverted)
         return tensor.to(getattr(torch, entry.dtype), memory_format=torch.contiguous_format, copy=True)

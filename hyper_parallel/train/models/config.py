@@ -92,7 +92,11 @@ class ModelConfig(Section):
         if self.hf or self.factory:
             return self
         if self.args:
-            raise Conflict("args", "model.args is for model.hf or model.factory, and neither is given.")
+            raise Conflict(
+                "args",
+                "model.args is for model.hf or model.factory, and neither is given. Set one of them, or "
+                "remove model.args.",
+            )
         if self.dim % (2 * self.heads):
             raise Conflict("dim", f"model.dim={self.dim} must be a multiple of 2 × model.heads={self.heads}.")
         if self.heads % (self.kv_heads or 1):

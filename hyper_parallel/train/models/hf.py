@@ -48,7 +48,10 @@ class HfModel(ModelSource):
                 self.name, revision=config.revision, return_unused_kwargs=True, **self._access, **config.args
             )
         if unknown := sorted(unknown.keys() & config.args.keys()):
-            raise ConfigError(f"model.args: the config of {self.name} has no `{unknown[0]}`.")
+            raise ConfigError(
+                f"model.args: the config of {self.name} has no `{unknown[0]}`. Use a key of the model's "
+                "config.json, or remove this one."
+            )
         # Configs are open-ended: each family names only the facts that it has.
         self._text = self._architecture.get_text_config()
         self._check_causal()

@@ -104,7 +104,10 @@ class ModelSource(ABC):
     def check_config(self, seq_len: int) -> list[str]:
         """Refuse sequences that are too long for the model. Return notes on keys that have no effect."""
         if (longest := self.longest_sequence) and seq_len > longest:
-            raise ConfigError(f"data.seq_len={seq_len} is more than the {longest} of {self.name}.")
+            raise ConfigError(
+                f"data.seq_len={seq_len} is more than the {longest} of {self.name}. That is the most "
+                "positions that the model has. Lower data.seq_len."
+            )
         unused = ", ".join(self.config.unused_keys())
         return [f"{self.name} has sizes of its own, so these have no effect: {unused}."] if unused else []
 
@@ -149,7 +152,8 @@ class ModelSource(ABC):
     def check_context(self, model: nn.Module, ranks: int) -> None:
         """Raise `ValueError` if context parallelism cannot split the model's sequences over `ranks`."""
         raise ValueError(
-            f"This setting serves the built-in decoder and models of transformers, not {self.name}."
+            f"This setting serves the built-in decoder and models of transformers, not {self.name}. Set "
+            "parallel.context=1."
         )
 
     def attention_obstacle(self, model: nn.Module) -> str | None:

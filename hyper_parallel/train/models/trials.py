@@ -65,7 +65,8 @@ def try_model(source: ModelSource, needs: Needs, job: Job, dtype: torch.dtype | 
         told = "; ".join(f"on rank {rank}, {value or 'none'}" for rank, value in found.items())
         raise TrainError(
             f"The trials of {source.name} differ between ranks, in the {key.replace('_', ' ')}: {told}. "
-            "Give every host the same packages and files."
+            "Trials are the short test runs that find what the model supports. Give every host the same "
+            "packages and files."
         )
     return abilities
 
@@ -94,7 +95,10 @@ def _first_that_runs(source: ModelSource, needs: Needs, device: torch.device, dt
                 failure = error.with_traceback(None) if source.config.hf else error
     if isinstance(failure, TrainError) or not source.config.hf:
         raise failure
-    raise ConfigError(f"model.hf: {source.name} does not run on token ids alone ({_cause(failure)}).")
+    raise ConfigError(
+        f"model.hf: {source.name} does not run on token ids alone ({_cause(failure)}). The trainer gives a "
+        "model only text, so choose a causal language model that needs no other input."
+    )
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def new_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
 def _adapted(
     source: ModelSource, model: nn.Module, config: LoraConfig
 ) -> tuple[nn.Module, list[nn.Parameter]]:
-    """Add adapters, and return the model and its towers' parameters.
+    """Add LoRA adapters. Return the model, and the parameters of its vision and audio encoders, to freeze.
 
     peft tells which layers it rejects only by raising, so the model is then built again without those.
     """

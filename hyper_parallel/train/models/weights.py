@@ -48,7 +48,10 @@ def allocate(model: nn.Module, parameter_device: torch.device, device: torch.dev
     moved = {id(buffer): buffer for buffer in buffers.values()}
     for name, buffer in buffers.items():
         if buffer.is_meta:
-            raise TrainError(f"The buffer {name} is computed from weights. Compute it in forward instead.")
+            raise TrainError(
+                f"The buffer {name} is computed from weights. It has no values, since the model is built "
+                "with its weights on the meta device. Compute it in forward instead."
+            )
         owner, _, attribute = name.rpartition(".")
         moved[id(buffer)] = moved[id(buffer)].to(device)
         setattr(model.get_submodule(owner), attribute, moved[id(buffer)])

@@ -90,7 +90,11 @@ class QKLogits:
         logits = {}
         for name, probe in self._probes.items():
             if probe.largest is None:
-                raise ConfigError(f"optimizer.qk_clip needs {name} to call scaled_dot_product_attention.")
+                raise ConfigError(
+                    f"optimizer.qk_clip needs {name} to call scaled_dot_product_attention. No such call was "
+                    "seen in this step, so its logits are unknown. Change its attention, or remove "
+                    "optimizer.qk_clip."
+                )
             heads = len(probe.largest)
             first = self._tensor_rank * heads if heads < self._heads[name] else 0
             logits[name], probe.largest = (probe.largest, list(range(first, first + heads))), None

@@ -94,7 +94,8 @@ def _load(trainer: Trainer, folder: Path) -> list[str]:
         if key.startswith("model.") and name not in weights:
             if shape is None or not trainer.source.has_grown(shape, state[ours[key]].shape):
                 raise TrainError(
-                    f"checkpoint.init_from: {name} is {tuple(shape or ()) or 'absent'} in {folder}."
+                    f"checkpoint.init_from: {name} is {tuple(shape or ()) or 'absent'} in {folder}. This "
+                    "model needs that weight, in its own shape. Use the model settings of that run."
                 )
             reader.load({saved[key]: (whole := torch.empty(shape))})
             weights[name] = grown(whole, len(state[ours[key]]))
