@@ -55,8 +55,9 @@ def check_export(export: WrittenExport, say: Callable[[str], None]) -> None:
                 "Try --dtype fp32, or an earlier checkpoint."
             )
         say(
-            "Checked: the export loads and runs. It could not be compared with the trained model, since an "
-            "earlier release wrote this checkpoint without a probe. Resuming for one more step writes one."
+            "Checked: the export loads and runs. It could not be compared with the trained model, since this "
+            "checkpoint has no probe: an earlier release saved it, or a run that met a fault in its data. "
+            "Resuming for one more step writes one."
         )
         return
     tokens, trained = torch.tensor(probe.tokens), torch.tensor(probe.log_probabilities)
