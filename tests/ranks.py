@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import secrets
 import socket
 import sys
 import time
@@ -86,9 +87,11 @@ def cached_mesh(replicate=None, shard=None, tensor=None):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It lies below the ports that the system hands out, which any connection may take before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(19_000)))
+            return probe.getsockname()[1]
 
 
 class _Pool:

@@ -9,7 +9,7 @@ import torch
 
 from hyper_parallel.platform.contract import run_contract
 from hyper_parallel.train.export import export
-from hyper_parallel.train.run import loop
+from hyper_parallel.train.models.build import open_model
 from hyper_parallel.train.watch.monitor import Monitor
 from tests.hsdp import test_awkward_models as awkward_models
 from tests.hsdp import test_random_models as random_models
@@ -185,7 +185,7 @@ def test_training_saving_resuming_and_exporting_equal_a_plain_loop_on_the_cpu(wo
     assert "Resuming from step 2" in work.train(*settings, "parallel.replicate=2", ranks=4)
     config = work.config(*settings)
     torch.manual_seed(config.seed)
-    model = loop.open_model(config.model).construct()
+    model = open_model(config.model).construct()
     losses, norms = reference.plain_training(model, config)
     assert work.column("loss") == pytest.approx(losses, abs=1e-5)
     assert work.column("grad_norm") == pytest.approx(norms, rel=1e-4)

@@ -247,7 +247,7 @@ def test_a_large_source_is_sampled_and_checked_as_it_is_read(read, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, "train.micro_batch_size=2"),
+        pytest.param(2, "train.micro_batch_size=2", marks=pytest.mark.every_platform),
         (2, "parallel.context=2"),
         (1, LEAKY),
     ],

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.data.cache import TokenCache
-from hyper_parallel.train.data.corpus import Corpus
+from hyper_parallel.train.data.corpus import Corpus, Source
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.run.trainer import Trainer
 
@@ -20,12 +20,18 @@ def summary(trainer: Trainer) -> str:
     dtype = dtype_name(trainer.policy.param_dtype)
     size = f"{parameters:,} parameters" + f" ({trained:,} trained)" * (trained < parameters)
     loss = "whole" if trainer.head is None else "chunked"
-    held_out = sum(len(source.sequences) for source in corpus.validation)
+    held_out = {source.name: len(source.sequences) for source in corpus.validation}
+
+    def of_data(source: Source) -> str:
+        others = held_out.get(source.name, 0 if config.data.mix else sum(held_out.values()))
+        tokens, sequences = source.sequences.store.facts.tokens, len(source.sequences)
+        return f"Data    {source.name}, {tokens:,} tokens, {sequences:,} + {others:,} held-out sequences"
+
     lines = [
         *corpus.notes,
         f"Model   {trainer.source.name}, {size}, {dtype}, {config.optimizer.name}, {loss} loss",
         f"Kernel  {trainer.attention if trainer.source.head_counts else 'those of the model itself'}",
-        f"Data    {len(corpus.training)} source(s), {len(corpus):,} + {held_out:,} held-out sequences",
+        *map(of_data, corpus.training),
         f"Ranks   {trainer.job.size} on {trainer.job.platform.name}: replicate {parallel.replicate}, "
         f"shard {parallel.shard}, tensor {parallel.tensor}"
         + "".join(f", {axis} {size}" for axis, size in parallel if axis in ("expert", "context") and size > 1)
