@@ -19,7 +19,8 @@ from hyper_parallel.hsdp.module import FSDPModule, as_forward, become_sharded, u
 from hyper_parallel.hsdp.param_group import registry_of
 from hyper_parallel.hsdp.policies import DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 from hyper_parallel.hsdp.state import HSDPState
-from hyper_parallel.platform import Platform, get_platform
+from hyper_parallel.platform import get_platform
+from hyper_parallel.platform.interface import IN_USE
 from hyper_parallel.platform.lookup import platform_for
 
 
@@ -135,7 +136,7 @@ def _checked_reshard(setting: bool | int | None, shards: int) -> bool | int | No
 
 
 def _default_mesh() -> DeviceMesh:
-    platform = Platform._checking or Platform._made_mesh or get_platform()  # noqa: SLF001
+    platform = IN_USE.checking or IN_USE.made_mesh or get_platform()
     if not dist.is_initialized():
         platform.init_mesh()
     make = functools.partial(

@@ -22,6 +22,7 @@ from hyper_parallel.optim.hyperparameters import Hyperparameters
 from hyper_parallel.optim.matrices import MatrixView
 from hyper_parallel.optim.params import UNNAMED, Param, Ranks, settle_gradient
 from hyper_parallel.optim.redistribute import Pipeline
+from hyper_parallel.optim.redistribute.options import has_default_budget
 from hyper_parallel.optim.step_check import StepCheck
 from hyper_parallel.platform.lookup import platform_for
 
@@ -70,7 +71,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Return the settings that must be equal on all ranks, as text by name."""
         settings = {key: repr(value) for key, value in vars(self._options).items()}
         return settings | {
-            "pipeline's budget": "default" if self._options.pipeline._budget_may_grow else "given"
+            "pipeline's budget": "default" if has_default_budget(self._options.pipeline) else "given"
         }
 
     def _lacks_kernel(self) -> bool:

@@ -17,9 +17,10 @@ from hyper_parallel._torch_compat import (
     foreach_norm,
     local_tensor,
 )
-from hyper_parallel.optim.elementwise import arithmetic_dtype, cut, upload
+from hyper_parallel.optim.elementwise import arithmetic_dtype, cut
 from hyper_parallel.optim.params import settle_gradient, work_device
 from hyper_parallel.platform.lookup import platform_for
+from hyper_parallel.platform.transfers import upload
 
 Groups = tuple[dist.ProcessGroup, ...]
 

@@ -44,13 +44,6 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy a host tensor to `device` through pinned memory, so that the host does not wait for the device."""
-    if tensor.device == device:
-        return tensor
-    return platform_for(device)._empty_on_host(tensor).copy_(tensor).to(device, non_blocking=True)
-
-
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     is_on_one_device = all(t.device == s.device for t, s in zip(targets, sources, strict=True))
     if is_on_one_device and not _is_pinned(targets[0], sources[0]):

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from hyper_parallel._torch_compat import disable_compiler
 from hyper_parallel.parallel.sequence_split import SequenceSplit
-from hyper_parallel.platform.attention.documents import Documents, upload
+from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.platform.attention.operator import causal_attention
 from hyper_parallel.platform.attention_kernel import plain_attention
+from hyper_parallel.platform.transfers import upload
 
 _IMPLEMENTATION = "hyper_parallel"
 _BEYOND_THE_KERNEL = {"softcap": "capped logits", "s_aux": "sinks", "position_bias": "a bias"}

@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -47,6 +48,19 @@ class Stream(Protocol):
     def synchronize(self) -> None: ...
 
 
+@dataclass
+class PlatformsInUse:
+    """The platforms that this process has chosen, which lookups prefer to the default."""
+
+    checking: Platform | None = None
+    """The platform whose `checking()` context is open."""
+    made_mesh: Platform | None = None
+    """The last platform on which `init_mesh` was called."""
+
+
+IN_USE = PlatformsInUse()
+
+
 class Platform(ABC):
     """The interface to one kind of device: its streams, events, collectives and kernels.
 
@@ -59,9 +73,6 @@ class Platform(ABC):
     auto_priority: ClassVar[int | None] = None
     """`get_platform()` takes the available platform with the highest priority. With None, this one is used
     only when it is named."""
-
-    _checking: ClassVar[Platform | None] = None
-    _made_mesh: ClassVar[Platform | None] = None
 
     @property
     @abstractmethod
@@ -113,14 +124,6 @@ class Platform(ABC):
         """Return the bytes that an element of `dtype` takes on this device."""
         return dtype.itemsize
 
-    def _empty_on_host(self, like: torch.Tensor) -> torch.Tensor:
-        """Return an empty host tensor like `like`.
-
-        It is pinned where possible, so copies do not block the host.
-        """
-        pinned = self.capabilities.pinned_memory
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
-
     def describe(self) -> dict[str, str]:
         """Return the device's name and the libraries' versions, for logs and bug reports."""
         return {"device": str(self.device)}
@@ -141,11 +144,11 @@ class Platform(ABC):
     @contextmanager
     def checking(self) -> Iterator[None]:
         """Make this the default platform within the context. A simulated one also checks for stream races."""
-        before, Platform._checking = Platform._checking, self
+        before, IN_USE.checking = IN_USE.checking, self
         try:
             yield
         finally:
-            Platform._checking = before
+            IN_USE.checking = before
 
     def init_mesh(
         self,
@@ -166,5 +169,5 @@ class Platform(ABC):
         axes = mesh_axes(replicate, shard, tensor)
         self.set_device(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         mesh = make_mesh(self.process_group_backend, self.device.type, axes, timeout)
-        Platform._made_mesh = self
+        IN_USE.made_mesh = self
         return mesh

@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 import torch
 
-from hyper_parallel.platform.interface import Platform, PlatformBroken, PlatformUnavailable
+from hyper_parallel.platform.interface import IN_USE, Platform, PlatformBroken, PlatformUnavailable
 
 _ENTRY_POINT_GROUP = "hyper_parallel.platforms"
 _VARIABLE = "HYPER_PARALLEL_PLATFORM"
@@ -33,7 +33,7 @@ def get_platform(name: str | None = None) -> Platform:
     """
     if named := _normalized(name):
         return _load(named)
-    if chosen := Platform._checking or _from_environment():
+    if chosen := IN_USE.checking or _from_environment():
         return chosen
     working, broken = _survey()
     if broken and not working[0].auto_priority:
@@ -47,7 +47,7 @@ def platform_for(device: torch.device | str) -> Platform:
     If several fit, it prefers one within its `checking()` context, and then the last to call `init_mesh`.
     """
     device_type = torch.device(device).type
-    chosen = Platform._checking or Platform._made_mesh or _from_environment()
+    chosen = IN_USE.checking or IN_USE.made_mesh or _from_environment()
     if chosen and chosen.device.type == device_type:
         return chosen
     for platform in _survey()[0]:

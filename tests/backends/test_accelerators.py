@@ -98,7 +98,7 @@ def test_each_rank_takes_its_own_device_before_any_group_is_made(monkeypatch, ma
     monkeypatch.setattr(
         "hyper_parallel.platform.interface.make_mesh", lambda *args: (*args[:2], platform.device)
     )
-    monkeypatch.setattr("hyper_parallel.platform.interface.Platform._made_mesh", None)
+    monkeypatch.setattr("hyper_parallel.platform.interface.IN_USE.made_mesh", None)
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert platform.device.index == 0 and not platform.module.is_initialized()
     assert platform.init_mesh() == (backend, device, _Device(device, 3))

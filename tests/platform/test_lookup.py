@@ -5,7 +5,6 @@ import torch
 
 from hyper_parallel import get_platform
 from hyper_parallel.platform import PlatformBroken, PlatformUnavailable, lookup
-from hyper_parallel.platform.interface import Platform
 from hyper_parallel_cpu import CpuPlatform
 
 
@@ -33,7 +32,7 @@ def install(monkeypatch):
         entries = {name: EntryPoint(name, target, "") for name, target in targets.items()}
         monkeypatch.setattr(lookup, "_backends", lambda: entries)
         monkeypatch.setattr(lookup, "_survey", lookup._survey.__wrapped__)
-        monkeypatch.setattr(Platform, "_made_mesh", None)
+        monkeypatch.setattr(lookup.IN_USE, "made_mesh", None)
         monkeypatch.delenv("HYPER_PARALLEL_PLATFORM")
 
     return install

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from hyper_parallel._torch_compat import local_tensor
-from hyper_parallel.optim.elementwise import upload
 from hyper_parallel.optim.muon.coefficients import Iteration
 from hyper_parallel.optim.muon.newton_schulz import ZERO_NORM, Orthogonalizer, frobenius
 from hyper_parallel.optim.muon.rule import Rule, Step
 from hyper_parallel.optim.redistribute.function import Batch, Task, Work
+from hyper_parallel.platform.transfers import upload
 
 ROW_MOMENT = "row_second_moment"
 

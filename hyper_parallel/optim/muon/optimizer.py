@@ -22,7 +22,7 @@ from hyper_parallel.optim.muon.dion3 import rule_for
 from hyper_parallel.optim.muon.hooks import HookCalls, MuonHooks
 from hyper_parallel.optim.muon.newton_schulz import NewtonSchulz, Orthogonalizer
 from hyper_parallel.optim.muon.normuon import NorMuon
-from hyper_parallel.optim.muon.qk_clip import Logits, QKClip, QKClipper
+from hyper_parallel.optim.muon.qk_clip import Logits, QKClip, QKClipper, with_replacements
 from hyper_parallel.optim.muon.rule import (
     MOMENTUM,
     MuonHyperparameters,
@@ -31,6 +31,7 @@ from hyper_parallel.optim.muon.rule import (
     RuleWork,
     Shards,
     Step,
+    row_state_keys,
 )
 from hyper_parallel.optim.muon.sinkhorn import SinkhornHyperparameters, Table, step_sinkhorn
 from hyper_parallel.optim.params import Param
@@ -252,7 +253,9 @@ class Muon(ShardedOptimizer):
         self._clipper = None
 
     def _params_replaced(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        layers = {name: layer._on(replacements) for name, layer in self._options.qk_clip.items()}
+        layers = {
+            name: with_replacements(layer, replacements) for name, layer in self._options.qk_clip.items()
+        }
         self._options = replace(self._options, qk_clip=layers)
 
     def _hyperparameters(self, group: dict[str, Any]) -> Hyperparameters:
@@ -264,7 +267,7 @@ class Muon(ShardedOptimizer):
         return (MOMENTUM,) if group["use_muon"] or group.get("sinkhorn") else ADAMW_KEYS
 
     def _row_keys(self, group: dict[str, Any]) -> tuple[str, ...]:
-        return self._options.rule._row_state if group["use_muon"] else ()
+        return row_state_keys(self._options.rule) if group["use_muon"] else ()
 
     def _check_param(self, param: Param, group: dict[str, Any]) -> None:
         if group.get("sinkhorn"):

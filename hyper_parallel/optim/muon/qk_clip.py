@@ -63,10 +63,12 @@ class QKClip:
                 "Its `rotary` and `value` work only with two separate weights."
             )
 
-    def _on(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> QKClip:
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        changes: dict[str, Any] = {name: replacements.get(old, old) for name, old in tensors.items()}
-        return replace(self, **changes)
+
+def with_replacements(layer: QKClip, replacements: Mapping[torch.Tensor, torch.Tensor]) -> QKClip:
+    """Return a copy of `layer` that refers to the parameters which have replaced its own."""
+    tensors = {name: value for name, value in vars(layer).items() if isinstance(value, torch.Tensor)}
+    changes: dict[str, Any] = {name: replacements.get(old, old) for name, old in tensors.items()}
+    return replace(layer, **changes)
 
 
 @dataclass(frozen=True)

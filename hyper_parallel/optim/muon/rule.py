@@ -114,7 +114,6 @@ class Rule:
     """
 
     _row_state: ClassVar[tuple[str, ...]] = ()
-    """The keys of state with one number for each row of a matrix."""
 
     def orthogonalize(self, matrices: torch.Tensor) -> torch.Tensor:
         """Return the updates for a (batch, out, in) fp32 tensor of whole, unnormalised momenta.
@@ -167,6 +166,11 @@ class Rule:
 
     def _after_update(self, step: Step, parts: Parts) -> None:
         pass
+
+
+def row_state_keys(rule: Rule) -> tuple[str, ...]:
+    """Return the keys of the state that `rule` keeps for each row of a matrix."""
+    return rule._row_state
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,13 @@ import torch.distributed as dist
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.layout import Layout
 from hyper_parallel.layout.blocks import Shape
-from hyper_parallel.optim.elementwise import updating, upload
+from hyper_parallel.optim.elementwise import updating
 from hyper_parallel.optim.hyperparameters import Hyperparameters, common, number
 from hyper_parallel.optim.muon.rule import MOMENTUM
 from hyper_parallel.optim.params import Param
 from hyper_parallel.optim.state import MASTER
 from hyper_parallel.platform.lookup import platform_for
+from hyper_parallel.platform.transfers import upload
 
 _COLUMN_ROUNDS = 5
 _EPS, _QUIET_ROW, _RMS = 1e-20, 1e-3, 0.18

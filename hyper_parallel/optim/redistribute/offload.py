@@ -12,6 +12,7 @@ import torch
 
 from hyper_parallel.optim.redistribute.function import Batch, MatrixFunction, Parts, Task
 from hyper_parallel.platform import Event, Platform
+from hyper_parallel.platform.transfers import empty_on_host
 
 
 class OnHost:
@@ -31,7 +32,7 @@ class OnHost:
             self._function.prepare(on_device)
         if on_host.params:
             staged = (
-                [self._platform._empty_on_host(wire) for wire in on_host.wire]
+                [empty_on_host(wire, self._platform) for wire in on_host.wire]
                 if parts.is_sent
                 else on_host.wire
             )
@@ -76,7 +77,7 @@ class OnHost:
             self._later.popleft()[1]()
 
     def _download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [self._platform._empty_on_host(tensor).copy_(tensor, non_blocking=True) for tensor in tensors]
+        return [empty_on_host(tensor, self._platform).copy_(tensor, non_blocking=True) for tensor in tensors]
 
     def _split(self, parts: Parts) -> tuple[Parts, Parts]:
         def where(is_offloaded: bool) -> Parts:

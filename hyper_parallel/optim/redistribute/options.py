@@ -41,9 +41,10 @@ class Pipeline:
         if self.max_bucket_matrices is not None:
             check_count("Pipeline.max_bucket_matrices", self.max_bucket_matrices, 1)
 
-    @property
-    def _budget_may_grow(self) -> bool:
-        return isinstance(self.memory_budget_bytes, _Default)
+
+def has_default_budget(pipeline: Pipeline) -> bool:
+    """Whether the user gave no `memory_budget_bytes`, so that the planner may raise it."""
+    return isinstance(pipeline.memory_budget_bytes, _Default)
 
 
 @dataclass(frozen=True)

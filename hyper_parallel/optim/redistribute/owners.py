@@ -15,7 +15,7 @@ from hyper_parallel.optim.elementwise import PASS_BYTES_PER_ELEMENT
 from hyper_parallel.optim.matrices import Matrices, padded
 from hyper_parallel.optim.redistribute.function import ParamSpec, Submesh, Task, Work
 from hyper_parallel.optim.redistribute.lines import way_back
-from hyper_parallel.optim.redistribute.options import Settings
+from hyper_parallel.optim.redistribute.options import Settings, has_default_budget
 
 ALIGNMENT = 256
 """Buffers start at a multiple of this many elements."""
@@ -248,7 +248,7 @@ class _Planner:
         )
         asked = self.pipeline.lookahead if self.pipeline.overlap and self.ranks > 1 else 0
         is_worth_it = asked and len(tasks) > self.ranks and one_each <= _LARGEST_OVERLAPPED_BUCKET * floor
-        if is_worth_it and self.pipeline._budget_may_grow:
+        if is_worth_it and has_default_budget(self.pipeline):
             self.budget = max(
                 self.budget, temporaries + _slots(1) * ceil(_aligned(one_each) * per_element + spare)
             )

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hyper_parallel.platform.lookup import platform_for
+from hyper_parallel.platform.transfers import upload
 
 
 class Documents:
@@ -49,10 +49,3 @@ class Documents:
 def read_bounds(on_host: Tensor) -> tuple[int, ...]:
     """Return the bounds in `Documents.on_host`, without the repeats of the last."""
     return tuple(on_host[: int(torch.searchsorted(on_host, len(on_host) - 1)) + 1].tolist())
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy `tensor` to `device` through pinned memory, so that the host does not wait for the device."""
-    if tensor.is_cpu and platform_for(device).capabilities.pinned_memory:
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)

@@ -26,6 +26,7 @@ from torch.distributed.tensor import DTensor
 
 from hyper_parallel._torch_compat import local_tensor
 from hyper_parallel.platform import Platform
+from hyper_parallel.platform.transfers import empty_on_host
 from hyper_parallel.train.checkpoint.metadata import join_parts, pickle_part
 from hyper_parallel.train.errors import TrainError
 from hyper_parallel.train.files.writing import checksum, sync
@@ -71,7 +72,7 @@ class ShardWriter:
         """Return copies of this rank's shards in host memory, which is reused by the next snapshot."""
         for name, shard in self.shards(tensors).items():
             if name not in self._copies:
-                self._copies[name] = platform._empty_on_host(shard)
+                self._copies[name] = empty_on_host(shard, platform)
             self._copies[name].copy_(shard, non_blocking=True)
         platform.synchronize()
         return self._copies

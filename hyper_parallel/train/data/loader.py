@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from hyper_parallel.platform.attention.documents import upload
+from hyper_parallel.platform.transfers import upload
 from hyper_parallel.train.data.corpus import Corpus, Source
 from hyper_parallel.train.data.order import Progress
 from hyper_parallel.train.data.sequences import Batch, Row, sample

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.distributed.agreement import Agreement, Meeting, RankFailed
 from hyper_parallel.distributed.mesh import group_timeout, make_mesh
 from hyper_parallel.platform import Platform
+from hyper_parallel.platform.transfers import empty_on_host
 from hyper_parallel.train.errors import ConfigError, TrainError
 
 _Result = TypeVar("_Result")
@@ -69,7 +70,7 @@ class Job:
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[float]]:
         """Start to copy `values` to the host. The returned function waits for this copy, not later work."""
-        on_host = self.platform._empty_on_host(values).copy_(values, non_blocking=True)
+        on_host = empty_on_host(values, self.platform).copy_(values, non_blocking=True)
         arrived = self.platform.current_stream().record_event()
 
         def read() -> list[float]:
