@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hyper_parallel.cli import main
+from hyper_parallel.optim import state as optimizer_state
 from hyper_parallel.train.checkpoint.retention import Retention
 from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.errors import BadData, ConfigError, TrainError
@@ -114,6 +115,16 @@ def evaluated(work, *words, path="run", ranks=1):
 def test_eval_gives_the_runs_validation_loss_on_any_mesh(finished, ranks, words):
     found = evaluated(finished, *words, ranks=ranks)
     assert (found["step"], found["val_loss"]) == (6, pytest.approx(finished.column("val_loss")[2], abs=1e-5))
+
+
+def _states_made_by_eval(run, home):
+    with mock.patch.object(optimizer_state, "initial_state", wraps=optimizer_state.initial_state) as made:
+        code, _ = _command(["eval", str(run), "--json"], home)
+    return code, made.call_count
+
+
+def test_eval_allocates_no_optimizer_state(finished):
+    assert run_ranks(1, _states_made_by_eval, finished.path / "run", finished.path) == [(0, 0)]
 
 
 def test_eval_of_an_earlier_checkpoint_touches_nothing_in_a_run_that_holds_its_cache(work):

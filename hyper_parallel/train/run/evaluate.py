@@ -92,8 +92,7 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
             "Evaluate on data without the tokenizer's added tokens."
         )
     with joined(config, platform) as job:
-        trainer = Trainer(config, source, corpus, job)
-        trainer.optimizer.state.clear()
+        trainer = Trainer(config, source, corpus, job, only_evaluates=True)
         fall_back(trainer, run, read_data, say)
         check_same_data(trainer)
         if not trainer.corpus.validation:
@@ -112,7 +111,8 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
         checkpoint = store.newest(say, among=checkpoints)
         assert checkpoint is not None
         trainer.progress = job.on_every_rank(lambda: Manifest.read(checkpoint)).progress
-        store.load(checkpoint, trainer.state(), prefix="model.")
+        weights = {f"model.{name}": tensor for name, tensor in trainer.model_state().items()}
+        store.load(checkpoint, weights, prefix="model.")
         for note in dict.fromkeys(trainer.corpus.notes):
             say(note)
         return Evaluation(str(checkpoint.absolute()), trainer.progress.step, *validation_loss(trainer))

@@ -58,7 +58,10 @@ _PROBE_TOKENS = 128
 class Trainer:
     """A sharded model with its optimizer and data. `fill` or a checkpoint gives it its weights."""
 
-    def __init__(self, config: Config, source: ModelSource, corpus: Corpus, job: Job) -> None:
+    def __init__(
+        self, config: Config, source: ModelSource, corpus: Corpus, job: Job, only_evaluates: bool = False
+    ) -> None:
+        """With `only_evaluates`, it has no optimizer, whose state would take more memory than the weights."""
         self.config, self.source, self.job = config, source, job
         self._device, threshold, seq_len = job.platform.device, config.optimizer.qk_clip, config.data.seq_len
         self.policy = config.precision.policy(job.platform.capabilities)
@@ -92,7 +95,8 @@ class Trainer:
         self.attention = describe_attention(
             self.abilities, needs.documents, self._device, self.policy.param_dtype
         )
-        self._build_optimizer(GROUPS_VERSION if source.rules.groups_by_use else 1)
+        if not only_evaluates:
+            self._build_optimizer(GROUPS_VERSION if source.rules.groups_by_use else 1)
         self._parameters = dict(self.model.named_parameters())
         self.progress = Progress()
         self.train_on(corpus)
