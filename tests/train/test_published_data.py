@@ -102,6 +102,13 @@ def test_a_csv_without_known_columns_is_refused_and_no_row_is_taken_for_its_head
         read({"a.csv": content})
 
 
+@pytest.mark.parametrize("table", ["text\na\n", "text,kind\na,b\n", "word\na\n"])
+@pytest.mark.parametrize("title", ["", "Poems\n\n"])
+def test_a_csv_in_a_markdown_fence_is_refused(read, title, table):
+    with pytest.raises(TrainError, match="fence|Its fields are: Poems"):
+        read({"a.csv": f"{title}```csv\n{table}```\n"})
+
+
 def test_a_role_is_read_despite_spaces_and_a_misspelt_one_is_named(read):
     def chat(role):
         turns = ("user", "a"), (role, "b"), ("user", "c"), ("assistant", "d")

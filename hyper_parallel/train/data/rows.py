@@ -71,7 +71,11 @@ def read_csv(file: Path, encoding: str, forms: Sequence[set[str]]) -> Rows:
             top, delimiters = list(dropwhile(str.isspace, top[1:])), declared[1]
         if not top:
             return
-        top = top[_find_header(top, delimiters, forms) :]
+        # Were an opening fence skipped as a title, the closing one would be a row of a one-column table.
+        header = _find_header(top, delimiters, forms)
+        if any(line.startswith("```") for line in top[: header + 1]):
+            raise TrainError(f"{file} has a Markdown fence above its header. Remove its two lines of ```.")
+        top = top[header:]
         table = csv.reader(chain(top, lines), strict=True, **_dialect(top[0], delimiters))
         names = [name.strip() for name in next(table)]
         for number, cells in enumerate((cells for cells in table if "".join(cells).strip()), 1):
