@@ -6,15 +6,17 @@ experts, and Pᵢ its mean probability. Taken by sequence, it depends on neither
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hyper_parallel._torch_compat import disable_compiler, local_tensor
+from hyper_parallel._torch_compat import backward_id, disable_compiler, local_tensor
 from hyper_parallel.layout import own_part
 from hyper_parallel.parallel.expert import find_experts
 from hyper_parallel.platform.lookup import platform_for
@@ -45,20 +47,21 @@ class RouterBalance:
 
     @contextmanager
     def recording(self, is_real: Tensor) -> Iterator[None]:
-        """Record the forward in this context. Keep backward outside, or recomputation counts again.
+        """Record the forward passes that run in this context, in training mode.
 
         `is_real` is (sequences, length), and false for padding.
         """
+        real = is_real.to(torch.float32, copy=True)[..., None]
         for layer in self._layers:
-            layer.is_real, layer.is_recording, layer.recorded = is_real, True, None
+            layer.real, layer.recorded, layer.ran_without_autograd = real, [], False
         try:
             yield
         finally:
             for layer in self._layers:
-                layer.is_recording = False
+                layer.real = None
 
     def loss(self) -> Tensor:
-        """Return the recorded forward's balance loss: the mean over layers, summed over sequences.
+        """Return the balance loss of what was recorded: the mean over layers, summed over sequences.
 
         Uniform routing gives 1 for each sequence. With a context group, this is the rank's share of the sum.
         """
@@ -69,7 +72,11 @@ class RouterBalance:
             platform_for(counts.device).collectives.all_reduce(counts.view(-1), self._group).wait()
         choices = counts.sum(2, keepdim=True).clamp_(min=1)
         tokens = choices / torch.stack([layer.top_k for layer in self._layers]).view(-1, 1, 1)
-        return (counts.size(2) * counts / choices * probabilities / tokens).sum() / len(counts)
+        loss = (counts.size(2) * counts / choices * probabilities / tokens).sum() / len(counts)
+        if torch.is_grad_enabled() and (cut := [one for one in self._layers if one.ran_without_autograd]):
+            # Only a backward is refused, since the value and the loads are right.
+            loss.requires_grad_().register_hook(partial(_refuse_backward, cut[0].name))
+        return loss
 
     def take_loads(self) -> Tensor:
         """Return this rank's token counts since the last call, shaped (layers, experts)."""
@@ -93,6 +100,30 @@ class RouterBalance:
                 continue  # Some layers choose by the token's id.
             local = local_tensor(bias)
             local.add_(own_part(bias, step.view(bias.shape)).to(local.device))
+
+
+def _refuse_backward(name: str, grad: Tensor) -> None:
+    if grad.any():
+        raise RuntimeError(
+            f"{name} ran without autograd, as in a reentrant checkpoint, so the balance loss cannot reach "
+            "its router. Checkpoint with use_reentrant=False."
+        )
+
+
+class _SumOfReal(torch.autograd.Function):
+    """Sums each sequence's scores over its real tokens.
+
+    The mask is no saved tensor, since a checkpoint would recompute that from a later forward's mask.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, real: Tensor) -> Tensor:
+        ctx.real = real
+        return (scores * real).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.unsqueeze(1) * ctx.real, None
 
 
 def _find_bias(block: nn.Module, router: nn.Module, experts: int) -> tuple[nn.Module, str] | None:
@@ -133,9 +164,11 @@ class _Layer:
         self._router = routers[0]
         self._bias_at = _find_bias(block, self._router, self.experts)
         self._scores_alone = self.bias is not None and not isinstance(self.bias, nn.Parameter)
-        self.is_real: Tensor | None = None
-        self.is_recording = False
-        self.recorded: tuple[Tensor, Tensor] | None = None
+        self._chosen_keyword = list(inspect.signature(type(experts).forward).parameters)[2]
+        self.real: Tensor | None = None
+        """While recording, a (sequences, length, 1) tensor that is 1 for tokens and 0 for padding."""
+        self.recorded: list[tuple[Tensor, Tensor]] = []
+        self.ran_without_autograd = False
         self._logits: Tensor | None = None
         self._router.register_forward_hook(self._after_router)
         experts.register_forward_pre_hook(self._before_experts, with_kwargs=True)
@@ -147,13 +180,14 @@ class _Layer:
 
     def take(self) -> tuple[Tensor, Tensor]:
         """Return how often each expert was chosen and its summed probability, as (sequences, experts)."""
-        recorded, self.recorded = self.recorded, None
-        if recorded is None:
+        recorded, self.recorded = self.recorded, []
+        if not recorded:
             raise RuntimeError(
                 f"{self.name} has not run within recording(). Run the model's forward in training mode "
                 "within that context, before each call of loss()."
             )
-        return recorded
+        counts, probabilities = zip(*recorded, strict=True)
+        return recorded[0] if len(recorded) == 1 else (torch.cat(counts), torch.cat(probabilities))
 
     @disable_compiler
     def _after_router(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -162,22 +196,30 @@ class _Layer:
     @disable_compiler
     def _before_experts(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         logits, self._logits = self._logits, None
-        # A recomputation must save the tensors that the forward saved, so it computes the same.
-        if self.is_real is None or not module.training:
+        if not module.training:
             return
-        if logits is None or logits.numel() != self.is_real.numel() * self.experts:
+        real, scores = self.real, self._scores(logits)
+        # A recomputation must save the tensors that its forward saved, so every pass computes the scores.
+        if real is None or backward_id() != -1:
+            return
+        if scores is None or len(scores) != real.numel():
             raise RuntimeError(
                 f"The router of {self.name} does not return each token's logits first. Balancing needs a "
                 f"router that runs before the experts, and whose first output has {self.experts} logits for "
                 "each token of the `is_real` given to recording()."
             )
-        chosen, real = (*args, *kwargs.values())[1], self.is_real.float()[..., None]
-        logits = logits.float().view(*self.is_real.shape, -1)
-        # Routers whose bias is a buffer score each expert on its own.
-        scores = nn.functional.normalize(logits.sigmoid(), 1, 2) if self._scores_alone else logits.softmax(2)
-        chosen = chosen.long().view(*self.is_real.shape, -1)
+        chosen = args[1] if len(args) > 1 else kwargs[self._chosen_keyword]
+        chosen = chosen.long().view(*real.shape[:2], -1)
         counts = real.new_zeros(len(real), self.experts)
         counts.scatter_add_(1, chosen.flatten(1), real.expand_as(chosen).flatten(1))
-        probabilities = (scores * real).sum(1)
-        if self.is_recording:
-            self.top_k, self.recorded = counts.new_full((), chosen.size(2)), (counts, probabilities)
+        self.top_k = counts.new_full((), chosen.size(2))
+        self.recorded.append((counts, _SumOfReal.apply(scores.view(*real.shape[:2], -1), real)))
+        self.ran_without_autograd |= not torch.is_grad_enabled()
+
+    def _scores(self, logits: Tensor | None) -> Tensor | None:
+        """Return each token's probabilities, as (tokens, experts), or None if these are not the logits."""
+        if not isinstance(logits, Tensor) or logits.numel() % self.experts:
+            return None
+        logits = logits.float().reshape(-1, self.experts)
+        # Routers whose bias is a buffer score each expert on its own.
+        return nn.functional.normalize(logits.sigmoid(), 1, 1) if self._scores_alone else logits.softmax(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -64,7 +65,7 @@ class DocumentAttention:
 def _begin_call(
     split: SequenceSplit | None, model: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    given = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
+    given = _by_name(model, args) | kwargs
     for name in ("attention_mask", "labels", "inputs_embeds", "past_key_values", "cache"):
         if given.get(name) is not None:
             raise ValueError(
@@ -82,6 +83,18 @@ def _begin_call(
         given |= {"input_ids": split.stretch(tokens), "position_ids": split.stretch(whole)}
     # Without a mask, transformers would read the device to look for documents.
     return (), given | {"attention_mask": torch.ones_like(given["input_ids"]), "use_cache": False}
+
+
+def _by_name(model: nn.Module, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Name a call's positional arguments. Families differ in the order of those after the first."""
+    names = ["input_ids"]
+    if len(args) > 1:
+        parameters = inspect.signature(model.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        names = names or ["input_ids", "attention_mask"]
+    if len(args) > len(names):
+        raise ValueError(f"{type(model).__name__} does not name argument {len(args)}. Give it by keyword.")
+    return dict(zip(names, args, strict=False))
 
 
 @disable_compiler

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import fully_shard
 from hyper_parallel.optim import Muon, muon_param_groups
@@ -93,6 +95,21 @@ def test_attention_over_stretches(ranks, heads, key_heads):
         run_ranks(ranks, _attend, heads, key_heads, is_masked)
 
 
+def _packed_by_position():
+    whole, context = tiny_model("llama"), ContextParallel(cached_mesh()["shard"])
+    model, tokens = copy.deepcopy(whole), torch.arange(8)[None]
+    context.apply(model)
+    expected = torch.cat([whole(document).logits for document in tokens.split([3, 5], 1)], 1)
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    torch.testing.assert_close(model(tokens, None, positions).logits, context.stretch(expected))
+    with pytest.raises(ValueError, match="takes no labels"):
+        model(tokens, None, positions, None, None, tokens)
+
+
+def test_arguments_that_are_given_by_position_are_obeyed_or_refused():
+    run_ranks(2, _packed_by_position)
+
+
 def _the_manuals_example():
     whole = tiny_model("qwen3_moe")
     model, tokens = (
@@ -152,6 +169,70 @@ def test_the_balance_loss_against_its_formula(family):
         loads.append(sum(counts))
     assert routers.loss().item() == pytest.approx(expected.item() / len(seen), rel=1e-5)
     assert routers.take_loads().tolist() == torch.stack(loads).tolist()
+
+
+class Gated(nn.Module):
+    """It calls its experts by keyword, in another order than their signature's."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(6, 4), Experts()
+
+    def forward(self, x):
+        weights, chosen = self.gate(x).softmax(1).topk(2)
+        return self.experts(x, weights=weights, chosen=chosen).square().mean()
+
+    def balance_loss(self, x):
+        shares = self.gate(x).softmax(1)
+        return (4 * shares.topk(2).indices.flatten().bincount(minlength=4) / (2 * len(x))) @ shares.mean(0)
+
+
+def assert_same_gradients(model, found, expected):
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, model.parameters()) for each in (found, expected)))
+
+
+@pytest.mark.parametrize("is_recomputed", [False, True])
+@pytest.mark.parametrize("shapes", [[(8, 2), (8, 8)], [(8, 3), (5, 4)]], ids=["one length", "two lengths"])
+def test_forwards_that_share_a_backward_keep_their_own_padding(is_recomputed, shapes):
+    torch.manual_seed(0)
+    model = Gated()
+    routers, run = (
+        RouterBalance(model),
+        partial(checkpoint, model, use_reentrant=False) if is_recomputed else model,
+    )
+    before, after = torch.randn(3, 6), torch.randn(7, 6)
+    found, expected = run(before), model(before)
+    for length, real in shapes:
+        x = torch.randn(length, 6)
+        with routers.recording(torch.arange(length)[None] < real):
+            found = found + run(x)
+        found, expected = found + routers.loss(), expected + model(x) + model.balance_loss(x[:real])
+    assert_same_gradients(model, found + run(after), expected + model(after))
+
+
+def test_each_forward_within_one_recording_counts_and_no_recomputation_does():
+    torch.manual_seed(0)
+    model, inputs = Gated(), torch.randn(2, 8, 6)
+    routers = RouterBalance(model)
+    with routers.recording(torch.ones(1, 8)):
+        loss = model(inputs[0]) + model(inputs[1])
+    assert_same_gradients(model, loss + routers.loss(), sum(model(x) + model.balance_loss(x) for x in inputs))
+    routers.take_loads()
+    with routers.recording(torch.ones(1, 8)):
+        checkpoint(model, inputs[0], use_reentrant=False).backward()
+    torch.testing.assert_close(routers.loss(), model.balance_loss(inputs[0]))
+    assert routers.take_loads().sum() == 16
+
+
+def test_a_reentrant_checkpoint_gives_the_loads_but_refuses_the_balance_losss_backward():
+    model, x = Gated(), torch.randn(8, 6, requires_grad=True)
+    routers = RouterBalance(model)
+    with routers.recording(torch.ones(1, 8)):
+        loss = checkpoint(model, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        (loss + routers.loss()).backward()
+    assert routers.take_loads().sum() == 16 and model.gate.weight.grad is None
 
 
 @pytest.mark.parametrize(
