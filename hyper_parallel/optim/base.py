@@ -221,6 +221,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
             checked = arguments()
         except ValueError as error:
             problem = str(error)
+        except Exception as error:
+            # Whatever fails here, the other ranks must hear of it, or they would wait.
+            problem = f"The step's settings or arguments are invalid: {type(error).__name__}: {error}"
         self._step_check.confirm(hypers, checked, problem, not problem and self._lacks_kernel())
         self._has_stepped = True
 

@@ -65,6 +65,7 @@ def _disagreements():
     refused("group of 'a'.*lr=0.5", lr=0.5)
     refused("parameter 'a'", specs=[Spec("a", (10, 21), (R, S0)), *SPECS[1:]])
     refused("'bias' is frozen", lambda problem: problem.params["bias"].requires_grad_(False))
+    refused("KeyError: 'lr'", lambda problem: problem.optimizer.param_groups[0].pop("lr"))
     for name in ("a", "inner", "outer"):
         problem = refused(
             f"gradient of '{name}'.*None on rank 3",

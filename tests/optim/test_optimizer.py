@@ -276,7 +276,14 @@ def test_bad_arguments(build, message):
 
 
 @pytest.mark.parametrize(
-    "logits", [{"b": torch.ones(2)}, {"a": torch.ones(3)}, {"a": (torch.ones(1), [2])}, torch.ones(2)]
+    "logits",
+    [
+        {"b": torch.ones(2)},
+        {"a": torch.ones(3)},
+        {"a": (torch.ones(1), [2])},
+        {"a": (torch.ones(1), 0)},
+        torch.ones(2),
+    ],
 )
 def test_bad_logits_change_nothing(logits):
     problem = Problem(SPECS, qk={"a": {"query": "a", "key": "a", "heads": 2}})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -153,7 +153,10 @@ class QKClipper:
 
     def _parse(self, name: str, given: Logits) -> tuple[torch.Tensor, list[int]]:
         if isinstance(given, tuple) and len(given) == 2:
-            return given[0], given[1].tolist() if isinstance(given[1], torch.Tensor) else list(given[1])
+            indices = given[1].tolist() if isinstance(given[1], torch.Tensor) else given[1]
+            if not isinstance(indices, Iterable):
+                raise ValueError(f"qk_logits[{name!r}] needs a list of head indices, not {indices!r}.")
+            return given[0], list(indices)
         return given, list(range(self._layers[name].heads))
 
     def _local_largest(
