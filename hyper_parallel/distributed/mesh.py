@@ -61,7 +61,15 @@ def meeting_order(ranks: Sequence[int]) -> tuple[int, list[int], int]:
     return -len(ranks), sorted(rank - first for rank in ranks), first
 
 
+class DefaultTimeout(float):
+    """Marks the timeout that applies when the user has given none."""
+
+
 def checked_timeout(timeout: float | timedelta) -> timedelta:
+    """Validate `timeout`. A default one gives way to that which the default process group was given."""
+    world = dist.group.WORLD
+    if isinstance(timeout, DefaultTimeout) and world and group_timeout(world) != dist.default_pg_timeout:
+        return group_timeout(world)
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     # torch counts milliseconds, and reads 0 as "never".
     if not isinstance(seconds, (int, float)) or not 0.001 <= seconds <= _LONGEST_TIMEOUT:

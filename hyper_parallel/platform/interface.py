@@ -15,11 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.distributed.mesh import checked_timeout, make_mesh, mesh_axes
+from hyper_parallel.distributed.mesh import DefaultTimeout, checked_timeout, make_mesh, mesh_axes
 from hyper_parallel.distributed.slurm import adopt_slurm_task
 from hyper_parallel.platform.capabilities import Capabilities
 from hyper_parallel.platform.collectives import Collectives
 from hyper_parallel.platform.kernels import Kernels
+
+_TIMEOUT = DefaultTimeout(600.0)
 
 
 class PlatformUnavailable(RuntimeError):
@@ -156,12 +158,13 @@ class Platform(ABC):
         shard: int | None = None,
         tensor: int | None = None,
         *,
-        timeout: float | timedelta = 600.0,
+        timeout: float | timedelta = _TIMEOUT,
     ) -> DeviceMesh:
         """Set the device, initialise `torch.distributed` and return a (replicate, shard) mesh.
 
         Giving `tensor` adds a third axis. `shard`, or else `replicate`, takes the ranks that are left.
         Without torchrun or srun the job is this process. A rank gives up on others after `timeout` seconds.
+        Without that argument, a timeout that the default process group already has stays.
         """
         timeout = checked_timeout(timeout)
         if not dist.is_initialized():

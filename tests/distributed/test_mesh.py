@@ -2,13 +2,14 @@ import os
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from hyper_parallel import get_platform
-from hyper_parallel.distributed.mesh import fill_mesh_sizes
+from hyper_parallel.distributed.mesh import fill_mesh_sizes, group_timeout
 from hyper_parallel.platform.lookup import platform_for
 from tests.legs import leg_platform
 from tests.ranks import COLLECTIVE_TIMEOUT, cached_mesh, free_port, run_ranks
@@ -84,6 +85,24 @@ def _wait_alone():
 
 def test_the_timeout_reaches_every_group_and_collective():
     assert all(waited > 0.9 for waited in run_ranks(4, _wait_alone, timeout=40, fresh=True))
+
+
+def _timeouts_after_joining(ports):
+    rank, found = dist.get_rank(), []
+    for port, (joined, asked) in zip(ports, [(30, None), (7200, None), (None, None), (30, 50)], strict=True):
+        dist.destroy_process_group()
+        dist.init_process_group(
+            "gloo", f"tcp://127.0.0.1:{port}", joined and timedelta(seconds=joined), 2, rank
+        )
+        mesh = get_platform("cpu").init_mesh(**{"timeout": asked} if asked else {})
+        found.append({group_timeout(group).total_seconds() for group in mesh.get_all_groups()})
+        dist.barrier()
+    return found
+
+
+def test_a_mesh_without_a_timeout_keeps_that_of_init_process_group():
+    found = run_ranks(2, _timeouts_after_joining, [free_port() for _ in range(4)], fresh=True)
+    assert found == [[{30}, {7200}, {600}, {50}]] * 2
 
 
 def run_job(script, world_size):
