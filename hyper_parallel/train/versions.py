@@ -57,3 +57,9 @@ class Rules:
     """Every model that can casts its own activations. Before, only those with weights in fp32 did."""
     reads_tokens_in_place = _Since(4)
     """Token files are read where they lie, with their headers and indexes. Before, they were copied raw."""
+    keeps_splits_apart = _Since(4)
+    """No file that is validated on is trained on, and a split's folder counts for more than a file's name."""
+    refuses_foreign_masks = _Since(4)
+    """Masks and document borders under other trainers' names are refused. Before, they were ignored."""
+    learns_every_closing = _Since(4)
+    """An answer's closing is learnt even if it is no special token. Before, only a chat's last one was."""

@@ -135,6 +135,18 @@ def test_it_finds_the_world_size_that_fits(plan):
     assert plan(LLAMA, f"{words} {enough // 2}")["ranking"]["advice"] is not None
 
 
+def test_more_ranks_are_advised_where_each_ranks_share_is_its_micro_batch(plan):
+    words = "--json train.global_batch_size=64 train.micro_batch_size=null --device h100 --memory-gib 0.05"
+    enough = plan(TINY, f"{words} --world-size 2")["ranking"]["advice"]["world_size_that_fits"]
+    assert enough and plan(TINY, f"{words} --world-size {enough}")["ranking"]["advice"] is None
+
+
+def test_frozen_weights_are_planned_in_the_dtype_that_auto_means(plan):
+    words = "--json --world-size 2 --device h100 model.freeze=layers precision.param"
+    auto, bf16, fp32 = (plan(TINY, f"{words}={dtype}")["checkpoint"] for dtype in ("auto", "bf16", "fp32"))
+    assert auto == bf16 and auto["tensor_bytes"] < fp32["tensor_bytes"]
+
+
 def test_a_batch_too_small_for_the_ranks_grows_with_a_warning(plan):
     report = plan(TINY, "--json --world-size 64")
     assert report["global_batch_size"] == 64 and "train.global_batch_size=64" in report["warnings"][0]

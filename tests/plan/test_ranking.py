@@ -130,7 +130,8 @@ def mixture(tmp_path):
 
 def test_a_few_layers_of_experts_stand_for_all(mixture):
     config = load_config(mixture, ["parallel.replicate=8", "parallel.shard_over_replicas=false"], 16)
-    outline, (_, platform) = outline_model(config), platform_to_plan_for("cuda")
+    _, platform = platform_to_plan_for("cuda")
+    outline = outline_model(config, platform)
     whole, scaled = (Planner(outline, platform, 0, samples).plans(config).muon for samples in (False, True))
     assert scaled != whole and max(scaled.flops_by_rank) == pytest.approx(max(whole.flops_by_rank), rel=0.1)
     sent = [sum(axis.bytes_sent for axis in muon.traffic.values()) for muon in (scaled, whole)]

@@ -135,6 +135,29 @@ def test_thoughts_that_the_template_drops_are_counted_aloud(learnt, chat_templat
     assert "from 1 chat(s), such as 'Carry one.'" in note and "a.jsonl:1" in note
 
 
+@pytest.mark.parametrize("role", ["system", "tool"])
+def test_a_message_that_the_template_drops_is_counted_aloud_but_one_that_it_rewrites_is_not(learnt, role):
+    row = {"messages": [said(role, "It is 42."), *TWO_TURNS]}
+    turn = "<|start|>{{ m.role }}:{{ m.content | replace('is', 'was') }}<|end|>"
+    dropping = "{% if m.role in ('user', 'assistant') %}" + turn + "{% endif %}"
+    assert "such as 'It is 42.'" in learnt(row, template(dropping, "<|start|>assistant:"))[1].notes[0]
+    assert not learnt(row, template(turn, "<|start|>assistant:"))[1].notes
+
+
+@pytest.mark.parametrize(
+    ("closing", "stops", "expected"),
+    [
+        ("[end]\n", (), ["FAQ[end]", "22[end]\n<|endoftext|>"]),
+        ("\n", (), ["FAQ", "22\n<|endoftext|>"]),
+        ("~\n", ["~"], ["FAQ~", "22~"]),
+    ],
+)
+def test_a_closing_that_is_no_special_token_is_learnt_in_every_answer(learnt, closing, stops, expected):
+    messages = [TWO_TURNS[0], said("assistant", "FAQ"), *TWO_TURNS[2:]]
+    plain = template("{{ m.role }}:\n{{ m.content }}" + closing, "assistant:\n")
+    assert learnt({"messages": messages}, plain, stops)[0] == expected
+
+
 # These render an excerpt of a chat otherwise than the whole, or refuse it.
 NUMBERED = template("<|start|>{{ loop.index }} {{ m.role }}:{{ m.content }}" + CALLS + "<|end|>", "<|start|>")
 NO_GAPS = template(
@@ -219,7 +242,12 @@ def test_alpaca_and_sharegpt_rows_are_the_chats_that_they_stand_for(learnt):
     "masks",
     [
         {"labels": [-100, -100, 99, 100, -100]},
-        {"completion_mask": [0, 0, 1, 1, 0]},
+        {"completion_mask": [0, 0, 1, 1, 0], "loss_mask": [1] * 5, "seq_lengths": [5], "label": False},
+        {
+            "completion_mask": [0, 0, 1, 1, 1],
+            "attention_mask": [1, 1, 1, 1, 0],
+            "position_ids": [0, 1, 2, 3, 0],
+        },
         {"assistant_masks": [0, 0, 1, 1, 1], "attention_mask": [1, 1, 1, 1, 0]},
     ],
 )
@@ -237,6 +265,15 @@ def test_masks_of_token_ids_are_obeyed(read, masks):
         ({"messages": [TWO_TURNS[0], said("assistant", "", function_call=CALL["function"])]}, "`tool_calls`"),
         ({"messages": [TWO_TURNS[0], said("assistant", "2", weight=0.5)]}, "Only 0 and 1"),
         ({"messages": TWO_TURNS, "weight": 2}, "`weight` would change"),
+        ({"input_ids": [5, 6, 7], "loss_mask": [0, 0, 1]}, "`loss_mask` is not obeyed"),
+        ({"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "`position_ids` shows several"),
+        ({"input_ids": [5, 6, 7, 8], "attention_mask": [1, 1, 2, 2]}, "`attention_mask` shows several"),
+        ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, "`seq_lengths` shows several"),
+        ({"messages": [TWO_TURNS[0], said("assistant", "2", train=False)]}, "`train` of a message"),
+        ({"messages": [TWO_TURNS[0], said("assistant", "2", Weight=0)]}, "`Weight` of a message"),
+        ({"messages": [TWO_TURNS[0], said("assistant", "2", masked=True)]}, "`masked` of a message"),
+        ({"prompt": "a", "completion": "b", "label": False}, "one to avoid"),
+        ({"prompt": "a", "completion": "b", "system": "Be brief."}, "`system` is not obeyed"),
         ({"text": "abc", "completion_mask": [0, 1, 1]}, "`completion_mask` would change"),
         ({"instruction": "a", "output": "b", "reasoning_content": "c"}, "`reasoning_content` would change"),
         ({"input_ids": [1, 2], "completion_mask": [1]}, "has 1 entries"),

@@ -10,6 +10,7 @@ import threading
 import tracemalloc
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -154,6 +155,42 @@ def test_a_downloaded_folder_gives_its_split_and_names_the_rest(read, tmp_path):
     assert bytes(targets_of(read({}, "set", validation_path=str(tmp_path / "set")).validation)) == b"est\n"
     with pytest.raises(TrainError, match="no split `tune`. Its splits are: train, test"):
         read({}, "set", split="tune")
+
+
+@pytest.mark.parametrize(
+    ("names", "settings"),
+    [
+        ("train.txt validation.txt test.txt", {"validation_split": "validation"}),
+        ("data.jsonl validation.jsonl test.jsonl", {"validation_split": "validation"}),
+        ("data.jsonl val.jsonl test.jsonl", {"validation_split": "validation", "split": "train"}),
+        ("train.jsonl holdout.jsonl", {"validation_split": "holdout"}),
+        ("train/unit_test.jsonl dev/train_like.jsonl test/a.jsonl", {"validation_split": "validation"}),
+        ("a.txt b.txt", {"validation_path": "set/b.txt"}),
+        ("shard_0.npy val.npy", {"validation_path": "set/val.npy"}),
+    ],
+)
+def test_a_run_trains_on_no_file_that_is_held_out(read, tmp_path, monkeypatch, names, settings):
+    monkeypatch.chdir(tmp_path)
+    forms = {
+        "txt": str,
+        "jsonl": lambda word: jsonl(texts(word)),
+        "npy": lambda word: np.array([*word.encode(), 10]),
+    }
+    words = zip(names.split(), ("first", "second", "third"), strict=False)
+    corpus = read(
+        {f"set/{name}": forms[name.partition(".")[2]](word) for name, word in words}, "set", **settings
+    )
+    assert bytes(targets_of(corpus.training)) == b"irst\n"
+    assert bytes(targets_of(corpus.validation)) == b"econd\n"
+
+
+def test_validating_on_the_training_file_is_said(read, tmp_path):
+    corpus = read({"a.txt": "some text"}, validation_path=str(tmp_path / "a.txt"))
+    assert "val_loss is a training loss" in corpus.notes[0] and len(corpus) == 2
+
+
+def test_the_configs_field_is_found_in_any_letter_case(read):
+    assert bytes(tokens_of(read({"a.csv": "body\nab\n"}, text_field="Body"))) == b"ab\n"
 
 
 def test_a_card_decides_subsets_and_splits(read):

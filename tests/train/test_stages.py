@@ -185,6 +185,22 @@ def test_a_source_whose_sequences_are_others_starts_anew_with_a_warning(is_in_pl
 
 
 @pytest.mark.filterwarnings("error")
+def test_a_source_that_may_share_files_with_an_earlier_one_gets_another_order():
+    earlier = Cursor("a/[0-2].bin", "three files", 16, 100, True, taken=40, shuffle_key="0/0")
+    new, _ = read_on([Cursor("a", "four files", 16, 130, True, shuffle_key="0/0")], [earlier], print)
+    assert new.taken == 0 and new.shuffle_key not in (None, earlier.shuffle_key)
+
+
+def test_a_stage_says_when_it_may_validate_on_what_the_earlier_one_learnt(work):
+    settings = "train.steps=1", "sample.tokens=0"
+    work.train(*settings, name="first")
+    for name, seq_len in ("same", 16), ("longer", 32):
+        output = work.train(
+            *settings, f"checkpoint.init_from={work.path}/first", f"data.seq_len={seq_len}", name=name
+        )
+        assert ("holds out other sequences" in output) == (name == "longer")
+
+
 def test_a_schedule_is_stored_and_read_back_without_a_warning(work, mix):
     config = work.config(*mix(a="{9: 1, 0: 0.5}", b=2), "train.global_batch_size={0: 4, 2e3: 8}")
     assert config.train.global_batch_size == {0: 4, 2000: 8} and config.data.mix[0].weight == {0: 0.5, 9: 1}

@@ -62,7 +62,12 @@ def other_experiment(saved: dict[str, Any], now: dict[str, Any], defaults: dict[
 def other_model(saved: RunFacts, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
     """Describe each changed setting that keeps a new stage from taking over a run's weights."""
     changed = _changed(saved.config, config, defaults)
-    return [text for key, text in changed.items() if key.startswith("model.") and key not in _OF_A_STAGE]
+    found = [text for key, text in changed.items() if key.startswith("model.") and key not in _OF_A_STAGE]
+    adapters = filter(None, (saved.config["model"].get("lora"), config["model"]["lora"]))
+    scales = [each["alpha"] / each["rank"] if each["alpha"] else 2 for each in adapters]
+    if len(set(scales)) > 1:
+        found.append(f"its model.lora.alpha was {scales[0]:g} times the rank, which its adapters still need")
+    return found
 
 
 def _edited_files(saved: RunFacts, now: RunFacts) -> list[str]:

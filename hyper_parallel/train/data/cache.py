@@ -176,8 +176,7 @@ def _write(folder: Path, reading: _Reading) -> CacheFacts:
             empty += [str(file)] * (facts.tokens == before)
     if dropped:
         facts.notes.append(
-            f"Warning: the chat template drops text that was to be learnt from {dropped:,} chat(s), "
-            f"such as {example}."
+            f"Warning: the chat template drops text from {dropped:,} chat(s), such as {example}."
         )
     if odd_role:
         facts.notes.append(odd_role)

@@ -60,7 +60,7 @@ class Encoded:
     learnt: np.ndarray
     """Whether each token counts in the loss."""
     dropped: list[str] = field(default_factory=list)
-    """The texts that should count in the loss, but that the chat template leaves out."""
+    """The texts of a chat that its template leaves out."""
 
 
 # Reading messages
@@ -158,9 +158,15 @@ class ChatTemplate:
                 return list(dict.fromkeys(first + self._known_stops))
         return self._known_stops
 
-    def encode(self, chat: Chat, today: datetime) -> Encoded:
+    @cached_property
+    def _closing(self) -> str:
+        """The text that the template prints after a chat's last answer, such as `<|im_end|>`."""
+        asked = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARKER}]
+        return self.render(asked, Rules.today).partition(_MARKER)[2].rstrip()
+
+    def encode(self, chat: Chat, rules: Rules) -> Encoded:
         def render(messages: list[Message], **more: Any) -> str:
-            return self.render(messages, today, **chat.options | more)
+            return self.render(messages, rules.today, **chat.options | more)
 
         messages, text = chat.messages, render(chat.messages)
         if "tools" in chat.options and text == render(messages, tools=None):
@@ -174,7 +180,8 @@ class ChatTemplate:
             """List the tokens that may lie in this stretch of the text, without a pass over all of them."""
             return np.arange(latest_ends.searchsorted(start), earliest_starts.searchsorted(end))
 
-        learnt, dropped, to_learn = np.zeros(len(tokens), bool), [], set(chat.learnt)
+        learnt, to_learn = np.zeros(len(tokens), bool), set(chat.learnt)
+        dropped = list(_unrendered_context(messages, text, render))
         answers = [at for at, message in enumerate(messages) if at in to_learn or "tool_calls" in message]
         places = _locate_all(messages, answers, text, render)
         for at, (start, body_end, limit) in zip(answers, places, strict=True):
@@ -185,13 +192,15 @@ class ChatTemplate:
                 continue
             dropped += [part for part in _parts(message) if not _occurs(part, turn)]
             near = around(body_end, limit)
-            stop = self._stop_among(tokens, near[(starts[near] >= body_end) & (starts[near] < limit)])
+            stop = self._stop_among(tokens, near[(starts[near] >= body_end) & (starts[near] < limit)], rules)
             if stop is not None:
                 body_end = ends[stop]
             elif at == len(messages) - 1 and self.stop_tokens:
                 # Some templates end an answer only by the next turn's header.
                 learnt |= ends > start
                 return Encoded(np.append(tokens, self.stop_tokens[0]), np.append(learnt, True), dropped)
+            elif rules.learns_every_closing:
+                body_end = self._end_of_closing(message, text, body_end)
             near = around(start, body_end)
             learnt[near] |= (ends[near] > start) & (starts[near] < body_end)
         return Encoded(tokens, learnt, dropped)
@@ -236,12 +245,20 @@ class ChatTemplate:
             raise TrainError("chat data needs a tokenizer with a tokenizer.json. Set model.tokenizer to one.")
         return tokens_with_offsets(self._tokenizer, text)
 
-    def _stop_among(self, tokens: np.ndarray, following: np.ndarray) -> int | None:
+    def _end_of_closing(self, answer: Message, text: str, body_end: int) -> int:
+        """Return where an answer that has no stop token ends in `text`, with the text that closes it."""
+        # `_locate` falls short by as much of the answer's end as is like the marker's.
+        alike = _shared_start(answer["content"].rstrip()[::-1], _MARKER[::-1])
+        body_end += alike * text.startswith(_MARKER[len(_MARKER) - alike :], body_end)
+        return body_end + len(self._closing) * text.startswith(self._closing, body_end)
+
+    def _stop_among(self, tokens: np.ndarray, following: np.ndarray, rules: Rules) -> int | None:
         """Return the index, among `following`, of the first stop token, or else of any special token.
 
         A template may close an earlier answer with another special token than the last answer.
         """
-        closers = [at for at in following if tokens[at] in self.special]
+        stops = self._known_stops if rules.learns_every_closing else ()
+        closers = [at for at in following if tokens[at] in self.special or tokens[at] in stops]
         return next((at for at in closers if tokens[at] in self.stop_tokens), closers[0] if closers else None)
 
 
@@ -337,6 +354,19 @@ def _locate(messages: list[Message], at: int, text: str, render: Render) -> _Pla
         )
         start = max(0, len(text) - len(rest)) + _shared_start(header, rest)
     return _Place(start, max(start, body_end), max(limit, body_end))
+
+
+def _unrendered_context(messages: list[Message], text: str, render: Render) -> Iterator[str]:
+    """Yield the first message of each role but `assistant`, if the template leaves it out of `text`."""
+    firsts = {
+        message["role"]: at for at, message in reversed(list(enumerate(messages))) if message["content"]
+    }
+    for at in sorted(firsts[role] for role in firsts.keys() & set(USUAL_ROLES) - {"assistant"}):
+        content = messages[at]["content"]
+        # A template may only have rewritten the text, which a marker survives.
+        marked = [*messages[:at], messages[at] | {"content": _MARKER + content}, *messages[at + 1 :]]
+        if not _occurs(content.strip(), text) and render(marked) == text:
+            yield content
 
 
 def _shared_start(first: str, second: str) -> int:

@@ -32,6 +32,8 @@ class Origin:
     weight: float | dict[int, float] = field(default=1.0, compare=False)
     token_dtype: str | None = None
     validates: bool = False
+    has_validation_split: bool = False
+    """Whether `data.validation_split` names a split of this same data set."""
 
     @property
     def name(self) -> str:
@@ -132,8 +134,12 @@ class DataConfig(_Located):
         mixed = [
             Origin("data.mix", s.path, s.hf, s.subset, s.split, s.weight, s.token_dtype) for s in self.mix
         ]
+        key, is_split = (
+            "data.hf" if self.hf else "data.path",
+            bool(self.validation_split and not self.validation_path),
+        )
         return mixed or [
-            Origin("data.hf" if self.hf else "data.path", self.path, self.hf, self.subset, self.split)
+            Origin(key, self.path, self.hf, self.subset, self.split, has_validation_split=is_split)
         ]
 
     def validation_origin(self) -> Origin | None:

@@ -11,7 +11,7 @@ from hyper_parallel.train.data.config import DataConfig, Origin
 from hyper_parallel.train.data.order import Cursor, Progress, Turns, cursors_by_weight, shuffle_key, shuffled
 from hyper_parallel.train.data.packing import Losses, Packing, index_sequences
 from hyper_parallel.train.data.sequences import Row, Sequences, TokenStore
-from hyper_parallel.train.data.sources import find_sources, holds_ids
+from hyper_parallel.train.data.sources import Sources, find_sources, holds_ids, without_validation
 from hyper_parallel.train.data.token_files import open_token_file
 from hyper_parallel.train.data.tokenizer import Tokenizer
 from hyper_parallel.train.data.windows import TokenStream, check_documents_are_marked
@@ -124,9 +124,13 @@ def open_corpus(
     """
     notes: list[str] = []
     origins, for_validation = config.origins(), config.validation_origin()
+    found = {origin: find_sources(origin, rules) for origin in filter(None, (*origins, for_validation))}
+    if for_validation and rules.keeps_splits_apart:
+        for origin in set(origins) - {for_validation}:
+            found[origin] = without_validation(origin, found[origin], found[for_validation])
     stores = {
-        origin: _open_store(origin, config, tokenizer, vocab_size, rules, say, notes)
-        for origin in filter(None, (*origins, for_validation))
+        origin: _open_store(origin, sources, config, tokenizer, vocab_size, rules, say, notes)
+        for origin, sources in found.items()
     }
     has_whole_documents = any(store.facts.whole_documents for store in stores.values())
     wants_isolation = config.isolate_documents is True or (
@@ -157,6 +161,7 @@ def open_corpus(
 
 def _open_store(
     origin: Origin,
+    sources: Sources,
     config: DataConfig,
     tokenizer: Tokenizer,
     vocab_size: int,
@@ -165,7 +170,7 @@ def _open_store(
     notes: list[str],
 ) -> TokenCache | TokenStream:
     """Open a source's tokens: in place if all its files hold ids and packing is on, or else as a cache."""
-    sources, isolates = find_sources(origin, rules), config.isolate_documents is True
+    isolates = config.isolate_documents is True
     config = config.model_copy(update={"token_dtype": origin.token_dtype or config.token_dtype})
     paths = [path for path in sources.files if holds_ids(path)]
     files = [open_token_file(path, config, tokenizer, vocab_size, rules) for path in paths]

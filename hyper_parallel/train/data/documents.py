@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,8 @@ _FORMS = (
 _MASKS = ("labels", "completion_mask", "assistant_masks")
 _OF_CHATS = ("tools", "functions", "chat_template_kwargs")
 _OF_MESSAGES = ("tool_calls", "function_call", *THOUGHTS[:2])
+_MASKING_FLAGS = {"train": False, "training": False, "weight": False, "mask": True, "masked": True}
+"""The values with which other trainers leave a message out of the loss."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,10 @@ def _read(file: Path, config: DataConfig, rules: Rules) -> Iterator[Piece]:
         return _read_text(file, config)
     if rules.reads_all_row_forms:
         found = _read_rows(file, kind, config)
-        interpret = partial(_content_of, joins_unmasked=not rules.keeps_masked_rows_whole)
-        pieces = (Piece(interpret(row, place, config), place) for place, row in found)
+        pieces = (Piece(_content_of(row, place, config, rules), place) for place, row in found)
     else:
         found = rows.read_json_lines(file, config.encoding, None)
-        pieces = (Piece(_content_of_version_1(row, place, config), place) for place, row in found)
+        pieces = (Piece(_content_of_version_1(row, place, config, rules), place) for place, row in found)
     return (p for p in pieces if not isinstance(p.content, str | np.ndarray) or len(p.content))
 
 
@@ -99,13 +101,13 @@ def _read_rows(file: Path, kind: str, config: DataConfig) -> rows.Rows:
 # The forms of rows
 
 
-def _content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool = False) -> Content:
-    """Return the text, chat or token ids in a row of data. Raise if it has a field that would be ignored.
-
-    With `joins_unmasked`, ids whose mask keeps every token lose the mask, and so are joined like text.
-    """
+def _content_of(given: Row, place: str, config: DataConfig, rules: Rules) -> Content:
+    """Return the text, chat or token ids in a row of data. Raise if it has a field that would be ignored."""
     row = {key: value for key, value in given.items() if value is not None}
     row = {key.strip().lower(): value for key, value in row.items()} | row
+    row = {
+        key: row[key.lower()] for key in (config.text_field, config.messages_field) if key.lower() in row
+    } | row
     content, obeyed = _by_form(row, place, config)
     if content is None:
         has = ", ".join(f"{key} (null)" if value is None else key for key, value in given.items()) or "none"
@@ -120,9 +122,43 @@ def _content_of(given: Row, place: str, config: DataConfig, joins_unmasked: bool
                 f"{place}: `{key}` would change what is learnt, and is not obeyed in a row of this form. "
                 "Remove it, or see the forms of rows in docs/data.md."
             )
-    if joins_unmasked and isinstance(content, Encoded) and content.learnt[1:].all():
+    if rules.refuses_foreign_masks and (fault := next(_foreign_masks(row, content), None)):
+        raise TrainError(f"{place}: {fault}.")
+    if not rules.keeps_masked_rows_whole and isinstance(content, Encoded) and content.learnt[1:].all():
         return content.tokens
     return content
+
+
+def _foreign_masks(row: Row, content: Content) -> Iterator[str]:
+    """Describe each field by which another trainer would learn something else from this row, and its fix."""
+
+    def listed(key: str) -> list[Any]:
+        return value if isinstance(value := parsed(row.get(key)), list) else []
+
+    for key in ("loss_mask", "loss_masks"):
+        # Trainers differ in whether this mask is shifted by a token.
+        if not all(listed(key)):
+            yield f"`{key}` is not obeyed. Give a `completion_mask` that is 1 at each token to learn"
+    if isinstance(content, np.ndarray | Encoded):
+        real = listed("attention_mask")
+        positions = [
+            at for at, counts in zip(listed("position_ids"), real or repeat(1), strict=False) if counts
+        ]
+        borders = {
+            "position_ids": 0 in positions[1:],
+            "attention_mask": len(set(real) - {0}) > 1,
+            "seq_lengths": len(listed("seq_lengths")) > 1,
+        }
+        for key in filter(borders.get, borders):
+            yield f"`{key}` shows several documents in this row. Give each a row: the trainer packs them"
+    if isinstance(content, Chat | Completion) and row.get("label") is False:
+        yield "`label` marks this answer as one to avoid, but it would be learnt. Remove such rows"
+    if isinstance(content, Completion) and str(row.get("system", "")) not in content.prompt:
+        yield "`system` is not obeyed beside a `prompt` that is text. Write it into the prompt"
+    if isinstance(content, Chat):
+        for key, value in (pair for at in content.learnt for pair in content.messages[at].items()):
+            if key.lower() in _MASKING_FLAGS and value == _MASKING_FLAGS[key.lower()]:
+                yield f"`{key}` of a message is not obeyed. A `weight` of 0 leaves it out of the loss"
 
 
 def _by_form(row: Row, place: str, config: DataConfig) -> tuple[Content | None, tuple[str, ...]]:
@@ -192,14 +228,14 @@ def _token_ids(row: Row, place: str) -> np.ndarray | Encoded:
     return Encoded(tokens[real], learnt[real]) if is_whole else tokens[real]
 
 
-def _content_of_version_1(given: Row, place: str, config: DataConfig) -> Content:
+def _content_of_version_1(given: Row, place: str, config: DataConfig, rules: Rules) -> Content:
     """Read a row as runs of format version 1 do, which ignore all but its text, messages or token ids."""
     named = [key for key in (config.text_field, config.messages_field) if key not in ("text", "messages")]
     key = next(
         (key for key in named or ["messages", "text", "input_ids"] if given.get(key) is not None), None
     )
     if key != config.messages_field:
-        return _content_of({key: given[key]} if key else dict.fromkeys(given), place, config)
+        return _content_of({key: given[key]} if key else dict.fromkeys(given), place, config, rules)
     messages = [_with_plain_content(message) for message in given[key]]
     return Chat(messages, [at for at, message in enumerate(messages) if message["role"] == "assistant"])
 

@@ -125,6 +125,9 @@ def read_on(
                 matches[number] = found[0]
                 unmatched.remove(found[0])
     cursors = [_after(matches.get(number), start, say) for number, start in enumerate(starts)]
+    # A source that seems new may share files with one that is no longer used, so it needs another order.
+    for number in set(range(len(starts))) - matches.keys() if unmatched else ():
+        cursors[number] = replace(starts[number], shuffle_key=_anew(starts[number], unmatched[0]))
     return (*cursors, *unmatched)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hyper_parallel.train.data.config import Origin
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.versions import Rules
 
 _SPLITS = {"train": "train(ing)?", "validation": "val(id(ation)?)?|dev", "test": "test(ing)?|eval(uation)?"}
 _CARD = re.compile(
@@ -52,25 +53,41 @@ def declared_files(origin: Origin) -> list[Path]:
     return [Path(file) for file in fetched or files]
 
 
-def files_of_split(origin: Origin, files: Sequence[Path]) -> list[Path]:
+def files_of_split(origin: Origin, files: Sequence[Path], rules: Rules) -> list[Path]:
     """Select the `files` of a split by the words in their paths. Those that name none belong to `train`."""
     root = Path(origin.path or "", origin.subset or "")
     files = [file for file in files if file.is_relative_to(root)]
     if origin.subset and not files:
         raise ConfigError(f"{origin.path} has no subset `{origin.subset}`: there is no such folder in it.")
 
-    def named(pattern: str) -> list[Path]:
-        word = re.compile(rf"(^|[\W_])({pattern})([\W\d_]|$)", re.I)
-        return [file for file in files if word.search(os.path.relpath(file, root))]
-
-    splits = {name: found for name, pattern in _SPLITS.items() if (found := named(pattern))}
+    paths = {file: os.path.relpath(file, root) for file in files}
+    labels = (
+        {file: _outermost_split(path) for file, path in paths.items()} if rules.keeps_splits_apart else paths
+    )
+    splits = {name: found for name, pattern in _SPLITS.items() if (found := _having_word(pattern, labels))}
+    wants_train = origin.split == "train" or (origin.has_validation_split and not origin.split)
+    if rules.keeps_splits_apart and wants_train and set(files).difference(*splits.values()):
+        splits.setdefault("train", [])
     if origin.split and origin.split not in _SPLITS:
-        splits |= {origin.split: found} if (found := named(re.escape(origin.split))) else {}
+        splits |= {origin.split: found} if (found := _having_word(re.escape(origin.split), paths)) else {}
     elif not origin.split and "train" not in splits:
         return files
     split = choose_split(origin, list(splits))
     others = {file for name in splits if name != split for file in splits[name]}
     return [file for file in files if file not in others] if split == "train" else splits[split]
+
+
+def _has_word(pattern: str, text: str) -> bool:
+    return bool(re.search(rf"(^|[\W_])({pattern})([\W\d_]|$)", text, re.I))
+
+
+def _having_word(pattern: str, labels: dict[Path, str]) -> list[Path]:
+    return [file for file, label in labels.items() if _has_word(pattern, label)]
+
+
+def _outermost_split(path: str) -> str:
+    """Return the first part of `path` that names a split, so that `train/unit_test.jsonl` is for training."""
+    return next((part for part in Path(path).parts if _has_word("|".join(_SPLITS.values()), part)), "")
 
 
 def choose_split(origin: Origin, splits: list[str]) -> str:

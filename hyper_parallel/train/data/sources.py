@@ -77,6 +77,21 @@ def find_sources(origin: Origin, rules: Rules) -> Sources:
     return sources
 
 
+def without_validation(origin: Origin, training: Sources, validation: Sources) -> Sources:
+    """Take the files that are validated on out of a training source, unless it has no others."""
+    held_out = {os.path.realpath(file) for file in validation.files}
+    kept = tuple(file for file in training.files if os.path.realpath(file) not in held_out)
+    if not (shared := [file.name for file in training.files if os.path.realpath(file) in held_out]):
+        return training
+    if kept:
+        note = (
+            f"Skipping {len(shared)} file(s) that are validated on in {origin.name}: {_first_three(shared)}."
+        )
+    else:
+        note = f"Warning: {origin.name} is both trained and validated on, so val_loss is a training loss."
+    return Sources(kept or training.files, (*training.notes, note))
+
+
 def format_of(file: Path, rules: Rules) -> Format:
     return _formats(rules).get(_extension(file), "text")
 
@@ -134,7 +149,7 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
 
     def keep(kept: list[Path], others_are: str) -> list[Path]:
         if passed := sorted(set(found) - set(kept)):
-            shown = ", ".join(os.path.relpath(file, path) for file in passed[:3]) + ", …" * (len(passed) > 3)
+            shown = _first_three([os.path.relpath(file, path) for file in passed])
             notes.append(f"Skipping {len(passed)} file(s) {others_are} in {path}: {shown}.")
         return sorted(kept)
 
@@ -146,15 +161,20 @@ def _of_folder(origin: Origin, path: str, rules: Rules) -> Sources:
         found = keep([file for file in found if file.suffix == ".bin"], "beside Megatron's")
     found = keep([file for file in found if _extension(file) in _formats(rules)], "of unknown format")
     found = keep([file for file in found if not file.name.startswith(".")], "with hidden names")
-    if rules.reads_data_sets and (has_rows or origin.split or origin.subset):
+    names_a_split = origin.split or (origin.has_validation_split and rules.keeps_splits_apart)
+    if rules.reads_data_sets and (has_rows or names_a_split or origin.subset):
         found = keep([file for file in found if not published.is_about_the_data(file)], "about the data")
-        found = keep(published.files_of_split(origin, found), "of other splits")
+        found = keep(published.files_of_split(origin, found, rules), "of other splits")
     if not found:
         raise ConfigError(
             f"{origin.key}: the folder {path} has no data file that ends in {', '.join(_formats(rules))}. "
             f"To read others as text, give a glob, such as '{path}/*'."
         )
     return Sources(tuple(found), tuple(notes))
+
+
+def _first_three(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + ", …" * (len(names) > 3)
 
 
 def _extension(file: Path) -> str:

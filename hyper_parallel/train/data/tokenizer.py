@@ -151,7 +151,7 @@ class HfTokenizer:
     def encode_chat(self, chat: Chat, rules: Rules) -> Encoded:
         if not rules.reads_all_row_forms:
             return self._template.encode_version_1(chat, rules.today)
-        return self._template.encode(chat, rules.today)
+        return self._template.encode(chat, rules)
 
     def chat_stop_tokens(self) -> list[int]:
         return self._template.stop_tokens

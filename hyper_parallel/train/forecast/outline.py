@@ -22,6 +22,7 @@ from hyper_parallel.layout.replicas import replica_placement
 from hyper_parallel.optim import MatrixView
 from hyper_parallel.optim.matrices import Matrices
 from hyper_parallel.parallel.expert import find_experts
+from hyper_parallel.platform import Platform
 from hyper_parallel.train.config.schema import Config
 from hyper_parallel.train.errors import ConfigError
 from hyper_parallel.train.models.abilities import find_head
@@ -34,7 +35,6 @@ from hyper_parallel.train.optimizer.qk_logits import QKLogits
 from hyper_parallel.train.parallelize.apply import blocks_for, check_axes, expert_shard_dim
 from hyper_parallel.train.parallelize.balancing import build_balancing
 from hyper_parallel.train.parallelize.tensor import plan_tensor_parallel
-from hyper_parallel.train.settings.section import DTYPES
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class Outline:
         )
 
 
-def outline_model(config: Config) -> Outline:
+def outline_model(config: Config, platform: Platform) -> Outline:
     """Build the model on the meta device, and collect its shapes, units, groups and placements.
 
     No weight is loaded. Only the dtypes of frozen ones are read.
@@ -190,7 +190,7 @@ def outline_model(config: Config) -> Outline:
     source, parallel, seq_len = open_model(config.model), config.parallel, config.data.seq_len
     notes = source.check_config(seq_len)
     model = build_model(
-        source, DTYPES.get(config.precision.param, torch.float32), not config.checkpoint.init_from
+        source, config.precision.policy(platform.capabilities).param_dtype, not config.checkpoint.init_from
     )
     check_axes(source, model, parallel)
     blocks = blocks_for(source, model, parallel)

@@ -237,9 +237,12 @@ class _Search:
         """Double the ranks until the job fits, for as long as its global batch gives each a micro-batch."""
         for ranks in (hsdp_ranks(config) << doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
             larger = with_settings(config, {"parallel.replicate": 1, "parallel.shard": ranks})
-            if ranks > _MOST_SHARDS or keeping_the_batch(larger, self._outline.context_sizes) != {}:
+            changes = keeping_the_batch(larger, self._outline.context_sizes)
+            # A micro-batch that the config leaves open shrinks with each rank's share.
+            free = set() if self._config.train.micro_batch_size else {"train.micro_batch_size"}
+            if ranks > _MOST_SHARDS or changes is None or changes.keys() - free:
                 break
-            if self._peak_anew(larger) <= self._device.usable_bytes:
+            if self._peak_anew(with_settings(larger, changes)) <= self._device.usable_bytes:
                 return ranks * config.parallel.tensor
         return None
 

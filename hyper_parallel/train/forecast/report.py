@@ -108,7 +108,7 @@ def make_report(given: Config, world_size: int, device: Device | None = None, ra
         name, platform = platform_to_plan_for(
             device.platform if device and device.platform else given.platform
         )
-        outline = outline_model(given)
+        outline = outline_model(given, platform)
         changes, warnings = _nearest_accepted(given, outline, world_size, may_change_mesh=device is not None)
         config = with_settings(given, changes).fitted_to(world_size)
     except Conflict as conflict:

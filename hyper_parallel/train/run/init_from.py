@@ -22,6 +22,8 @@ from hyper_parallel.train.models.weights import fill, grown
 from hyper_parallel.train.run.trainer import Trainer
 from hyper_parallel.train.settings.by_step import value_after
 
+_OF_THE_HELD_OUT_SHARE = ("seq_len", "validation_fraction", "validation_path", "validation_split")
+
 
 def check_earlier_stage(config: Config) -> None:
     """Raise if the run has no checkpoint and `checkpoint.init_from` has none either. It is no collective."""
@@ -54,6 +56,16 @@ def load_earlier_stage(trainer: Trainer, say: Callable[[str], None]) -> None:
     # Rank 0 decides, since hosts may have the files under other names.
     cursors = job.on_main(lambda: [asdict(cursor) for cursor in read_on(starts, earlier, say)])
     trainer.progress = Progress(cursors=tuple(Cursor(**cursor) for cursor in cursors))
+    read = {mark for cursor in earlier if cursor.taken for mark in (cursor.name, cursor.content)}
+    is_recut = any(
+        manifest.run.config["data"].get(key) != dict(config.data)[key] for key in _OF_THE_HELD_OUT_SHARE
+    )
+    for source in trainer.corpus.validation if is_recut and not config.data.validation_origin() else ():
+        if read & {source.name, source.sequences.store.facts.fingerprint}:
+            say(
+                f"This stage holds out other sequences of {source.name} than the earlier one, which may have "
+                "trained on some. For a val_loss that is free of them, set data.validation_path."
+            )
 
 
 def _cursors_of(manifest: Manifest) -> tuple[Cursor, ...]:
