@@ -49,7 +49,8 @@ class RouterBalance:
     def recording(self, is_real: Tensor) -> Iterator[None]:
         """Record the forward passes that run in this context, in training mode.
 
-        `is_real` is (sequences, length), and false for padding.
+        `is_real` is (sequences, length), and false for padding. A recording replaces the one before, so call
+        `loss()` after each.
         """
         real = is_real.to(torch.float32, copy=True)[..., None]
         for layer in self._layers:
@@ -170,6 +171,7 @@ class _Layer:
         self.recorded: list[tuple[Tensor, Tensor]] = []
         self.ran_without_autograd = False
         self._logits: Tensor | None = None
+        self._gives_probabilities: bool | None = None
         self._router.register_forward_hook(self._after_router)
         experts.register_forward_pre_hook(self._before_experts, with_kwargs=True)
 
@@ -221,5 +223,11 @@ class _Layer:
         if not isinstance(logits, Tensor) or logits.numel() % self.experts:
             return None
         logits = logits.float().reshape(-1, self.experts)
+        if self._gives_probabilities is None and len(logits):
+            # Some routers, such as Gemma 4's, return their softmax. The host waits for this only once.
+            given = logits.detach()
+            self._gives_probabilities = bool((given >= 0).all() & ((given.sum(1) - 1).abs() < 0.02).all())
+        if self._gives_probabilities:
+            return logits
         # Routers whose bias is a buffer score each expert on its own.
         return nn.functional.normalize(logits.sigmoid(), 1, 1) if self._scores_alone else logits.softmax(1)

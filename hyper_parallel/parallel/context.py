@@ -83,6 +83,11 @@ def check_context(model: Any, ranks: int, is_tried: bool = False) -> None:
             f"{name} has an attention of its own, so its sequences cannot be split. Context parallelism "
             "needs a model that takes its attention from transformers' AttentionInterface."
         )
+    if rates := [key for key, rate in config.to_dict().items() if key.endswith("layerdrop") and rate]:
+        raise ValueError(
+            f"{name} skips layers at random, so ranks that share a sequence would wait for each other in "
+            f"different ones. Set its {rates[0]} to 0."
+        )
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     if kinds & {"dynamic", "longrope"} and not is_tried:

@@ -26,7 +26,6 @@ class _Sequences(NamedTuple):
     """The whole sequences of one call of a model."""
 
     shape: torch.Size
-    positions: Tensor | None
     documents: Documents | None
     split: SequenceSplit | None
 
@@ -77,7 +76,7 @@ def _begin_call(
     if positions is not None:
         documents = documents or Documents.of_positions(positions.expand_as(tokens), tokens.device)
         positions = given["position_ids"] = upload(positions, tokens.device)
-    _current.set(_Sequences(tokens.shape, positions, documents, split))
+    _current.set(_Sequences(tokens.shape, documents, split))
     if split:
         whole = torch.arange(tokens.size(1), device=tokens.device)[None] if positions is None else positions
         given |= {"input_ids": split.stretch(tokens), "position_ids": split.stretch(whole)}
@@ -110,7 +109,7 @@ class _Mask:
 
     def __init__(self, allows: Callable[..., Tensor], sequences: _Sequences, device: torch.device) -> None:
         self.allows = allows
-        (count, length), self.positions, self.documents, self.split = sequences
+        (count, length), self.documents, self.split = sequences
         limits = _limits_of(allows)
         self.needs_dense = limits is None
         self.window, chunk = limits or (0, 0)
@@ -139,7 +138,7 @@ class _Mask:
             places.view(1, 1, 1, -1),
         )
         # The rule gets positions within the document, as it would if the document were alone in its row.
-        starts = 0 if self.positions is None else queries - self.positions[:, None, :, None]
+        starts = self.documents.starts_in_rows(length)[:, None, :, None] if self.documents else 0
         return self.allows(first, first, queries - starts, keys - starts) & (keys >= starts)
 
 

@@ -106,6 +106,19 @@ def _packed_by_position():
         model(tokens, None, positions, None, None, tokens)
 
 
+def _packed_under_dropout():
+    whole, context = tiny_model("llama", attention_dropout=1e-12), ContextParallel(cached_mesh()["shard"])
+    model, tokens = copy.deepcopy(whole), torch.arange(16).view(2, 8)
+    context.apply(model)
+    positions = torch.tensor([[2, 3, 4, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 0, 1]])
+    expected = whole(tokens, position_ids=positions, use_cache=False).logits
+    torch.testing.assert_close(model(tokens, position_ids=positions).logits, context.stretch(expected))
+
+
+def test_a_dense_mask_keeps_apart_documents_whose_positions_start_above_0():
+    run_ranks(2, _packed_under_dropout)
+
+
 def test_arguments_that_are_given_by_position_are_obeyed_or_refused():
     run_ranks(2, _packed_by_position)
 
@@ -225,6 +238,20 @@ def test_each_forward_within_one_recording_counts_and_no_recomputation_does():
     assert routers.take_loads().sum() == 16
 
 
+def test_a_router_that_returns_probabilities_gets_the_same_loss():
+    torch.manual_seed(0)
+    model, x = Gated(), torch.randn(8, 6)
+    normalising = model.gate.register_forward_hook(lambda _, __, logits: logits.softmax(1))
+    routers = RouterBalance(model)
+    with routers.recording(torch.ones(1, 8)):
+        model(x)
+    normalising.remove()
+    found, expected = routers.loss(), model.balance_loss(x)
+    torch.testing.assert_close(
+        *((each, *torch.autograd.grad(each, model.gate.weight)) for each in (found, expected))
+    )
+
+
 def test_a_reentrant_checkpoint_gives_the_loads_but_refuses_the_balance_losss_backward():
     model, x = Gated(), torch.randn(8, 6, requires_grad=True)
     routers = RouterBalance(model)
@@ -241,6 +268,7 @@ def test_a_reentrant_checkpoint_gives_the_loads_but_refuses_the_balance_losss_ba
         ("mamba", {}, "mixes positions outside attention"),
         ("qwen3_next", {}, "outside attention, in linear_attention"),
         ("gpt_neo", {}, "an attention of its own"),
+        ("opt", {"layerdrop": 0.3}, "skips layers at random"),
         ("gemma2", {}, "caps its attention"),
         ("llama", {"num_attention_heads": 6, "hidden_size": 48}, "These would: 1, 2, 3, 6"),
     ],

@@ -39,6 +39,13 @@ class Documents:
         starts = on_host.diff(dim=1, prepend=on_host[:, :1]) <= 0
         return Documents([*starts.flatten().nonzero().flatten().tolist(), starts.numel()], device)
 
+    def starts_in_rows(self, length: int) -> Tensor:
+        """Return where each token's document starts in its sequence, as a (sequences, `length`) tensor."""
+        bounds = self.on_device
+        places = torch.arange(len(bounds) - 1, dtype=bounds.dtype, device=bounds.device)
+        starts = bounds.index_select(0, torch.searchsorted(bounds, places, right=True) - 1)
+        return starts.long().view(-1, length) % length
+
     def in_chunks(self, size: int) -> Documents:
         """Cut each document every `size` tokens."""
         bounds = read_bounds(self.on_host)
