@@ -8,9 +8,10 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
-from hyper_parallel.cli.launch import is_rank
+from hyper_parallel.cli.launch import FAILED_RUN, is_rank
 from hyper_parallel.distributed.agreement import RankFailed
 from hyper_parallel.distributed.host import PeerLost
 from hyper_parallel.distributed.sockets import MORE_DESCRIPTORS, CannotJoin
@@ -32,6 +33,9 @@ def report_failure(error: Exception) -> int:
     if any(isinstance(each, RankFailed | PeerLost) for each in (error, error.__cause__)):
         # The rank that has the cause may be on this host, and can say more.
         time.sleep(_SECONDS_FOR_THE_CAUSE)
+    elif folder := _folder_of_this_rank():
+        with suppress(OSError):
+            (folder / FAILED_RUN).touch()
     if _first_on_this_host():
         # A TrainError is the whole job's, and names a rank itself where only one had the cause.
         rank = "" if isinstance(error, TrainError) else f"[rank {os.environ.get('RANK', 0)}] "
@@ -51,14 +55,18 @@ def _describe(error: Exception) -> str:
     return trace
 
 
+def _folder_of_this_rank() -> Path | None:
+    """Return the folder that torch's launcher has made for this rank, within that of the attempt."""
+    folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
+    return folder if folder.name == os.environ["LOCAL_RANK"] else None
+
+
 def _first_on_this_host() -> bool:
     """Whether no other rank of this host has reported a failure yet. The first to fail has the cause."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    if error_file.parent.name != os.environ["LOCAL_RANK"]:
+    if not (folder := _folder_of_this_rank()):
         return True
     try:
-        # torch's launcher gives each attempt a folder, and in it one for each rank.
-        (error_file.parent.parent / "reported").touch(exist_ok=False)
+        (folder.parent / "reported").touch(exist_ok=False)
     except OSError as refusal:
         return not isinstance(refusal, FileExistsError)
     return True

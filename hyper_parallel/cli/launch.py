@@ -15,9 +15,12 @@ import tempfile
 import threading
 import time
 import uuid
+from pathlib import Path
 
 from hyper_parallel.train.errors import ConfigError
 
+FAILED_RUN = "failed"
+"""The name of the file that a rank leaves in its folder of the launcher's when the run fails."""
 _LAUNCHER_PID = "HYPER_PARALLEL_LAUNCHER_PID"
 _SECONDS_TO_SAVE = 600
 
@@ -83,7 +86,9 @@ def launch(args: argparse.Namespace) -> int:
             logging.disable(logging.ERROR)
             elastic_launch(config, sys.executable)("-m", "hyper_parallel", *words)
         except SignalException as stop:
-            return 128 + stop.sigval
+            # After a signal the launcher drops the ranks' exit codes, and 128 + N would say that they saved.
+            has_failed = any(Path(log_dir).glob(f"**/{FAILED_RUN}"))
+            return 1 if has_failed else 128 + stop.sigval
         except ChildFailedError as error:
             return _exit_code({rank: failure.exitcode for rank, failure in error.failures.items()})
         finally:

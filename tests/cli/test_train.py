@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
 from hyper_parallel.cli import main
 from hyper_parallel.cli import train as train_command
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
+from hyper_parallel.train.ranks import signals
 from hyper_parallel.train.watch.display import Display
 from tests.ranks import free_port
 from tests.train.runs import ROOT
@@ -101,6 +103,32 @@ def test_a_closed_pipe_does_not_end_the_run(monkeypatch):
         monkeypatch.setattr(sys, "stdout", pipe)
         Display().say("step 1")
         assert os.path.samestat(os.fstat(writing), os.stat(os.devnull))
+
+
+@pytest.mark.parametrize(
+    ("second", "quits"), [(signal.SIGINT, True), (signal.SIGHUP, False), (signal.SIGTERM, False)]
+)
+def test_only_a_second_ctrl_c_quits_without_saving(second, quits):
+    with (
+        mock.patch.object(signals, "_SECONDS_APART", -1),
+        mock.patch.object(os, "_exit") as leave,
+        signals.StopRequest(mock.Mock(is_main=False)),
+    ):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(second)
+    assert leave.called == quits
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_after_a_signal_does_not_exit_as_if_it_had_saved(work, start):
+    process, metrics = (
+        start("train.steps=5000", "checkpoint.every=0", "--nproc", "2"),
+        work.path / "run/metrics.jsonl",
+    )
+    wait_for(lambda: metrics.exists() and metrics.read_text(), process)
+    (work.path / "run/checkpoints").touch()
+    process.send_signal(signal.SIGUSR1)
+    assert "Cannot write" in process.communicate(timeout=100)[1] and process.returncode == 1
 
 
 @pytest.mark.slow

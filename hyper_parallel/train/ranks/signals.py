@@ -50,5 +50,12 @@ class StopRequest:
                 # `print` is not safe here, since this handler may have interrupted it.
                 with suppress(OSError):
                     os.write(1, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
-        elif self._received[0] == signal.SIGINT and time.monotonic() - self._received[1] > _SECONDS_APART:
+        elif self._is_second_ctrl_c(number, *self._received):
             os._exit(128 + signal.SIGINT)
+
+    def _is_second_ctrl_c(self, number: int, first: int, first_at: float) -> bool:
+        # torch's launcher passes a second Ctrl-C on as SIGTERM.
+        is_ctrl_c = number == signal.SIGINT or (
+            number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ
+        )
+        return first == signal.SIGINT and is_ctrl_c and time.monotonic() - first_at > _SECONDS_APART
