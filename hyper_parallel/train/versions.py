@@ -61,5 +61,7 @@ class Rules:
     """No file that is validated on is trained on, and a split's folder counts for more than a file's name."""
     refuses_foreign_masks = _Since(4)
     """Masks and document borders under other trainers' names are refused. Before, they were ignored."""
+    edits_the_config_file = _Since(4)
+    """`model.args` change config.json before it is read. Before, they were set on the finished config."""
     learns_every_closing = _Since(4)
     """An answer's closing is learnt even if it is no special token. Before, only a chat's last one was."""

@@ -1,20 +1,24 @@
 """An export is the trained model, says what it lacks, or is refused."""
 
+import json
 import shutil
 
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from hyper_parallel.cli import main
-from hyper_parallel.train.errors import TrainError
+from hyper_parallel.train.checkpoint.tensors import TensorReader
+from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.export import export
 from hyper_parallel.train.export import folder as exporting
+from hyper_parallel.train.models.build import open_model
 from tests.train.reference import held_out_loss
 from tests.train.test_fine_tuning import base, chats
 from tests.train.test_models import pretrained
-from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_tokenizer
+from tests.train.tiny_hf import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
 LORA = "model.lora.rank=4", "optimizer.name=adamw", "train.steps=2", "sample.tokens=0"
 
@@ -61,6 +65,93 @@ def test_a_short_lora_run_exports_both_ways_and_the_rounding_of_its_merge_is_ann
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     assert main(["export", str(work.path / "run"), str(work.path / "late"), "--adapter", "--check"]) == 1
     assert "Its base model may have changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "layer"), [("qwen3", "q_proj"), ("gpt2", "attn.c_proj")])
+def test_an_adapted_head_has_the_right_loss_and_merges_beside_transposed_layers(work, family, layer):
+    folder, model = base(work, family)
+    tiny_model(family, tie_word_embeddings=False).save_pretrained(folder)
+    settings = model, *LORA, f"model.lora.targets=[{layer},lm_head]"
+    work.train(*settings)
+    said_by_export(work)
+    found = held_out_loss(pretrained(work.path / "out"), work.config(*settings))
+    assert found == pytest.approx(work.column("val_loss")[-1], abs=1e-5)
+
+
+def test_a_stage_keeps_the_scale_of_its_adapters_and_fp32_keeps_what_it_froze(work):
+    _, model = base(work, "llama", torch.bfloat16)
+    work.train(model, "train.steps=1", "optimizer.lr=1e-4", name="full")
+    work.train(model, *LORA, f"checkpoint.init_from={work.path / 'full'}")
+    said_by_export(work, dtype=torch.float32)
+    trained = {"model.model.norm.weight": torch.empty(32)}
+    TensorReader(work.path / "full/checkpoints/step-00000001").load(trained)
+    assert torch.equal(load_file(work.path / "out/model.safetensors")["model.norm.weight"], *trained.values())
+    with pytest.raises(TrainError, match="alpha was 2 times the rank"):
+        work.train(
+            model, *LORA, "model.lora.alpha=1", f"checkpoint.init_from={work.path / 'run'}", name="next"
+        )
+
+
+def stating(folder, **keys):
+    """Change config.json, as to the form of transformers 4. A value of ... removes its key."""
+    config = json.loads((folder / "config.json").read_text()) | keys
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))
+
+
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+OLD_ROPE = {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": LINEAR}
+NEW_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+NO_WINDOW = {"layer_types": ..., "use_sliding_window": False, "max_window_layers": 0}
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "args", "expected"),
+    [
+        (
+            "llama",
+            OLD_ROPE,
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 9.0}},
+            {"rope_type": "default", "rope_theta": 9.0},
+        ),
+        ("llama", OLD_ROPE, {"rope_theta": 9.0}, LINEAR | {"rope_theta": 9.0}),
+        ("llama", OLD_ROPE, {"rope_scaling": None}, NEW_ROPE["rope_parameters"]),
+        ("llama", NEW_ROPE, {"rope_scaling": LINEAR}, LINEAR | {"rope_theta": 500.0}),
+        ("qwen3", NO_WINDOW, {"use_sliding_window": True, "sliding_window": 4}, ["sliding_attention"] * 2),
+        ("qwen3", {}, {"num_hidden_layers": 1}, ["full_attention"]),
+        ("gemma3", {}, {"text_config": {"layer_types": ["full_attention"] * 2}}, ["full_attention"] * 2),
+    ],
+)
+def test_model_args_mean_the_same_to_the_run_and_its_export(work, family, stated, args, expected):
+    folder, model = base(work, family)
+    stating(folder, **stated)
+    work.train(model, f"model.args={json.dumps(args)}", "train.steps=1", "sample.tokens=0")
+    said_by_export(work)
+    config = transformers.AutoConfig.from_pretrained(work.path / "out").get_text_config()
+    assert config.hidden_size == 32
+    assert (config.rope_parameters if family == "llama" else config.layer_types) == expected
+    assert "Checked the export" in said_by_export(work, check=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "arg"),
+    [("qwen3", NO_WINDOW, "sliding_window=4"), ("llama", NEW_ROPE | {"rope_theta": 500.0}, "rope_theta=9")],
+)
+def test_model_args_that_the_config_would_undo_are_refused(work, family, stated, arg):
+    folder, model = base(work, family)
+    stating(folder, **stated)
+    with pytest.raises(ConfigError, match="has no effect"):
+        open_model(work.config(model, f"model.args.{arg}").model)
+
+
+def test_a_model_may_move_but_another_in_its_place_is_refused(work):
+    folder, model = base(work)
+    work.train(model, "train.stop_at=1")
+    moved = folder.rename(work.path / "moved")
+    assert "Resuming from step 1" in work.train(f"model.hf={moved}", "train.stop_at=2")
+    stating(other := moved.rename(work.path / "other"), rms_norm_eps=0.1)
+    with pytest.raises(TrainError, match="has another config.json"):
+        work.train(f"model.hf={other}")
+    assert main(["eval", str(work.path / "run"), f"model.hf={other}"]) == 2
 
 
 def test_an_adapter_on_a_base_that_an_earlier_stage_changed_is_refused(work):

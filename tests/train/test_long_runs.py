@@ -21,6 +21,7 @@ from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.errors import BadData, ConfigError, TrainError
 from hyper_parallel.train.export import folder as exporting
 from hyper_parallel.train.export.tensors import ExportedTensors
+from hyper_parallel.train.run import evaluate
 from hyper_parallel.train.run.trainer import Trainer
 from tests.ranks import run_ranks
 from tests.train.reference import held_out_loss
@@ -125,6 +126,23 @@ def _states_made_by_eval(run, home):
 
 def test_eval_allocates_no_optimizer_state(finished):
     assert run_ranks(1, _states_made_by_eval, finished.path / "run", finished.path) == [(0, 0)]
+
+
+def _eval_while_the_run_prunes(run, home):
+    def read_while_pruning(*arguments, read=evaluate.corpus_begun_with):
+        (run / "newer").rename(run / "checkpoints/step-00000006")
+        shutil.rmtree(run / "checkpoints/step-00000002")
+        return read(*arguments)
+
+    with mock.patch.object(evaluate, "corpus_begun_with", read_while_pruning):
+        return json.loads(_command(["eval", str(run), "--json"], home)[1])["step"]
+
+
+def test_eval_takes_the_checkpoint_that_is_newest_once_its_data_is_read(work, finished):
+    run = shutil.copytree(finished.path / "run", work.path / "run")
+    (run / "checkpoints/step-00000006").rename(run / "newer")
+    shutil.rmtree(run / "checkpoints/step-00000004")
+    assert run_ranks(1, _eval_while_the_run_prunes, run, work.path) == [6]
 
 
 def test_eval_of_an_earlier_checkpoint_touches_nothing_in_a_run_that_holds_its_cache(work):

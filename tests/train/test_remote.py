@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 from hyper_parallel.train.checkpoint.run_folder import RunFolder
+from hyper_parallel.train.checkpoint.tensors import Damaged
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.run.trainer import Trainer
 from tests.train import object_store
@@ -218,6 +219,36 @@ def test_another_disk_is_a_store_too_and_uploads_end_between_steps(work):
 
 
 @pytest.mark.slow
+def test_a_store_that_is_the_runs_own_folder_is_refused(work):
+    remote = f"checkpoint.remote=file://{work.path}/store"
+    work.train(remote, "train.stop_at=1")
+    before = work.contents("store")
+    with pytest.raises(TrainError, match="is output_dir itself"):
+        work.train(remote, name="store")
+    assert work.contents("store") == before
+
+
+def test_a_run_that_started_again_does_not_take_over_its_predecessors_store(work):
+    remote = f"checkpoint.remote=file://{work.path}/store"
+    work.train(remote, "train.stop_at=1")
+    shutil.rmtree(work.path / "run/checkpoints")
+    work.train("train.stop_at=2", "optimizer.lr=0.1")
+    with pytest.raises(TrainError, match="holds another run"):
+        work.train(remote, "optimizer.lr=0.1")
+    assert steps_kept(work, "store") == [1]
+
+
+def test_a_run_whose_last_checkpoint_cannot_be_uploaded_for_damage_fails(work):
+    work.train("train.steps=1")
+    remote = f"checkpoint.remote=file://{work.path}/store"
+    with pytest.raises(TrainError, match="The last checkpoint, step-00000002, is damaged"):
+        work.train(remote, "train.steps=2", within=damaging_uploads)
+
+
+def damaging_uploads():
+    return mock.patch("hyper_parallel.train.checkpoint.upload.check_file", side_effect=Damaged("it changed"))
+
+
 def test_the_first_releases_run_keeps_its_rules_and_date_through_a_store(work):
     old = work.path / "old"
     shutil.unpack_archive(ROOT / "tests/promises/releases/3e864bd_chats.tar.gz", old, filter="data")

@@ -201,6 +201,15 @@ def test_a_stage_says_when_it_may_validate_on_what_the_earlier_one_learnt(work):
         assert ("holds out other sequences" in output) == (name == "longer")
 
 
+def test_another_checkpoint_to_start_from_is_refused_though_the_first_was_pruned(work):
+    work.train("checkpoint.keep=1", "train.stop_at=1", name="first")
+    start = f"checkpoint.init_from={work.path}/first/checkpoints/step-0000000"
+    work.train(f"{start}1", "train.stop_at=1")
+    work.train("checkpoint.keep=1", "train.stop_at=2", name="first")
+    with pytest.raises(TrainError, match="checkpoint.init_from was"):
+        work.train(f"{start}2")
+
+
 def test_a_schedule_is_stored_and_read_back_without_a_warning(work, mix):
     config = work.config(*mix(a="{9: 1, 0: 0.5}", b=2), "train.global_batch_size={0: 4, 2e3: 8}")
     assert config.train.global_batch_size == {0: 4, 2000: 8} and config.data.mix[0].weight == {0: 0.5, 9: 1}

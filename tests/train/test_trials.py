@@ -28,8 +28,9 @@ from tests.train import sweep
 from tests.train.own_models import Leaky
 from tests.train.reference import corpus_of, mean_loss, plain_training, rows_at
 from tests.train.runs import ROOT
-from tests.train.test_fine_tuning import ADAMW, weights_in
+from tests.train.test_fine_tuning import ADAMW, base, weights_in
 from tests.train.test_models import exported, pretrained
+from tests.train.tiny_hf import tiny_model
 
 LEAKY = "tests.train.own_models:Leaky"
 
@@ -97,6 +98,24 @@ def test_the_trials_cross_the_limits_of_the_run_on_a_small_copy_of_a_large_model
         with pytest.raises(ConfigError, match="parallel.context: .* cannot be split.*Set it to 1"):
             tried(Needs(2**17, split=True), hf=str(tmp_path))
     assert len(sizes) == 3 and max(sizes) < 5e6
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "name"),
+    [("apertus", {}, "mlp.act_fn.alpha"), ("phi", {"qk_layernorm": True}, "_layernorm")],
+)
+def test_a_parameter_that_the_tensor_parallel_plan_overlooks_is_refused(work, family, change, name):
+    folder, model = base(work, family)
+    tiny_model(family, **change).save_pretrained(folder)
+    with pytest.raises(TrainError, match=f"parallel.tensor: .*{name}.* between its split layers"):
+        work.train(model, "parallel.tensor=2", ranks=2)
+    work.train(
+        model,
+        "parallel.tensor=2",
+        "model.freeze=[act_fn]" if family == "apertus" else "model.freeze=['?_layernorm']",
+        "train.steps=1",
+        ranks=2,
+    )
 
 
 def _split_in_the_library():

@@ -34,6 +34,7 @@ def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any], step: int)
     """Compare a checkpoint at `step` with the run that would resume it: refuse or note each change."""
     changed = _changed(saved.config, now.config, defaults)
     refused = list(refused_changes(saved.config, now.config, defaults).values())
+    refused = refused or other_base(saved, now.config["model"]["hf"], now.config_digest)
     if saved.data != now.data and not refused:
         causes = [text for key, text in changed.items() if key.startswith("data.")] or ["a file was edited"]
         refused.append(f"the training data differs ({'; '.join(causes)})")
@@ -50,6 +51,13 @@ def compare(saved: RunFacts, now: RunFacts, defaults: dict[str, Any], step: int)
 def refused_changes(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> dict[str, str]:
     """Describe, by key, each changed setting that makes `now` the config of another run."""
     return {key: text for key, text in _changed(saved, now, defaults).items() if key.startswith(_FIXED)}
+
+
+def other_base(saved: RunFacts, name: str | None, config_digest: str | None) -> list[str]:
+    """Describe a changed `model.hf` that is not the run's model in a new place. Return nothing if it is."""
+    before = saved.config["model"].get("hf")
+    is_other = before != name and saved.config_digest not in (None, config_digest)
+    return [f"model.hf was {before}, and {name} has another config.json"] * is_other
 
 
 def other_experiment(saved: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
@@ -111,6 +119,10 @@ def _moved(key: str, before: Any, after: Any) -> bool:
     paths = [str(path).split(".py:")[0] for path in (before, after)]
     if key not in _PATHS or not all(map(os.path.isabs, paths)):
         return False
+    if key == "checkpoint.init_from":
+        # A checkpoint that its run has pruned is gone too, but it has not moved.
+        (old, _, step), (_, _, new_step) = (path.partition("/checkpoints/step-") for path in paths)
+        return step == new_step and not os.path.exists(old)
     return not os.path.exists(paths[0]) and not os.path.exists(paths[0] + ".py")
 
 

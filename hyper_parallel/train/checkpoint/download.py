@@ -78,6 +78,10 @@ class Downloader:
     def _stored_checkpoints(self, config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
         """Return the store's checkpoints, newest first. It raises if they belong to another run."""
         remote, local = self._remote, list_checkpoints(self._folder.checkpoints)
+        if remote.is_folder(self._folder.path):
+            raise TrainError(
+                f"{remote.url} is output_dir itself. Choose another output_dir, or unset the URL."
+            )
         if (claim := remote.claim()) is None:
             if names := remote.names():
                 raise TrainError(

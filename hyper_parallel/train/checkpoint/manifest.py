@@ -46,6 +46,8 @@ class RunFacts:
     """The corrections in force that some release lacked, so that a resumed run can announce new ones."""
     file_stamps: dict[str, list[int]] = field(default_factory=dict)
     """The inode and modification time of each token file of which `data` covers only samples."""
+    config_digest: str | None = None
+    """A hash of the config.json of `model.hf`, which tells a model that has moved from another model."""
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,10 @@ class Remote:
             )
             raise TrainError(f"checkpoint.remote: cannot open {url}: {_cause(error)}. {hint}.") from None
 
+    def is_folder(self, path: Path) -> bool:
+        """Whether the URL names that local folder."""
+        return "file" in self._files.protocol and Path(self._root).resolve() == path.resolve()
+
     def claim(self) -> Claim | None:
         with suppress(FileNotFoundError):
             return Claim.parse(self.read(CLAIM), f"{self.url}/{CLAIM}")

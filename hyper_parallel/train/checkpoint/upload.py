@@ -94,6 +94,14 @@ class Uploader:
         """Wait until all is uploaded, at the end of the run. Raises if the uploads keep failing."""
         self._has_run_ended = True
         self._background.finish()
+        newest = self._job.on_main(
+            lambda: [each.name for each in list_checkpoints(self._folder.checkpoints)[:1]]
+        )
+        if self._damaged.intersection(newest):
+            raise TrainError(
+                f"The last checkpoint, {newest[0]}, is damaged on the disk and is not in {self._remote.url}. "
+                "Run the same command again, which resumes from the one before."
+            )
 
     def close(self) -> None:
         """Give up the uploads, as a kill would. It needs no other rank."""

@@ -18,7 +18,7 @@ from hyper_parallel._torch_compat import dtype_name
 from hyper_parallel.train.checkpoint.manifest import RunFacts
 from hyper_parallel.train.checkpoint.tensors import TensorReader
 from hyper_parallel.train.errors import TrainError
-from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, Entry, read_layout
+from hyper_parallel.train.models.export_layout import FOLDER, PASSED_THROUGH, TRANSPOSED, Entry, read_layout
 from hyper_parallel.train.models.hub import import_transformers
 from hyper_parallel.train.models.tuning import is_adapter
 
@@ -124,12 +124,17 @@ class ExportedTensors:
         config = json.loads((self._files / FOLDER / "adapter_config.json").read_bytes())
         down, up = map(self.of_model, factors)
         change = up @ down * (config["lora_alpha"] / len(down))
+        if (listed := self._files / FOLDER / TRANSPOSED).exists():
+            return change.T if name.removesuffix(".weight") in json.loads(listed.read_bytes()) else change
         shape = self._reader.shapes[f"model.{self._names[name]}"]
         return change.T if config["fan_in_fan_out"] and change.T.shape == shape else change
 
     def _widen(self, facts: RunFacts) -> None:
-        """Switch to fp32 the entries that transformers keeps in fp32, unless half precision is exact."""
+        """Switch to fp32 the entries that must not be rounded, unless half precision is exact."""
         kept = set(facts.kept_in_fp32)
+        if self.dtype == torch.float32 and facts.config["checkpoint"].get("init_from"):
+            # An earlier stage may have trained what this one has frozen.
+            kept |= self._names.keys()
         if facts.config.get("moe", {}).get("bias_rate"):
             kept |= {name for name in self._names if name.endswith("_bias") and name not in self.trained}
         for key, entry in self.entries.items():

@@ -8,6 +8,16 @@ from torch import nn
 
 
 @dataclass(frozen=True)
+class TensorSplit:
+    """The layers between which tensor parallelism gives each rank a part of the features, by name."""
+
+    entries: tuple[str, ...]
+    exits: tuple[str, ...]
+    whole_parameters: tuple[str, ...]
+    """The trainable parameters whose gradients the tensor ranks do not sum."""
+
+
+@dataclass(frozen=True)
 class Needs:
     """The sequence length and the features of attention that a run asks of its model."""
 
@@ -18,6 +28,7 @@ class Needs:
     """Whether attention is told where rows and padding begin."""
     split: bool = False
     """Whether context parallelism gives each rank a part of every sequence."""
+    tensor: TensorSplit | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,10 @@ def find_head(model: nn.Module, vocab_size: int, blocks: list[nn.Module]) -> nn.
     """Find the output head: the last linear layer as wide as the vocabulary, if plain and outside blocks."""
     heads = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features >= vocab_size]
     inner = {module for block in blocks for module in block.modules()}
-    wrapped = {getattr(module, "base_layer", None) for module in model.modules()}
+    # An adapted head has LoRA's factors within it, and the second of them is as wide as the vocabulary.
+    wrapped = {
+        part for module in model.modules() if hasattr(module, "base_layer") for part in module.modules()
+    }
     return next(
         (head for head in heads[-1:] if type(head) is nn.Linear and head not in inner | wrapped), None
     )

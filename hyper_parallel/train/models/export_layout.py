@@ -9,6 +9,8 @@ from pathlib import Path
 FOLDER = ".export"
 """The folder in a run's `model_files` with the layout, the tensors that pass through, and LoRA's config."""
 PASSED_THROUGH = "passed_through.safetensors"
+TRANSPOSED = "transposed.json"
+"""It lists the adapted layers that store their weight as (in, out). peft's config has one flag for all."""
 
 
 @dataclass(frozen=True)

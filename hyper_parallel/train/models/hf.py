@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +24,7 @@ from hyper_parallel.platform.attention.documents import Documents
 from hyper_parallel.train.data.tokenizer import MissingTokenizer, Tokenizer
 from hyper_parallel.train.errors import ConfigError, TrainError
 from hyper_parallel.train.files.writing import edit_json
-from hyper_parallel.train.models import hf_base
+from hyper_parallel.train.models import hf_args, hf_base
 from hyper_parallel.train.models.config import ModelConfig
 from hyper_parallel.train.models.hf_small import crossed_limits, small_configs
 from hyper_parallel.train.models.hf_weights import Naming, checkpoint_tensors, pretrained_weights
@@ -36,6 +38,12 @@ _ATTENTION_DROPOUT = re.compile(r"(attention|attn)_\w*drop\w*")
 _TRIAL_LENGTH = 32
 
 
+def _digest(stated: dict[str, Any]) -> str:
+    """Hash the content of a config.json, without what only says where and by what it was saved."""
+    facts = {key: value for key, value in stated.items() if key[0] != "_" and key != "transformers_version"}
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
 class HfModel(ModelSource):
     searches_for_documents = True
 
@@ -43,15 +51,23 @@ class HfModel(ModelSource):
         super().__init__(config, rules)
         self._transformers = import_transformers()
         self._access = {"trust_remote_code": config.trust_remote_code}
+        args = copy.deepcopy(config.args)  # transformers writes into those that are dicts.
         with loading("config", self.name):
             self._architecture, unknown = self._transformers.AutoConfig.from_pretrained(
-                self.name, revision=config.revision, return_unused_kwargs=True, **self._access, **config.args
+                self.name, revision=config.revision, return_unused_kwargs=True, **self._access, **args
             )
-        if unknown := sorted(unknown.keys() & config.args.keys()):
+            stated = self._transformers.PreTrainedConfig.get_config_dict(self.name, revision=config.revision)[
+                0
+            ]
+        known = stated.keys() if rules.edits_the_config_file else set()
+        if unknown := sorted((unknown.keys() & config.args.keys()) - known):
             raise ConfigError(
                 f"model.args: the config of {self.name} has no `{unknown[0]}`. Use a key of the model's "
                 "config.json, or remove this one."
             )
+        self.config_digest = _digest(stated)
+        if config.args and rules.edits_the_config_file:
+            self._architecture = self._read_edited(stated)
         # Configs are open-ended: each family names only the facts that it has.
         self._text = self._architecture.get_text_config()
         self._check_causal()
@@ -260,9 +276,30 @@ class HfModel(ModelSource):
             self.tokenizer.save(folder)
 
     def _bring_up_to_date(self, config: dict[str, Any]) -> None:
-        config |= self.config.args
+        if self.config.args and self.rules.edits_the_config_file:
+            edited = hf_args.edited(config, self.config.args, self._read(config))
+            config.clear()
+            config |= edited
+        else:
+            config |= self.config.args
         if self.vocab_size != self._stored_vocab_size:
             config.get("text_config", config)["vocab_size"] = self.vocab_size
+
+    def _read(self, content: dict[str, Any]) -> Any:
+        """Return the config that a config.json with this `content` gives."""
+        with loading("config", self.name):
+            return type(self._architecture).from_dict(copy.deepcopy(content), name_or_path=self.name)
+
+    def _read_edited(self, stated: dict[str, Any]) -> Any:
+        """Apply `model.args` as the export does, since a constructor derives some settings from others."""
+        architecture = self._read(hf_args.edited(stated, self.config.args, self._read(stated)))
+        if key := next(hf_args.undone(self.config.args, architecture), None):
+            raise ConfigError(
+                f"model.args.{key} has no effect on a {type(architecture).__name__} with these settings. Set "
+                "the key of its config.json that turns this one on or overrules it, such as "
+                "use_sliding_window or rope_parameters."
+            )
+        return architecture
 
     def _size(self, name: str) -> int:
         return max(self._sizes(name))

@@ -47,6 +47,8 @@ class ModelSource(ABC):
     """Whether the model's forward waits for the device to see if positions restart, unless told `plain`."""
     transforms_logits = False
     """Whether the model's config says that it scales or caps the output of its head."""
+    config_digest: str | None = None
+    """A hash of the model's config.json, if it has one."""
 
     experts_per_token = 0
     router_coefficient = 0.0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.parallel.sequence_split import SequenceSplit
+from hyper_parallel.train.models.abilities import TensorSplit
 from hyper_parallel.train.models.weights import build_on_meta
 
 _SHIFT = 24
@@ -67,6 +68,30 @@ def nudging_embeddings(model: nn.Module) -> Iterator[None]:
         for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             hooks.enter_context(table.register_forward_hook(nudge))
         yield
+
+
+def used_within_split(model: nn.Module, split: TensorSplit, forward: Callable[[], Any]) -> list[str]:
+    """Name the whole parameters that reach a row-parallel layer other than through a column-parallel one.
+
+    Each tensor rank would compute only its part of their gradients.
+    """
+    named = dict(model.named_parameters(remove_duplicate=False))
+    whole = {name: named[name].requires_grad_() for name in split.whole_parameters if name in named}
+    sums: list[Tensor] = []
+    with ExitStack() as stack, torch.enable_grad():
+        stack.callback(model.requires_grad_, False)
+        for name, layer in model.named_modules():
+            if name in split.entries:
+                stack.enter_context(layer.register_forward_hook(lambda _, __, output: output.detach()))
+            elif name in split.exits:
+                stack.enter_context(
+                    layer.register_forward_pre_hook(lambda _, args: sums.append(args[0].sum()))
+                )
+        forward()
+        if not (reached := [each for each in sums if each.requires_grad]):
+            return []
+        gradients = torch.autograd.grad(reached, list(whole.values()), allow_unused=True)
+    return [name for name, gradient in zip(whole, gradients, strict=True) if gradient is not None]
 
 
 def lower_gains(model: nn.Module) -> None:

@@ -29,6 +29,7 @@ from hyper_parallel.train.models.stand_in import (
     lower_gains,
     nudging_embeddings,
     tracing_embeddings,
+    used_within_split,
 )
 from hyper_parallel.train.ranks.job import Job
 
@@ -143,6 +144,7 @@ class _Trials:
     def abilities(self) -> Abilities:
         if self._sees_later_tokens:
             raise self._not_causal()
+        self._check_tensor_split()
         if not (self._source.rules.isolates_documents or self._needs.split):
             obstacle = self._padding_obstacle(self._fault(_Call("padded")))
             found = Abilities(attention_obstacle="the run began with that", padding_obstacle=obstacle)
@@ -153,6 +155,14 @@ class _Trials:
             returns_heads_output=self._source.rules.chunks_the_loss and self._returns_heads_output(),
             needs_whole_sequences=self._needs_whole_sequences,
         )
+
+    def _check_tensor_split(self) -> None:
+        split, tokens = self._needs.tensor, self._draw(0)[0][None]
+        if split and (names := used_within_split(self._model, split, lambda: self._logits(tokens))):
+            raise ConfigError(
+                f"parallel.tensor: {self._name} uses {names[-1]} between its split layers, and its plan does "
+                "not say so. Each rank would get only a part of that gradient. Set parallel.tensor=1."
+            )
 
     def _fastest_right_call(self) -> Abilities:
         needs, known = self._needs, self._source.attention_obstacle(self._model)

@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import (
 
 from hyper_parallel.layout import divisors
 from hyper_parallel.train.errors import ConfigError
+from hyper_parallel.train.models.abilities import TensorSplit
 from hyper_parallel.train.models.source import ModelSource
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
@@ -35,6 +36,23 @@ _OPTIONAL = ("colwise_gather_output", "rowwise_split_input")
 
 def plan_tensor_parallel(source: ModelSource, model: nn.Module, size: int) -> dict[str, ParallelStyle]:
     """Return the style of each module that `size` ranks split. Embeddings and tied weights stay whole."""
+    return {name: _STYLES[style]() for name, style in _styles(source, model, size).items()}
+
+
+def tensor_split(source: ModelSource, model: nn.Module, size: int) -> TensorSplit | None:
+    """Describe the plan for the trial that it leaves no gradient partial, or return None if `size` is 1."""
+    if not (styles := _styles(source, model, size)):
+        return None
+    planned = {parameter for name in styles for parameter in model.get_submodule(name).parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return TensorSplit(
+        entries=tuple(name for name in styles if styles[name] == "colwise"),
+        exits=tuple(name for name in styles if styles[name] == "rowwise"),
+        whole_parameters=tuple(name for name, each in named if each.requires_grad and each not in planned),
+    )
+
+
+def _styles(source: ModelSource, model: nn.Module, size: int) -> dict[str, str]:
     if size == 1:
         return {}
     declared = source.tensor_parallel_plan(model)
@@ -65,7 +83,7 @@ def plan_tensor_parallel(source: ModelSource, model: nn.Module, size: int) -> di
             if obstacle and style not in _OPTIONAL:
                 raise ConfigError(f"parallel.tensor={size} cannot split {name}: {obstacle}.")
             if not obstacle:
-                plan[name] = _STYLES[style]()
+                plan[name] = style
     if not plan:
         raise ConfigError(f"The tensor-parallel plan of {source.name} splits no module. Check its patterns.")
     return plan

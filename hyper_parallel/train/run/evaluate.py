@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from hyper_parallel.platform import Platform
-from hyper_parallel.train.checkpoint.changes import compare, refused_changes
+from hyper_parallel.train.checkpoint.changes import compare, other_base, refused_changes
 from hyper_parallel.train.checkpoint.manifest import Manifest
 from hyper_parallel.train.checkpoint.run_folder import run_and_checkpoints
 from hyper_parallel.train.checkpoint.store import Checkpoints
@@ -79,6 +79,8 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
     facts = _first_manifest(path, checkpoints).run
     config.parallel.check_fits(platform)
     source, read_data = open_model_and_data(config, run, say)
+    if differences := other_base(facts, config.model.hf, source.config_digest):
+        raise ConfigError(f"{path} is of another model: {differences[0]}. Give the model that it trained.")
     if isinstance(config.data, _ValidationDataAlone):
         # An earlier release's rules serve only to keep a run's own data as it was.
         read_data = partial(read_data, rules=Rules())
@@ -108,7 +110,8 @@ def evaluate(path: Path, config: Config, platform: Platform, say: Callable[[str]
                 "run's. Restore the files, or give data.validation_path=FILE."
             )
         store = Checkpoints(run.checkpoints, job)
-        checkpoint = store.newest(say, among=checkpoints)
+        # A run that is still training may have pruned those that were there at the start.
+        checkpoint = store.newest(say, among=run_and_checkpoints(path)[1])
         assert checkpoint is not None
         trainer.progress = job.on_every_rank(lambda: Manifest.read(checkpoint)).progress
         weights = {f"model.{name}": tensor for name, tensor in trainer.model_state().items()}

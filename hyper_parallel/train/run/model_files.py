@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from hyper_parallel.train.files.writing import edit_json
-from hyper_parallel.train.models.export_layout import FOLDER
+from hyper_parallel.train.models.export_layout import FOLDER, TRANSPOSED
 from hyper_parallel.train.models.hub import stop_tokens_in
 from hyper_parallel.train.run.trainer import Trainer
 
@@ -19,11 +22,16 @@ def write_model_files(trainer: Trainer, folder: Path) -> None:
         _make_generate_stop(trainer, folder)
     if source.config.lora:
         settings = copy.deepcopy(trainer.model.peft_config["default"])
-        adapted = [name for name, module in trainer.model.named_modules() if hasattr(module, "base_layer")]
-        settings.target_modules = [source.exported_name(name) for name in adapted]
+        layers = trainer.model.named_modules()
+        adapted = {
+            source.exported_name(name): layer for name, layer in layers if hasattr(layer, "base_layer")
+        }
+        settings.target_modules = list(adapted)
         settings.base_model_name_or_path, settings.revision = source.config.hf, source.config.revision
         settings.task_type, settings.inference_mode = "CAUSAL_LM" if not source.config.factory else None, True
         settings.save_pretrained(folder / FOLDER)
+        transposed = [name for name, layer in adapted.items() if not isinstance(layer.base_layer, nn.Linear)]
+        (folder / FOLDER / TRANSPOSED).write_text(json.dumps(transposed))
 
 
 def _make_generate_stop(trainer: Trainer, folder: Path) -> None:

@@ -111,6 +111,9 @@ def start_or_resume(
     def prepare_folder() -> None:
         with writing(folder.path):
             folder.mark(source.rules.version)
+            if newest is None:
+                # A run that starts again must not pass for the earlier one in that one's store.
+                folder.claim.unlink(missing_ok=True)
             checkpoints.set_aside_after(newest)
             rewind_metrics(folder.metrics, trainer.progress.step)
             write_atomically(folder.config, dump_config(config))
@@ -168,6 +171,7 @@ def _run_facts(trainer: Trainer, changes_to_base: list[str]) -> RunFacts:
         base_changes=changes_to_base,
         corrections=corrections(trainer),
         file_stamps=trainer.corpus.file_stamps,
+        config_digest=source.config_digest,
     )
 
 

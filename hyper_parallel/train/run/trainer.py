@@ -47,6 +47,7 @@ from hyper_parallel.train.optimizer.qk_logits import QKLogits
 from hyper_parallel.train.parallelize.apply import blocks_for, check_axes, parallelize
 from hyper_parallel.train.parallelize.balancing import build_balancing
 from hyper_parallel.train.parallelize.compiler import Compiler, uncompiled
+from hyper_parallel.train.parallelize.tensor import tensor_split
 from hyper_parallel.train.ranks.job import Job
 from hyper_parallel.train.ranks.seeds import seed_generators
 from hyper_parallel.train.run.length import RunLength
@@ -76,7 +77,13 @@ class Trainer:
         self._balancing = build_balancing(config.moe, source, self.model, context_group)
         head = find_head(self.model, source.vocab_size, blocks_for(source, self.model, config.parallel))
         check_axes(source, self.model, config.parallel)
-        needs = Needs(seq_len, corpus.isolates, corpus.isolates or corpus.pads, context_group is not None)
+        needs = Needs(
+            seq_len,
+            isolation=corpus.isolates,
+            documents=corpus.isolates or corpus.pads,
+            split=context_group is not None,
+            tensor=tensor_split(source, self.model, config.parallel.tensor),
+        )
         # Before the model takes any of the device's memory.
         self.abilities = try_model(source, needs, job, self.policy.param_dtype)
         self.compiler = Compiler() if config.parallel.compile else None
@@ -280,7 +287,7 @@ class Trainer:
         if head is None:
             return whole_loss(self.source.logits(*arguments, parts=self.job.context_size), batch)
         with in_place_of(head, lambda hidden: chunked_loss(head, batch, hidden, self._score).view(1, 1, 1)):
-            return self.source.output(*arguments).sum()
+            return self.source.output(*arguments).reshape(())
 
 
 def check_finite(step: int, values: dict[str, float]) -> None:
