@@ -143,6 +143,12 @@ def test_model_args_that_the_config_would_undo_are_refused(work, family, stated,
         open_model(work.config(model, f"model.args.{arg}").model)
 
 
+def test_model_args_that_would_give_an_export_that_does_not_load_are_refused(work):
+    settings = base(work, "qwen3")[1], "model.args.layer_types=[full_attention]"
+    with pytest.raises(ConfigError, match="would not load: .*layer_types"):
+        open_model(work.config(*settings).model)
+
+
 def test_a_model_may_move_but_another_in_its_place_is_refused(work):
     folder, model = base(work)
     work.train(model, "train.stop_at=1")

@@ -287,12 +287,20 @@ class HfModel(ModelSource):
 
     def _read(self, content: dict[str, Any]) -> Any:
         """Return the config that a config.json with this `content` gives."""
-        with loading("config", self.name):
-            return type(self._architecture).from_dict(copy.deepcopy(content), name_or_path=self.name)
+        return type(self._architecture).from_dict(copy.deepcopy(content), name_or_path=self.name)
 
     def _read_edited(self, stated: dict[str, Any]) -> Any:
         """Apply `model.args` as the export does, since a constructor derives some settings from others."""
-        architecture = self._read(hf_args.edited(stated, self.config.args, self._read(stated)))
+        content = hf_args.edited(stated, self.config.args, self._read(stated))
+        try:
+            architecture = self._read(content)
+        except Exception as error:
+            # Each family's constructor raises errors of its own kinds.
+            cause = " ".join(str(error).split())[:400].rstrip(".")
+            raise ConfigError(
+                f"model.args give a config that transformers would not load: {cause}. Also set the keys that "
+                "depend on those that you changed, such as lists with an entry for each layer."
+            ) from error
         if key := next(hf_args.undone(self.config.args, architecture), None):
             raise ConfigError(
                 f"model.args.{key} has no effect on a {type(architecture).__name__} with these settings. Set "
