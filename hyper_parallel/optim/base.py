@@ -188,6 +188,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 self._fill_state([param])
                 stored.carry_over(param, state, self.state[param.tensor])
 
+    def _follow_before_state_moves(self) -> None:
+        """Catch up with replaced parameters before the state is saved or loaded.
+
+        Those of the model can wait for the first step, except on the meta device, where state has no values.
+        """
+        self._follow_replacements(in_model=any(param.device.type == "meta" for param in self._params))
+        self._follow_from_meta()
+
     def _state_keys(self, param: Param) -> tuple[str, ...]:
         master = self._options.master_weights and param.dtype.itemsize < 4
         group = self.param_groups[param.group]
@@ -269,12 +277,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return pass_elements(self._options.pipeline.memory_budget_bytes, platform_for(device).kernels)
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_replacements()
-        self._follow_from_meta()
+        self._follow_before_state_moves()
         state_dict = super().state_dict()
         for group in state_dict["param_groups"]:
             if "view" in group:
-                group["view"] = repr(group["view"])  # for the reader: loading must not need our classes
+                group["view"] = repr(group["view"])  # As text, it loads with weights_only=True.
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -282,8 +289,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         torch's method would round the fp32 state to the weights' dtype.
         """
-        self._follow_replacements()
-        self._follow_from_meta()
+        self._follow_before_state_moves()
         loaded: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
 
         def take_state(_: object, given: dict[str, Any]) -> dict[str, Any]:
@@ -356,7 +362,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        # load_state_dict comes here too, but only a copy of the optimizer brings options.
+        # torch's load_state_dict calls this too. Only unpickling and copying pass the options.
         if "_options" in state:
             self._forget()
             self._describe_again()

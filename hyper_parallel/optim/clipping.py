@@ -8,7 +8,8 @@ from math import inf
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from hyper_parallel._torch_compat import (
     foreach_clamp_max_,
@@ -23,6 +24,7 @@ from hyper_parallel.platform.lookup import platform_for
 from hyper_parallel.platform.transfers import upload
 
 Groups = tuple[dist.ProcessGroup, ...]
+_Placed = tuple[DeviceMesh, tuple[Placement, ...]]
 
 
 @torch.no_grad()
@@ -43,7 +45,7 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be above 0 or 'inf', not {norm_type!r}.")
     # Parameters without a gradient count too, so that all ranks make the same collectives.
     alike: dict[tuple[Groups, Groups, torch.device], list[torch.Tensor]] = {}
-    groups_of: dict[object, tuple[Groups, Groups]] = {}
+    groups_of: dict[_Placed | None, tuple[Groups, Groups]] = {}
     for param in _settled(parameters):
         layout = (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
         if layout not in groups_of:
@@ -59,6 +61,7 @@ def clip_grad_norm_(
         local = torch.linalg.vector_norm(local_norms(grads, order, device), order) if grads else None
         local = torch.zeros((), device=device) if local is None else local
         norms.append(logical_norms(local.view(1), order, split, copy))
+    _check_meshes([layout[0] for layout in groups_of if layout])
     total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0].device) for norm in norms]), order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
@@ -147,6 +150,17 @@ def _groups(param: torch.Tensor) -> tuple[Groups, Groups]:
     mesh = param.device_mesh
     axes = [(mesh.get_group(a), p.is_replicate()) for a, p in enumerate(param.placements) if mesh.size(a) > 1]
     return tuple(group for group, copy in axes if not copy), tuple(group for group, copy in axes if copy)
+
+
+def _check_meshes(meshes: list[DeviceMesh]) -> None:
+    """Raise if a mesh leaves out this rank, but not those that share its other parameters."""
+    for foreign in (mesh for mesh in meshes if mesh.get_coordinate() is None):
+        own = (mesh.mesh.flatten().tolist() for mesh in meshes if mesh.get_coordinate() is not None)
+        if set(ranks := foreign.mesh.flatten().tolist()).intersection(chain.from_iterable(own)):
+            raise ValueError(
+                f"A parameter lies on ranks {ranks} alone, so this rank would clip those that it shares with "
+                "them by another norm. Clip that parameter in a call of its own."
+            )
 
 
 def _by_device_and_dtype(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -110,6 +110,11 @@ def carry_over(param: Param, state: dict[str, Any], ours: dict[str, torch.Tensor
 
 def check_loadable(param: Param, key: str, ours: torch.Tensor, saved: Any) -> None:
     saved = saved if isinstance(saved, torch.Tensor) else torch.tensor(saved)
+    if local_tensor(ours).is_meta and not local_tensor(saved).is_meta:
+        raise ValueError(
+            f"{param} is on the meta device, where its {key} would be lost. Give the model its weights "
+            "before you load the optimizer's state."
+        )
     if saved.shape != ours.shape:
         raise ValueError(
             f"{param} has a {key} of shape {tuple(ours.shape)}, but {tuple(saved.shape)} was saved."

@@ -10,8 +10,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from benchmarks.harness import peak_bytes
@@ -286,6 +287,19 @@ def _from_meta():
 
 def test_the_optimizer_may_be_built_on_the_meta_device():
     run_ranks(2, _from_meta)
+
+
+def _clipping_without_a_part():
+    params = []
+    for mesh in cached_mesh()["shard"], DeviceMesh("cpu", [0]):
+        params.append(nn.Parameter(distribute_tensor(torch.ones(4), mesh, [R], src_data_rank=None)))
+        params[-1].grad = params[-1].detach().clone()
+    with pytest.raises(ValueError, match=r"ranks \[0\]") if dist.get_rank() else ExitStack():
+        torch.testing.assert_close(clip_grad_norm_(params, 1.0), torch.tensor(8.0).sqrt())
+
+
+def test_a_rank_that_would_clip_by_another_norm_raises():
+    run_ranks(2, _clipping_without_a_part)
 
 
 def _clipping():

@@ -126,6 +126,39 @@ def test_gradients_can_be_freed():
     problem.assert_equals(Problem(SPECS).step(2).weights())
 
 
+def test_a_skipped_step_frees_its_gradients_too():
+    problem = Problem(SPECS, skip_nonfinite=True, pipeline=Pipeline(free_gradients=True))
+    problem.set_gradients()
+    problem.params["a"].grad[0] = torch.nan
+    problem.optimizer.step()
+    assert problem.optimizer.last_step_skipped
+    assert all(param.grad is None for param in problem.params.values())
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_an_optimizer_that_was_built_on_the_meta_device_resumes(assigns):
+    def build(device):
+        model = nn.Linear(8, 8, device=device)
+        return model, Muon(muon_param_groups(model), lr=0.1)
+
+    def step(model, optimizer):
+        model(torch.eye(8)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    (unbroken, reference), (model, optimizer) = build("cpu"), build("meta")
+    step(unbroken, reference)
+    with pytest.raises(ValueError, match="'weight' is on the meta device"):
+        optimizer.load_state_dict(reference.state_dict())
+    if not assigns:
+        model.to_empty(device="cpu")
+    model.load_state_dict(copy.deepcopy(unbroken.state_dict()), assign=assigns)
+    optimizer.load_state_dict(reference.state_dict())
+    step(unbroken, reference)
+    step(model, optimizer)
+    torch.testing.assert_close(model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
 def test_a_saved_state_is_plain_data_and_resumes_exactly():
     unbroken, file = Problem(SPECS, **STATEFUL).step(3), io.BytesIO()
     torch.save(unbroken.optimizer.state_dict(), file)

@@ -39,7 +39,7 @@ class ModelWatch:
         """Map each parameter that the model has replaced, as `fully_shard` does, to its replacement."""
         now = self._named_parameters()
         pairs = [(old, now.get(name, old)) for name, old in self.handed_out.items()]
-        # A plain tensor in a DTensor's place is only the temporary copy of a unit that is unsharded.
+        # An unsharded unit holds plain tensors in place of its DTensors. Those are no replacements.
         return {
             old: new
             for old, new in pairs

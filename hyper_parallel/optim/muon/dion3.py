@@ -2,7 +2,7 @@
 
     O = NS(M[K]);  v[K] <- lerp(v[K], mean(O²) of each row, 1 - β);  O' = O / (√v[K] + ε), scaled to ‖O‖
 
-A matrix's vector holds the place of each row among the chosen, and then each row's v.
+Each matrix travels with a vector: each row's position among the chosen rows, and then each row's v.
 """
 
 from __future__ import annotations

@@ -72,7 +72,8 @@ def _sorted(theirs: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[s
         is_adamw = not (ours["use_muon"] or ours.get("sinkhorn"))
         settings = {key: value for key, value in theirs.items() if is_adamw or key == _for_adamw(key)}
         if ours.get("sinkhorn"):
-            settings.pop("weight_decay", None)  # The rule has none.
+            # Sinkhorn has no weight decay by default, so the framework's is not passed on.
+            settings.pop("weight_decay", None)
         parts += [ours | settings | {"params": params, "param_names": names}] if params else []
     if left:
         raise ValueError(

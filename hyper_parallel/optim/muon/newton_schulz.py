@@ -33,7 +33,7 @@ class NewtonSchulz:
 
     method: Literal["auto", "standard", "symmetric", "gram"] = "auto"
     """`standard` is the textbook's. `symmetric` computes half of each symmetric product. `gram` also
-    iterates on the small side. `auto` takes the cheaper of the last two for each shape."""
+    iterates on the Gram matrix XXᵀ. `auto` takes the cheaper of the last two for each shape."""
     dtype: torch.dtype | None = None
     """The dtype of the products: bfloat16, float16 or float32. By default the platform chooses. With float16,
     the matrices are sent in bfloat16."""

@@ -61,7 +61,7 @@ class Muon(ShardedOptimizer):
 
     Each matrix is orthogonalised once, by one of the ranks that hold it, and the result has the bits
     that one process would get. The positional arguments are those of `torch.optim.Muon`, except that
-    `eps` only stands in for a zero norm, and that `ns_coefficients` may also be a list of triples or a
+    `eps` only replaces a norm under 1e-14, and that `ns_coefficients` may also be a list of triples or a
     name ("jordan", "you", "polar_express", "deepseek_v4", "cubic5"), and
     `adjust_lr_fn` also "spectral".
 
@@ -177,7 +177,7 @@ class Muon(ShardedOptimizer):
     def _step(self, logits: Mapping[str, Logits]) -> None:
         hypers, active = self._begin_step(lambda: self._qk_clipper().check(logits))
         if self.last_step_skipped:
-            return
+            return self._free_gradients(self._params)
         by_device: dict[torch.device, dict[int, Shards]] = {}
         for index, param in active.items():
             if isinstance(hyper := hypers[param.group], MuonHyperparameters):
@@ -187,13 +187,15 @@ class Muon(ShardedOptimizer):
             self._step_matrices(by_device.pop(device), device, hooks)
         self._step_tables(active.values(), hypers)
         step_adamw(active.values(), hypers, self.state, self._pass_elements)
-        if self._options.pipeline.free_gradients:
-            for param in active.values():
-                param.tensor.grad = None
+        self._free_gradients(active.values())
         self._qk_clipper().clip(logits, self.state, self._pass_elements)
         may_fail = self._options.hooks != MuonHooks() or self._options.own_rule is not None
         if may_fail and (message := self._step_check.first_message(hooks.failure)):
             raise hooks.error or RuntimeError(message)
+
+    def _free_gradients(self, params: Iterable[Param]) -> None:
+        for param in params if self._options.pipeline.free_gradients else ():
+            param.tensor.grad = None
 
     def _step_tables(self, params: Iterable[Param], hypers: list[Hyperparameters]) -> None:
         alike: dict[tuple[int, str], list[Table]] = {}

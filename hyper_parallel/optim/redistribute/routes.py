@@ -73,8 +73,8 @@ class Hop:
 
 
 IDLE = Hop(Move(), ())
-"""The hop of a rank through which nothing passes. Without it, the rank's next hop would start earlier than
-its peers' do, and overtake another bucket's collective on the same group."""
+"""An empty hop, for a rank that moves no data on this axis. Without it, the rank's next hop would start
+earlier than its peers' do, and overtake another bucket's collective on the same group."""
 
 
 @dataclass(frozen=True)
