@@ -80,7 +80,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 """Returns True within a function that `torch.func` transforms."""
 outside_transforms: Callable[[], AbstractContextManager[Any]] = temporarily_clear_interpreter_stack
 is_profiling = torch.autograd._profiler_enabled
-call_when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
+call_when_backward_ends: Callable[..., None] = torch.autograd.Variable._execution_engine.queue_callback
 saved_tensor_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
@@ -190,6 +190,14 @@ def group_named(group: Any) -> dist.ProcessGroup:
     """Return the process group named `group`, or `group` itself if it is not a string."""
     resolve: Any = dist.distributed_c10d._resolve_process_group
     return resolve(group) if isinstance(group, str) else group
+
+
+def replace_unscale_handler(handler: Callable[..., None]) -> Callable[..., None]:
+    """Make `handler` run the operator with which `GradScaler` unscales DTensors. Return the one before."""
+    handlers: dict[Operator, Any] = DTensor._op_dispatcher._custom_op_handlers
+    operator = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    before, handlers[operator] = handlers[operator], handler
+    return before
 
 
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import increment_version
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -51,7 +53,7 @@ class Unit:
         for module in group.modules:
             vars(module)[UNIT_ATTRIBUTE] = self
             module.register_state_dict_pre_hook(partial(_register_shards, self.model))
-            module.register_load_state_dict_pre_hook(partial(_register_shards, self.model))
+            module.register_load_state_dict_pre_hook(partial(_before_load, self.model))
         by_holder: dict[nn.Module, list[int]] = defaultdict(list)
         for index, param in enumerate(group.params):
             by_holder[param.slots[0][0]].append(index)
@@ -61,6 +63,7 @@ class Unit:
         # root.
         for holder, indices in by_holder.items():
             holder.register_state_dict_pre_hook(partial(_compare_copies, weakref.ref(group), indices))
+            holder.register_state_dict_post_hook(_share_version_counters)
 
 
 # The forward.
@@ -385,6 +388,9 @@ class _OptimizerHooks:
 
     @compat.never_compiled
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        params = (param for each in optimizer.param_groups for param in each["params"])
+        # A foreach or fused step bumps no DTensor's version, so an earlier graph would read the new weights.
+        increment_version([each for each in params if isinstance(each, DTensor) and each.grad is not None])
         alive = self._registry.alive()
         groups = [g for g in alive if g.state is not SHARDED or g.grads.is_holding or g.has_working_copy]
         for group in _stepped_by(optimizer, groups):
@@ -416,8 +422,28 @@ def _refuse_unsharded(optimizer: Optimizer, groups: list[ParamGroup]) -> None:
 def _register_shards(model: Model, *_: Any) -> None:
     model.recover()
     model.root.register_shards_if_idle()
-    # A load into the tensors of a state dict may not bump their version counters.
+    # A load may write to the tensors of a state dict through `.data`, which bumps no version counter.
     model.root.all_gather.working_copy.is_for_backward_only = True
+
+
+def _before_load(model: Model, *_: Any) -> None:
+    _register_shards(model)
+    if model.root.state is KEPT:
+        # `module.weight` would go on giving the values from before the load.
+        model.root.to_sharded()
+
+
+def _share_version_counters(holder: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Make a write to the shards in a state dict, as by `dcp.load`, count as a change of the parameters.
+
+    A DTensor's `detach` gives its local tensor a version counter of its own.
+    """
+    for name, param in compat.own_parameters(holder).items():
+        entry = state.get(prefix + name)
+        if isinstance(entry, DTensor) and isinstance(param, DTensor) and entry is not param:
+            local, detached = compat.local_tensor(param), compat.local_tensor(entry)
+            if storage_address(detached) == storage_address(local) != 0 and detached.shape == local.shape:
+                compat.set_local_tensor(entry, local.detach())
 
 
 def _compare_copies(ref: weakref.ref[ParamGroup], indices: list[int], *_: Any) -> None:

@@ -6,7 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, cast
 
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from hyper_parallel import _torch_compat as compat
@@ -40,6 +42,7 @@ def show_to_other_libraries(unit: Unit) -> None:
     compat.register_as_fsdp(modules, unit.model.finish_backward, set_hook)
     registry = unit.group.registry
     owned_by(None, (_UnwrappingHook, registry), lambda: _UnwrappingHook(registry))
+    owned_by(None, _SharedOverflow, _SharedOverflow)
     for module in modules:
         module.register_state_dict_pre_hook(_refuse_savers)
         vars(module).setdefault("_is_accelerate_prepared", _NotPrepared())
@@ -76,10 +79,34 @@ class _NeedsOtherRanks:
         self._models = [model for model in models if max(map(len, model.scope.ranks)) > 1]
 
     def __bool__(self) -> bool:
-        units = (
-            unit for each in self._models for unit in (each.root, *(each.evaluated_units() or each.inner))
-        )
+        units = (unit for each in self._models for unit in (each.root, *each.evaluated_units()))
         return not all(unit.can_run_alone() for unit in units)
+
+
+class _SharedOverflow:
+    """Makes `GradScaler` learn of an overflow on any rank of the gradients' meshes.
+
+    torch asks only the ranks that shard the first gradient, which are none if that is a scalar's. Ranks would
+    then skip different steps.
+    """
+
+    def __init__(self) -> None:
+        self._torchs = compat.replace_unscale_handler(self._unscale)
+
+    def close(self) -> None:
+        compat.replace_unscale_handler(self._torchs)
+
+    @staticmethod
+    def _unscale(operator: compat.Operator, args: tuple[Any, ...], _: object) -> None:
+        grads, found_inf, inverse_scale = args
+        operator([compat.local_tensor(grad) for grad in grads], found_inf, inverse_scale)
+        meshes = dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor))
+        # The widest mesh comes last, to spread what the narrower ones have found.
+        for mesh in sorted(meshes, key=lambda mesh: mesh.size()):
+            flag = found_inf.to(mesh.device_type)
+            for group in mesh.get_all_groups() if mesh.get_coordinate() is not None else ():
+                dist.all_reduce(flag, dist.ReduceOp.MAX, group)
+            found_inf.copy_(flag)
 
 
 class _UnwrappingHook:

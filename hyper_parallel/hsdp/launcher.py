@@ -335,7 +335,7 @@ class UnitLauncher:
         collective = "reduce-scatter" if step.kind == Kind.BUCKET else "all-gather"
         return f"the {collective} of {self._find(step.unit)} in {where}"
 
-    # The rest is for the runtime.
+    # The methods below are no part of `Launcher`. `UnitPass` and runtime.py call them.
 
     def attach_grads(self, outcome: dict[str, int], spoiled: Collection[int] = ()) -> list[nn.Parameter]:
         """Set `.grad` on the parameters that some rank used, and return them.

@@ -223,7 +223,7 @@ class ParamGroup:
         self.registry.gathering[self.id] = self
         before, self.state = self.state, GATHERING
         if before >= KEPT or self._is_pinned:
-            # Another rank needed the gather. This rank may read the weights at any moment, so it waits now.
+            # This rank had the weights and gathers for another. It may read them any moment, so it waits now.
             self.finish_gather()
             self.state = max(before, GATHERED)
 

@@ -11,6 +11,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch.autograd.graph import Node
@@ -75,7 +76,7 @@ class Model:
             group.collect_grads()
             group.post_backward()
         holding = [group for group in self.groups if group.grads.is_holding]
-        # A pipeline calls this twice, and after an evaluation too. Those must not replay the reductions.
+        # A pipeline also calls this with no gradients held. That needs a schedule without the reductions.
         backward = Backward(self, f"finish {bool(holding)}")
         for group in holding:
             backward.reduce_later(group)
@@ -87,10 +88,11 @@ class Model:
             return False
         return all(group.stays_held for group in self.groups)
 
-    def evaluated_units(self) -> list[ParamGroup] | None:
-        """List the units that any rank has lately run in an evaluation. None before the first."""
+    def evaluated_units(self) -> Sequence[ParamGroup]:
+        """List the units that any rank has lately run in an evaluation, or all before the first."""
         latest = next((each for each in self.schedules if each.purpose.endswith(_purpose(False, 0))), None)
-        return list(filter(None, map(self.root.registry.units.get, latest.layouts))) if latest else None
+        units = list(filter(None, map(self.root.registry.units.get, latest.layouts))) if latest else []
+        return units or self.inner
 
 
 class _ThisThread(threading.local):
@@ -121,10 +123,13 @@ class ForwardCall:
         self.chain: tuple[ForwardCall, ...] = (*parent.chain, parent) if parent else ()
         """The calls that enclose this one, outermost first."""
         self.time = [model.scope.agreement.meetings, 2**62, -len(self.chain)]
-        """When the call returned, by a clock that all ranks share. Backward goes from later to earlier."""
+        """When the call returned: the meetings so far, its position in the schedule, and minus its depth.
+
+        All ranks share this clock. Backward goes from later calls to earlier ones.
+        """
         self.is_running = True
         self.served_in: int | None = None
-        """The id of the autograd call for which this unit was last unsharded. None once another has been."""
+        """The id of the autograd call that has unsharded the unit. None once it enters another call."""
 
 
 class Forward:
@@ -253,8 +258,8 @@ class Forward:
         if self._training or not group.can_run_alone():
             return False
         # Ranks may run different units, so all must know beforehand whether any will need the others.
-        units = self.model.evaluated_units() if group is self.model.root else None
-        return all(unit.can_run_alone() for unit in units or ())
+        units = self.model.evaluated_units() if group is self.model.root else ()
+        return all(unit.can_run_alone() for unit in units)
 
     def _open_pass(self) -> UnitPass:
         if self.current is None:
@@ -284,6 +289,7 @@ class Backward:
         self._open: dict[int, ParamGroup] = {}
         self._prefetched: set[ParamGroup] = set()
         self._current: dict[int, ForwardCall] = {}
+        """The forward call that each running autograd call is in, by its id, with the innermost last."""
         self._served: ForwardCall | None = None
         self._reached: set[int] = set()
         """The ids of the roots of the models that this backward has begun to give gradients to."""
@@ -327,8 +333,11 @@ class Backward:
         return self
 
     def current_call(self) -> ForwardCall | None:
-        """Return the forward call whose backward is running now."""
-        return self._current.get(compat.backward_id())
+        """Return the forward call whose backward is running now.
+
+        A nested autograd call that has met no hook of ours yet is still within that of the call around it.
+        """
+        return self._current.get(compat.backward_id()) or next(reversed(self._current.values()), None)
 
     def enter(
         self,
@@ -345,6 +354,8 @@ class Backward:
         self._forget_served()
         task, calls = compat.backward_id(), (*call.chain, call)
         if is_node:
+            if task not in self._current:
+                compat.call_when_backward_ends(partial(self._current.pop, task, None))
             self._current[task] = call
         times = {each.group: each.time for each in calls}
         if also and self.scope.covers(also.scope):
@@ -373,7 +384,7 @@ class Backward:
         if group.grads.bucket_bytes is not None:
             bucket = group.grads.bucket_filled_by(index, group.settings.reduce.trainable)
             if bucket is not None and group.id in self._open:
-                # Ranks may fill a bucket at different points, and must not then wait in two scopes.
+                # With two backwards in this thread, ranks that negotiate could wait in different ones.
                 is_alone = sum(each.thread == self.thread for each in list(self._running.backwards)) == 1
                 with self._pass as steps:
                     steps.bucket_filled(group.id, bucket, may_negotiate=is_alone)

@@ -118,6 +118,9 @@ class HSDPState:
             group.start_fill()
             group.start_gather()
         group.to_unsharded()
+        if by_hand:
+            # No pass will end and do this before the caller changes an offloaded shard.
+            group.scope.context.finish_reading_host_memory()
         if by_hand and not group.running and group.state is UNSHARDED:
             group.hold()
         return None

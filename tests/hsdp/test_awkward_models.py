@@ -465,6 +465,27 @@ def checkpoints_inside_and_around_units(mesh):
 
 
 @case
+def checkpoints_within_checkpoints(mesh):
+    for outer, inner in (True, True), (True, False), (False, True), (False, False):
+
+        class Nested(Net):
+            def forward(self, x, outer=outer, inner=inner):
+                def segment(y):
+                    y = self.stem(y)
+                    for block in self.blocks:
+                        y = checkpoint(block, y, use_reentrant=inner)
+                    return y
+
+                return self.head(checkpoint(segment, self.stem(x), use_reentrant=outer))
+
+        _train(mesh, Nested)
+        model, reference = pair(lambda: Net(lambda: nn.Sequential(Nested(depth=2), nn.Linear(3, 10)), 2))
+        for block in model.blocks:
+            shard_blocks(block[0], mesh)
+        train_both(fully_shard(model, mesh=mesh), reference)
+
+
+@case
 def no_unit_encloses_the_others(mesh):
     model, reference = pair()
     for module in (model.stem, *model.blocks, model.head):

@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from hyper_parallel import CPUOffloadPolicy, clip_grad_norm_, fully_shard
+from hyper_parallel._torch_compat import local_tensor
 from tests.hsdp.reference import (
     Block,
     Net,
@@ -112,6 +113,77 @@ def _loading_while_unsharded():
 
 def test_loading_replaces_weights_that_are_still_gathered():
     run_ranks(4, _loading_while_unsharded)
+
+
+def _loading_in_place(folder, shape, two_levels):
+    """One state dict, into which checkpoints are loaded in turn, as a script that evaluates them does."""
+    model, options = pair()[0], {"reshard_after_forward": False, "shard_over_replicas": two_levels}
+    state = shard_blocks(model, mesh_of(shape), **options).state_dict()
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        reference = Net()
+        dcp.save(reference.state_dict(), checkpoint_id=folder / str(seed))
+        with torch.no_grad():
+            model(batch())
+            dcp.load(state, checkpoint_id=folder / str(seed))
+            torch.testing.assert_close(model(batch()), reference(batch()))
+
+    loss = model(batch()).sum()
+    dcp.load(state, checkpoint_id=folder / "1")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    model(batch())
+    model.load_state_dict({name: value * 0 + 1 for name, value in state.items()})
+    assert_same(model.head.weight, torch.ones(3, 10))
+
+
+@pytest.mark.parametrize(("shape", "two_levels"), [((2,), False), ((2, 1), True)], ids=str)
+def test_a_load_into_a_state_dict_reaches_weights_that_are_kept(tmp_path, shape, two_levels):
+    run_ranks(2, _loading_in_place, tmp_path, shape, two_levels)
+
+
+def _step_before_backward(options):
+    model = shard_blocks(pair()[0], mesh_of((2,)))
+    optimizer = torch.optim.AdamW(model.blocks.parameters(), **options)
+    model(batch()).sum().backward()
+    loss = model(batch()).sum()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation: blocks.2.up.weight"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+def test_a_step_between_a_forward_and_its_backward_is_refused(options):
+    run_ranks(2, _step_before_backward, options)
+
+
+def _scaled_steps(shape):
+    def make():
+        model = Net()
+        model.scale = nn.Parameter(torch.ones(()))
+        return model
+
+    (model, reference), scales = pair(make), []
+    shard_blocks(model, mesh_of(shape))
+    for net in (model, reference):
+        optimizer, scaler = sgd(net), torch.amp.GradScaler(batch().device.type, init_scale=8.0)
+        for step in range(3):
+            scaler.scale(net(batch(step, rank=0)).sum()).backward()
+            net.scale.grad = torch.ones_like(net.scale)
+            if step == 1 and (net is reference or dist.get_rank() == 1):
+                local_tensor(net.stem.weight.grad)[0] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        scales.append(scaler.get_scale())
+    assert scales == [4.0, 4.0]
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+def test_grad_scaler_skips_a_step_on_all_ranks_though_a_scalar_comes_first(shape):
+    run_ranks(4, _scaled_steps, shape)
 
 
 def _across_libraries(folder, writer, reader):

@@ -28,6 +28,7 @@ from tests.hsdp.reference import (
     pair,
     recorded_collectives,
     recorded_meetings,
+    sgd,
     shard_blocks,
     train_both,
 )
@@ -173,6 +174,21 @@ def _evaluate_alone_with_different_units():
 
 def test_on_kept_weights_a_rank_evaluates_alone_whatever_units_it_runs():
     run_ranks(2, _evaluate_alone_with_different_units)
+
+
+def _first_evaluation_after_a_step():
+    model, reference = pair(Routed)
+    for net in (model, reference):
+        net.requires_grad_(False).blocks[0].requires_grad_()
+    shard_blocks(model, mesh_of((2,)), reshard_after_forward=False).set_reshard_after_backward(False)
+    train_both(model, reference, steps=1, optimizer=lambda net: sgd(net.blocks[0]))
+    route = [dist.get_rank()]
+    with torch.no_grad():
+        torch.testing.assert_close(model(batch(), route), reference(batch(), route))
+
+
+def test_no_rank_evaluates_alone_while_another_may_need_a_unit_that_was_stepped():
+    run_ranks(2, _first_evaluation_after_a_step)
 
 
 def _late_rank(signal, in_backward):

@@ -88,6 +88,15 @@ def _step_with_gathers_in_flight():
         sgd(model).step()
 
 
+def _change_after_a_look_at_offloaded_weights():
+    with get_platform("sim").checking():
+        model = fully_shard(nn.Linear(8, 8), mesh=mesh_of((2,)), offload_policy=CPUOffloadPolicy())
+        model.unshard()
+        model.weight.detach().clone()
+        model.reshard()
+        model.weight.detach().mul_(2)
+
+
 def _first_gathers_of_a_tied_weight():
     with get_platform("sim").checking():
         model = pair()[0]
@@ -101,8 +110,11 @@ def test_replicas_are_not_made_equal_while_a_gather_reads_them():
     run_ranks(4, _first_gathers_of_a_tied_weight)
 
 
-def test_no_gather_is_still_reading_when_the_shards_change():
-    run_ranks(2, _step_with_gathers_in_flight)
+@pytest.mark.parametrize(
+    "scenario", [_step_with_gathers_in_flight, _change_after_a_look_at_offloaded_weights]
+)
+def test_no_gather_is_still_reading_when_the_shards_change(scenario):
+    run_ranks(2, scenario)
 
 
 def _two_levels_of_two(*options):

@@ -147,7 +147,7 @@ class AllGather:
     def _pass_around(self, buffer: ParamBuffer, ranks: int) -> None:
         """Fill `buffer` from the parts that `ranks` neighbours kept.
 
-        All-to-alls need no group just for them.
+        It uses all-to-alls on the shard group, so the neighbours need no process group of their own.
         """
         group, parts = buffer.group, buffer.flat.view(ranks, -1)
         assert group is not None

@@ -159,7 +159,7 @@ class Gradients:
         self._plan(settings.trainable)
         if settings.sync and at < len(self._buckets):
             self._sent_early.add(self._buckets[at][1])
-            # The end of the bucket's own unit counts as a stage too, so it gets one more.
+            # The reduction that ends this unit's backward also advances a stage, so the depth is one more.
             self._reduce_scatter(
                 *self._buckets[at], replace(settings, depth=settings.depth + 1), reducer, unit
             )
