@@ -244,6 +244,9 @@ def autograd_within_operator() -> Iterator[None]:
     with ExitStack() as stack, torch.enable_grad():
         for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        if current_saved_tensor_hooks():
+            # A checkpoint around the operator would take this graph's tensors for its own.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved))
         yield
 
 

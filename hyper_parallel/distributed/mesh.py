@@ -66,9 +66,8 @@ class DefaultTimeout(float):
 
 
 def checked_timeout(timeout: float | timedelta) -> timedelta:
-    """Validate `timeout`. A default one gives way to that which the default process group was given."""
-    world = dist.group.WORLD
-    if isinstance(timeout, DefaultTimeout) and world and group_timeout(world) != dist.default_pg_timeout:
+    """Validate `timeout`. A default one gives way to that of the default process group, if there is one."""
+    if isinstance(timeout, DefaultTimeout) and (world := dist.group.WORLD):
         return group_timeout(world)
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     # torch counts milliseconds, and reads 0 as "never".

@@ -170,7 +170,9 @@ class Platform(ABC):
         if not dist.is_initialized():
             adopt_slurm_task()
         axes = mesh_axes(replicate, shard, tensor)
-        self.set_device(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        # Under mp.spawn nothing sets the variable, and the program has chosen its device itself.
+        local_rank = int(os.environ.get("LOCAL_RANK") or self.device.index or 0)
+        self.set_device(local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         mesh = make_mesh(self.process_group_backend, self.device.type, axes, timeout)
         IN_USE.made_mesh = self
         return mesh

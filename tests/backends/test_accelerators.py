@@ -102,6 +102,10 @@ def test_each_rank_takes_its_own_device_before_any_group_is_made(monkeypatch, ma
     monkeypatch.setenv("LOCAL_RANK", "3")
     assert platform.device.index == 0 and not platform.module.is_initialized()
     assert platform.init_mesh() == (backend, device, _Device(device, 3))
+    # As under mp.spawn, where the program chooses its device and joins the job itself.
+    monkeypatch.delenv("LOCAL_RANK")
+    platform.module.set_device(5)
+    assert platform.init_mesh()[2].index == 5
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "17")
     monkeypatch.delenv("HYPER_PARALLEL_SHARE_GPUS")
     with pytest.raises(PlatformUnavailable, match="17 processes need .* shows 16"):

@@ -89,7 +89,7 @@ def test_the_timeout_reaches_every_group_and_collective():
 
 def _timeouts_after_joining(ports):
     rank, found = dist.get_rank(), []
-    for port, (joined, asked) in zip(ports, [(30, None), (7200, None), (None, None), (30, 50)], strict=True):
+    for port, (joined, asked) in zip(ports, [(30, None), (7200, None), (1800, None), (30, 50)], strict=True):
         dist.destroy_process_group()
         dist.init_process_group(
             "gloo", f"tcp://127.0.0.1:{port}", joined and timedelta(seconds=joined), 2, rank
@@ -102,7 +102,7 @@ def _timeouts_after_joining(ports):
 
 def test_a_mesh_without_a_timeout_keeps_that_of_init_process_group():
     found = run_ranks(2, _timeouts_after_joining, [free_port() for _ in range(4)], fresh=True)
-    assert found == [[{30}, {7200}, {600}, {50}]] * 2
+    assert found == [[{30}, {7200}, {1800}, {50}]] * 2
 
 
 def run_job(script, world_size):

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.cli.check_kernels import attention_checks
 from hyper_parallel.platform import AttentionKernel, Kernels
@@ -130,6 +131,24 @@ def test_the_trial_draws_from_no_global_generator(use_kernel):
     before = torch.get_rng_state()
     assert choose_kernel(torch.empty(8), True).kernel.name == "wrong"
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("within", ["a checkpoint", "inference mode"])
+@pytest.mark.parametrize("is_portable", [False, True], ids=["trial", "portable"])
+def test_the_first_call_may_come_within(use_kernel, within, is_portable):
+    use_kernel(AttentionKernel() if is_portable else Wrong(lambda pattern: pattern))
+    query = torch.randn(1, 2, 6, 8, requires_grad=True)
+    expected = dense(query, query, query, [2, 4], 0, 8**-0.5)
+
+    def attend(query):
+        return causal_attention(query, query, query, Documents([0, 2, 6], query.device))
+
+    if within == "inference mode":
+        with torch.inference_mode():
+            torch.testing.assert_close(attend(query), expected)
+    else:
+        found = checkpoint(attend, query, use_reentrant=False)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), query) for each in (found, expected)))
 
 
 def test_under_autocast_it_computes_in_that_dtype():

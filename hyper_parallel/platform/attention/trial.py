@@ -51,6 +51,7 @@ def choose_kernel(query: Tensor, has_window: bool) -> Choice:
     return _choices[case]
 
 
+@torch.inference_mode(False)
 def fault(kernel: AttentionKernel, like: Tensor, has_window: bool) -> str | None:
     """Compare `kernel` with the portable one, and return how it fails, or None if they agree.
 
