@@ -184,6 +184,8 @@ class ShardedParam:
         ):
             found = self.sharded
         if found is self.sharded and compat.local_tensor(found) is self.local:
+            if len(self.slots) > 1:
+                self._check_still_tied()
             return False
         expected = (self.sharding.shape, self.sharding.mesh, self.sharding.placements)
         is_shard = isinstance(found, DTensor) and isinstance(found, nn.Parameter)
@@ -297,6 +299,15 @@ class ShardedParam:
         local = chunk.new_zeros(chunk.shape)
         local.copy_(chunk)
         return local if local.device == device else local.to(device)
+
+    def _check_still_tied(self) -> None:
+        ours = [id(each) for param in (self, *self.tied) for each in (param.sharded, param.unsharded)]
+        for module, name in self.slots[1:]:
+            if id(compat.own_parameters(module).get(name)) not in ours:
+                raise RuntimeError(
+                    f"The {name} of a {type(module).__name__} is tied to {self.name}, but was removed or "
+                    "replaced after fully_shard. Untie it before fully_shard, or copy new values into it."
+                )
 
     def _keep_users_flag(self) -> None:
         """Pass on to the shard that the user froze or unfroze the unsharded parameter."""

@@ -46,7 +46,7 @@ def clip_grad_norm_(
     # Parameters without a gradient count too, so that all ranks make the same collectives.
     alike: dict[tuple[Groups, Groups, torch.device], list[torch.Tensor]] = {}
     groups_of: dict[_Placed | None, tuple[Groups, Groups]] = {}
-    for param in _settled(parameters):
+    for param in (params := _settled(parameters)):
         layout = (param.device_mesh, param.placements) if isinstance(param, DTensor) else None
         if layout not in groups_of:
             groups_of[layout] = _groups(param)
@@ -61,7 +61,8 @@ def clip_grad_norm_(
         local = torch.linalg.vector_norm(local_norms(grads, order, device), order) if grads else None
         local = torch.zeros((), device=device) if local is None else local
         norms.append(logical_norms(local.view(1), order, split, copy))
-    _check_meshes([layout[0] for layout in groups_of if layout])
+    if any(layout and layout[0].get_coordinate() is None for layout in groups_of):
+        _check_meshes({p.device_mesh for p in params if isinstance(p, DTensor) and p.requires_grad})
     total = torch.linalg.vector_norm(torch.cat([norm.to(norms[0].device) for norm in norms]), order)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
@@ -152,7 +153,7 @@ def _groups(param: torch.Tensor) -> tuple[Groups, Groups]:
     return tuple(group for group, copy in axes if not copy), tuple(group for group, copy in axes if copy)
 
 
-def _check_meshes(meshes: list[DeviceMesh]) -> None:
+def _check_meshes(meshes: set[DeviceMesh]) -> None:
     """Raise if a mesh leaves out this rank, but not those that share its other parameters."""
     for foreign in (mesh for mesh in meshes if mesh.get_coordinate() is None):
         own = (mesh.mesh.flatten().tolist() for mesh in meshes if mesh.get_coordinate() is not None)

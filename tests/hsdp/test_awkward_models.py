@@ -486,6 +486,32 @@ def checkpoints_within_checkpoints(mesh):
 
 
 @case
+def a_forward_gives_its_weight_other_storage(mesh):
+    class Reassigning(Block):
+        """As a max-norm layer does within its limit, and cuDNN's RNNs when they flatten their weights."""
+
+        def forward(self, x):
+            self.up.weight.data = self.up.weight.data.clone()
+            return super().forward(x)
+
+    for reshard in (True, False):
+        _train(mesh, lambda: Net(Reassigning), reshard_after_forward=reshard)
+
+
+@case
+def channels_last_under_a_fused_optimizer(mesh):
+    model, reference = pair(
+        lambda: nn.Sequential(nn.Unflatten(0, (1, 4)), nn.Unflatten(2, (2, 5)), nn.Conv2d(4, 6, 2))
+    )
+    fully_shard(model, mesh=mesh)
+    for each in (model, reference):
+        each.to(memory_format=torch.channels_last)
+    train_both(
+        model, reference, optimizer=lambda net: torch.optim.AdamW(net.parameters(), eps=0.1, fused=True)
+    )
+
+
+@case
 def no_unit_encloses_the_others(mesh):
     model, reference = pair()
     for module in (model.stem, *model.blocks, model.head):

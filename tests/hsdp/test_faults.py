@@ -186,6 +186,12 @@ def _misuse():
     with pytest.raises(RuntimeError, match="head.weight was removed or replaced"):
         model(batch())
 
+    model = nn.Sequential(nn.Linear(10, 10), nn.Linear(10, 10)).to(batch().device)
+    model[1].weight = model[0].weight
+    fully_shard(model, mesh=mesh)[1].weight = nn.Parameter(model[0].weight.detach().clone())
+    with pytest.raises(RuntimeError, match="tied to Sequential.0.weight, but was removed or replaced"):
+        model(batch())
+
     model = sharded()
     loss = model(batch()).sum()
     with torch.no_grad():

@@ -296,6 +296,9 @@ def _clipping_without_a_part():
         params[-1].grad = params[-1].detach().clone()
     with pytest.raises(ValueError, match=r"ranks \[0\]") if dist.get_rank() else ExitStack():
         torch.testing.assert_close(clip_grad_norm_(params, 1.0), torch.tensor(8.0).sqrt())
+    params[0].grad, params[1].grad = params[0].detach().clone(), None
+    params[1].requires_grad_(False)
+    assert clip_grad_norm_(params, 1.0) == 2
 
 
 def test_a_rank_that_would_clip_by_another_norm_raises():

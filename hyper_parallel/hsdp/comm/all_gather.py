@@ -73,6 +73,9 @@ class AllGather:
         """
         for view in self.views.values():
             view.attach()
+        # A backward must read the storage that its forward has used.
+        for buffer in self.buffers if compat.backward_id() == -1 else ():
+            buffer.reclaim_params()
         if not self._filled:
             return
         context, piece = self._context, piece or _NO_PIECE
@@ -202,6 +205,7 @@ class ParamBuffer:
             param.set_unsharded(self._blocks[-1].data)
             if not plan.packed_row:
                 self._direct.append(_Rows(self._matrices[-1], [param]))
+        self._wholes = [compat.local_tensor(p.unsharded) for p in self._params if p.unsharded is not None]
         self._widths = [matrix.size(1) for matrix in self._matrices]
         on_dim0 = all(param.sharding.pack.shard_dim == 0 for param in self._params)
         self._unpacks_at_once = on_dim0 and context.platform.capabilities.foreach
@@ -254,6 +258,15 @@ class ParamBuffer:
             for param, columns, block in zip(self._params, rows.columns, self._blocks, strict=True):
                 unpack_from_all_gather(columns, param.sharding.pack, out=block)
         self._pool.give_back(staging)
+
+    def reclaim_params(self) -> None:
+        """Point the unsharded parameters at this buffer again, if the model gave one other storage.
+
+        cuDNN's RNNs do so, as does `weight.data = ...`. No later gather would reach such a parameter.
+        """
+        for whole, block in zip(self._wholes, self._blocks, strict=True):
+            if compat.storage_address(whole) != self.address:
+                whole.data = block
 
     def allocate(self) -> None:
         if self.storage.nbytes() != self._nbytes:

@@ -197,6 +197,9 @@ class Gradients:
             if not used >> index & 1:
                 continue
             if grad is None:
+                if not param.local.is_contiguous():
+                    # Fused optimizers pair a weight and its gradient by address, even under channels_last.
+                    shard = torch.empty_like(param.local).copy_(shard)
                 param.sharded.grad = compat.wrap_local(shard, param.spec)
                 continue
             if isinstance(grad, DTensor) and grad.placements != param.sharding.placements:
