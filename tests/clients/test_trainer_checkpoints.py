@@ -12,7 +12,7 @@ import transformers
 from hyper_parallel import load_whole_weights, whole_weights
 from hyper_parallel.integrations.huggingface.checkpoint import weights_to_save
 from hyper_parallel.optim import Dion2, NorMuon
-from tests.clients.trainer_runs import Run, assert_same, dataset, padded, rank, saved_tensors
+from tests.clients.trainer_runs import Run, arguments, assert_same, dataset, padded, rank, saved_tensors
 from tests.ranks import run_ranks
 
 # An epoch has 3 steps, so step 4 lies within the second.
@@ -20,6 +20,7 @@ _SAVING = {"save_strategy": "steps", "save_steps": 4, "max_steps": 6, "eval_step
 _RUNS = {
     "Trainer": ("llama", {}),
     "Trainer, LoRA": ("gpt2", {"lora": {"bias": "all", "modules_to_save": ["ln_f"]}, "muon": False}),
+    "Trainer, injected LoRA": ("llama", {"lora": {}, "injected": True}),
     # Experts are saved under other names, and in other shapes, than the model has.
     "SFT, experts": ("mixtral", {"kind": "SFT", "args": {"router_aux_loss_coef": 0.0}}),
     "SFT, LoRA": ("llama", {"kind": "SFT", "lora": {"use_dora": True}}),
@@ -52,6 +53,24 @@ def test_a_run_of_two_ranks_goes_on_with_four(models, tmp_path, name):
     # A run that began again from the start would end with the same weights, but would save step 4.
     assert_same(_resuming(run, tmp_path / "first").on_ranks(4, tmp_path / "second"), expected)
     assert not (tmp_path / "second" / "checkpoint-4").exists()
+
+
+def _one_model_in_two_trainers(run, folder):
+    first, dtypes = run.trainer(folder, True), set()
+    first.train()
+    layer = first.model.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+    rows = first.train_dataset
+    second = type(first)(first.model, arguments(folder, **run.args, bf16=True), padded, rows, rows)
+    second.train()
+    assert dtypes == {torch.bfloat16}
+    second.model = transformers.AutoModelForCausalLM.from_pretrained(run.model)
+    second.save_model(str(folder / "replaced"))
+
+
+def test_a_second_trainer_obeys_its_own_arguments_and_saves_the_model_that_it_has(models, tmp_path):
+    run_ranks(2, _one_model_in_two_trainers, Run(models("llama")).but(max_steps=1), tmp_path)
+    torch.testing.assert_close(saved_tensors(tmp_path / "replaced"), saved_tensors(models("llama")))
 
 
 def test_a_run_goes_on_in_the_groups_of_its_release(models, tmp_path):

@@ -1,6 +1,7 @@
 """What `sharded_trainer` cannot obey it refuses by name, on every rank, with the model as it was."""
 
 import dataclasses
+import os
 from unittest import mock
 
 import peft
@@ -9,6 +10,7 @@ import torch
 import transformers
 import trl
 from accelerate import ParallelismConfig
+from transformers.integrations import WandbCallback
 
 from hyper_parallel import fully_shard
 from hyper_parallel.integrations import sharded_trainer
@@ -140,6 +142,17 @@ def _refusals_on_ranks(path, folder):
         trainer.train()
     with pytest.raises(NotImplementedError, match="hyperparameter_search"):
         trainer.hyperparameter_search()
+
+    with mock.patch.dict(os.environ, WANDB_LOG_MODEL="end", WANDB_MODE="disabled"):
+        trainer.add_callback(WandbCallback)
+    with pytest.raises(ValueError, match="WandbCallback would save the model on the first rank alone"):
+        trainer.train()
+
+    adapted = peft.get_peft_model(load(), peft.LoraConfig(target_modules=["v_proj"]))
+    trainer = sharded_trainer(transformers.Trainer)(adapted, arguments(folder), padded, rows, rows)
+    trainer.model = adapted.merge_and_unload()
+    with pytest.raises(ValueError, match="trainer.model was replaced"):
+        trainer.save_model()
 
 
 def test_models_and_optimizers_are_refused_on_every_rank(models, tmp_path):

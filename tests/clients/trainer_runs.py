@@ -144,6 +144,8 @@ class Run:
     rows: tuple = tuple(range(24))
     wrapped_before: bool = False
     """TRL gets a model that has its adapter. DPO then adds a second, as the reference."""
+    injected: bool = False
+    """The layers get their adapters in place, and the model no wrapper."""
     vocabulary: int | None = None
 
     def but(self, **args):
@@ -165,7 +167,8 @@ class Run:
             if self.kind == "Trainer" or self.wrapped_before:
                 # As in a script that sets no seed, each rank draws other adapters.
                 torch.manual_seed(rank())
-                model = peft.get_peft_model(model, config)
+                wrapped = peft.get_peft_model(model, config)
+                model = model if self.injected else wrapped
             else:
                 given["peft_config"] = config
         train, held_out = dataset(self.kind, self.rows), dataset(self.kind, range(100, 104))

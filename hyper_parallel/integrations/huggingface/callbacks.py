@@ -15,7 +15,8 @@ from hyper_parallel.hsdp.whole import whole_weights
 @contextmanager
 def on_whole_weights(callbacks: list[Any]) -> Iterator[None]:
     """Give each of TRL's `BEMACallback`s in `callbacks` a plain copy of the model in place of the shards."""
-    found = [each for each in callbacks if "BEMACallback" in [kind.__name__ for kind in type(each).__mro__]]
+    _refuse_saving_on_one_rank(callbacks)
+    found = _of_class("BEMACallback", callbacks)
     if any(getattr(each, "update_ref_model", False) for each in found):
         raise ValueError(
             "BEMACallback's update_ref_model would load whole weights into shards. Use sync_ref_model."
@@ -25,6 +26,22 @@ def on_whole_weights(callbacks: list[Any]) -> Iterator[None]:
         yield
     finally:
         callbacks[:] = [each.callback if isinstance(each, _WholeBEMA) else each for each in callbacks]
+
+
+def _of_class(name: str, callbacks: list[Any]) -> list[Any]:
+    return [each for each in callbacks if name in [kind.__name__ for kind in type(each).__mro__]]
+
+
+def _refuse_saving_on_one_rank(callbacks: list[Any]) -> None:
+    """Raise if a logger would save the model from the first rank alone when training ends."""
+    loggers = [*_of_class("WandbCallback", callbacks), *_of_class("DVCLiveCallback", callbacks)]
+    for logger in loggers:
+        setting = getattr(logger, "_log_model", None)
+        if setting is True or getattr(setting, "is_enabled", False):
+            raise ValueError(
+                f"{type(logger).__name__} would save the model on the first rank alone, which has only "
+                "shards. Unset WANDB_LOG_MODEL or HF_DVCLIVE_LOG_MODEL, and upload what save_model writes."
+            )
 
 
 class _WholeBEMA:

@@ -18,7 +18,12 @@ from transformers import PreTrainedModel
 from hyper_parallel._huggingface import stored_tensors
 from hyper_parallel.hsdp.init import find_blocks
 from hyper_parallel.hsdp.whole import Named, by_unit, whole_tensors
-from hyper_parallel.integrations.huggingface.weight_files import WeightFiles, as_bytes, saves_plainly
+from hyper_parallel.integrations.huggingface.weight_files import (
+    WeightFiles,
+    as_bytes,
+    saves_only_adapters,
+    saves_plainly,
+)
 from hyper_parallel.layout import sharded_like
 
 _ALIGNMENT = 64
@@ -79,8 +84,9 @@ def _mapped(model: nn.Module, batches: list[dict[str, Any]], folder: Path) -> di
 def weights_to_save(model: nn.Module) -> dict[str, Any]:
     """Return the state dict. Under peft, leave out the blocks' frozen matrices, which it never saves."""
     state = model.state_dict(keep_vars=True)
-    if not (adapters := set(getattr(model, "peft_config", ()))):
+    if not saves_only_adapters(model):
         return state
+    adapters = set(getattr(model, "peft_config", ()))
     in_blocks = [param for block in find_blocks(model) for param in block.parameters()]
     unwanted = {id(param) for param in in_blocks if param.dim() > 1 and not param.requires_grad}
     return {

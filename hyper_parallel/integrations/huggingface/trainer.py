@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 import transformers
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_utils import has_length
@@ -24,7 +25,11 @@ from hyper_parallel.hsdp.whole import load_whole_weights, whole_tensors
 from hyper_parallel.integrations.huggingface import checkpoint, engine, sharding
 from hyper_parallel.integrations.huggingface.arguments import Options, check_arguments
 from hyper_parallel.integrations.huggingface.callbacks import on_whole_weights
-from hyper_parallel.integrations.huggingface.weight_files import WeightFiles, saves_plainly
+from hyper_parallel.integrations.huggingface.weight_files import (
+    WeightFiles,
+    saves_only_adapters,
+    saves_plainly,
+)
 from hyper_parallel.optim import Muon, MuonFactory
 from hyper_parallel.optim.clipping import clip_grad_norm_
 from hyper_parallel.optim.muon.factory import as_saved
@@ -70,6 +75,9 @@ class ShardedTrainer(Trainer):
             return
         with self._agreement.all_or_none("sharded_trainer", ValueError):
             self._check_what_was_given(models)
+        if vars(models[0]).get("_is_accelerate_prepared") is True:
+            # An earlier trainer left this mark, and accelerate would then skip bf16 and torch_compile.
+            vars(models[0])["_is_accelerate_prepared"] = False
         mesh = self._mesh
         for model in models:
             if not isinstance(model, FSDPModule):
@@ -190,7 +198,11 @@ class ShardedTrainer(Trainer):
         folder = output_dir or self.args.output_dir
         is_plain = type(self)._save is Trainer._save and saves_plainly(self._root)
         with self._agreement.all_or_none("save_model"):
-            if is_plain and (files := WeightFiles(self._root)).go_unit_by_unit:
+            if self.accelerator.unwrap_model(self.model, keep_torch_compile=False) is not self._root:
+                _check_is_whole(self.model)
+                if self.args.should_save:
+                    self._save(folder)
+            elif is_plain and (files := WeightFiles(self._root)).go_unit_by_unit:
                 with closing(whole_tensors(self._root, files.units, to_rank=0)) as wholes:
                     if self.args.should_save:
                         self._save(folder, state_dict={})
@@ -218,7 +230,7 @@ class ShardedTrainer(Trainer):
         if self.optimizer is None and self._sharding_options.muon:
             with self._agreement.all_or_none("reading the optimizer's groups"):
                 self._saved_groups = checkpoint.read_groups(Path(resume_from_checkpoint, OPTIMIZER_NAME))
-        if hasattr(self._root, "peft_config"):
+        if saves_only_adapters(self._root):
             with (
                 self._agreement.all_or_none("loading the adapters"),
                 checkpoint.sharding_what_is_loaded(self._root),
@@ -257,6 +269,14 @@ class ShardedTrainer(Trainer):
             schedule = torch.load(Path(folder, SCHEDULER_NAME), weights_only=True)
             self.optimizer.load_state_dict(checkpoint.read_optimizer_state(self.optimizer, file))
             self.lr_scheduler.load_state_dict(schedule)
+
+
+def _check_is_whole(replacement: nn.Module) -> None:
+    if any(isinstance(param, DTensor) for param in replacement.parameters()):
+        raise ValueError(
+            "trainer.model was replaced by another model with sharded weights, as merge_and_unload returns. "
+            "Save the trainer's own model, and merge the adapter into a model that you load again."
+        )
 
 
 def check_transformers() -> None:

@@ -120,13 +120,17 @@ class WeightFiles:
         return revert_weight_conversion(self._model, dict(tensors))
 
 
+def saves_only_adapters(model: nn.Module) -> bool:
+    """Whether peft saves the model. One whose layers got adapters by injection saves all its weights."""
+    is_injected = isinstance(model, PreTrainedModel) and not getattr(model, "_hf_peft_config_loaded", False)
+    return hasattr(model, "peft_config") and not is_injected
+
+
 def saves_plainly(model: nn.Module) -> bool:
     """Whether the model's `save_pretrained` is transformers' own, and writes all its weights."""
     is_own = getattr(type(model), "save_pretrained", None) is PreTrainedModel.save_pretrained
     return (
-        is_own
-        and not hasattr(model, "peft_config")
-        and all(map(torch.is_tensor, model.state_dict().values()))
+        is_own and not saves_only_adapters(model) and all(map(torch.is_tensor, model.state_dict().values()))
     )
 
 
