@@ -117,6 +117,12 @@ NO_WINDOW = {"layer_types": ..., "use_sliding_window": False, "max_window_layers
         ("llama", OLD_ROPE, {"rope_scaling": None}, NEW_ROPE["rope_parameters"]),
         ("llama", NEW_ROPE, {"rope_scaling": LINEAR}, LINEAR | {"rope_theta": 500.0}),
         ("qwen3", NO_WINDOW, {"use_sliding_window": True, "sliding_window": 4}, ["sliding_attention"] * 2),
+        (
+            "qwen3",
+            {},
+            {"sliding_window": 4, "layer_types": ["sliding_attention"] * 2},
+            ["sliding_attention"] * 2,
+        ),
         ("qwen3", {}, {"num_hidden_layers": 1}, ["full_attention"]),
         ("gemma3", {}, {"text_config": {"layer_types": ["full_attention"] * 2}}, ["full_attention"] * 2),
     ],

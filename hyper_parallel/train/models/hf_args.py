@@ -25,6 +25,10 @@ def edited(stated: Mapping[str, Any], args: Mapping[str, Any], base: Any) -> dic
     for key in _BY_LAYER if isinstance(layers, int) and layers != base.num_hidden_layers else ():
         if content.get(key) and key not in args:
             content[key] = list(islice(cycle(content[key]), layers))
+    has_window = args.get("sliding_window") and "sliding_attention" in (content.get("layer_types") or ())
+    if has_window and hasattr(base, "use_sliding_window") and "use_sliding_window" not in args:
+        # Qwen's configs drop the window without this switch, though the layers are to have one.
+        content["use_sliding_window"] = True
     return content
 
 
