@@ -78,7 +78,10 @@ def test_yaml_keys_keep_their_defaults_and_choices(released, tmp_path):
 
 
 def test_plans_json_keeps_its_version_and_types(released, today):
-    assert released["plan"].items() <= today["plan"].items()
+    # Each release gave a number or null here, and the record has only the one that its job got.
+    either = "ranking.advice.world_size_that_fits"
+    assert today["plan"][either] in ("number", "NoneType")
+    assert released["plan"].items() <= (today["plan"] | {either: released["plan"][either]}).items()
 
 
 def test_the_first_releases_configs_load(unpack):
