@@ -35,7 +35,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(RUN) -m pip install --quiet --constraint constraints.txt
 
-.PHONY: set-up demo test lint bench gpu wheels test-gpu-steps test-torch-npu test-triton test-clients test-slow test-second-device test-cluster test-hosts lint-workflows
+.PHONY: set-up demo test lint bench gpu wheels test-gpu-steps test-torch-npu test-triton test-clients test-slow test-families test-second-device test-cluster test-hosts lint-workflows
 .NOTPARALLEL:
 
 set-up: $(DEV)
@@ -49,7 +49,10 @@ test: $(DEV)
 	$(RUN) -m pytest --platform=$(PLATFORM) $(ARGS)
 
 test-slow: $(DEV)
-	$(RUN) -m pytest --slow $(ARGS)
+	$(RUN) -m pytest --slow -m "not every_family" $(ARGS)
+
+test-families: $(DEV)
+	$(RUN) -m pytest --slow -m every_family $(ARGS)
 
 lint: $(DEV)
 	$(RUN) -m ruff check .

@@ -29,6 +29,7 @@ jobs:
           - test PLATFORM=cuda
           - test PLATFORM=ascend
           - test-slow
+          - test-families
           - test-cluster
           - test-second-device
           - test-gpu-steps
@@ -78,7 +79,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: echo "torch==${{ matrix.torch }}" > constraints.txt
       - run: make test PLATFORM=cpu
-      - run: make test-slow
+      - run: make test-slow test-families
       - run: make test PLATFORM=sim
 
   # The two jobs below run only once the repository variable says that such a runner exists,

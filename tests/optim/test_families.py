@@ -7,7 +7,7 @@ import pytest
 from hyper_parallel.optim import Muon, muon_param_groups
 from tests.optim.families import tiny_model, uses_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.every_family]
 
 transformers = pytest.importorskip("transformers")
 FAMILIES = list(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

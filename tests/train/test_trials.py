@@ -259,6 +259,7 @@ def test_lora_leaves_out_a_router_that_returns_its_choices(work):
 
 
 @pytest.mark.slow
+@pytest.mark.every_family
 @pytest.mark.timeout(2800)
 def test_every_causal_family_is_right_or_refused_as_the_manual_says(work):
     outcomes = sweep.sweep(work, timeout=1400)
