@@ -125,6 +125,8 @@ def _unloading(before, safe_merge, options):
     model(_tokens())
     if before in ("reshard", "unshard"):
         getattr(model, before)()
+    for each in (model, reference) if before == "load" else ():
+        each.load_state_dict({name: 2 * value for name, value in each.state_dict().items()})
     merged, expected = (each.merge_and_unload(safe_merge=safe_merge) for each in (model, reference))
     model.reshard()
     ours, theirs = merged.state_dict(), expected.state_dict()
@@ -135,7 +137,7 @@ def _unloading(before, safe_merge, options):
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=str)
 @pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize("before", ["root kept", "all kept", "reshard", "unshard"])
+@pytest.mark.parametrize("before", ["root kept", "all kept", "reshard", "unshard", "load"])
 def test_merge_and_unload_after_a_forward_gives_the_merged_weights(before, safe_merge, options):
     run_ranks(2, _unloading, before, safe_merge, options)
 
@@ -145,7 +147,8 @@ def _unloading_into_an_inexact_copy(fault):
     model = _sharded(_with_lora(), mp_policy=policy)
     model(_tokens())
     if fault == "outdated":
-        model.load_state_dict({name: 2 * value for name, value in model.state_dict().items()})
+        for param in model.parameters():
+            param.detach().mul_(2)
     with pytest.raises(RuntimeError, match=r"lm_head.base_layer.weight was unwrapped.*call reshard\(\)"):
         model.merge_and_unload()
 
