@@ -15,10 +15,15 @@ class CoalescingCollectives(Collectives):
     torch's coalescing manager is avoided: after an exception in it, later collectives silently do nothing.
     """
 
+    def can_coalesce(self, group: dist.ProcessGroup, device: torch.device) -> bool:
+        # gloo coalesces only host memory, and its coalesced all-gather corrupts the heap in torch 2.13: two
+        # worker threads may free the string that names the group's last collective.
+        return backend_name(group, device) != "gloo"
+
     def start_all_gather_coalesced(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
     ) -> Handle:
-        if not _coalesces(group, outputs[0]):
+        if not self.can_coalesce(group, outputs[0].device):
             return super().start_all_gather_coalesced(outputs, inputs, group)
         return _start(
             group, "all_gather_single_coalesced", "allgather_into_tensor_coalesced", outputs, inputs
@@ -27,15 +32,10 @@ class CoalescingCollectives(Collectives):
     def start_reduce_scatter_coalesced(
         self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: dist.ProcessGroup
     ) -> Handle:
-        if not _coalesces(group, outputs[0]):
+        if not self.can_coalesce(group, outputs[0].device):
             return super().start_reduce_scatter_coalesced(outputs, inputs, group)
         names = "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
         return _start(group, *names, outputs, inputs)
-
-
-def _coalesces(group: dist.ProcessGroup, buffer: torch.Tensor) -> bool:
-    # gloo can coalesce only buffers in host memory.
-    return buffer.is_cpu or backend_name(group, buffer.device) != "gloo"
 
 
 def _start(

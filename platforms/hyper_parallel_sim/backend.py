@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from hyper_parallel.platform import Capabilities, Collectives, Event, Kernels, Stream
-from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_cpu import CpuPlatform
 from hyper_parallel_cpu.kernels import CompiledKernels, chosen_kernels
 from hyper_parallel_cpu.products import Operands
 from hyper_parallel_sim import streams
 from hyper_parallel_sim.checking import checked, is_checking
+from hyper_parallel_sim.collectives import SimCollectives
 
 
 class _WatchedKernels(CompiledKernels):
@@ -49,7 +49,7 @@ class SimPlatform(CpuPlatform):
     @cached_property
     def collectives(self) -> Collectives:
         # The simulator makes the calls that an accelerator would, and not the CPU's sends and receives.
-        return CoalescingCollectives(self.capabilities.wire_dtypes)
+        return SimCollectives(self.capabilities.wire_dtypes)
 
     @cached_property
     def kernels(self) -> Kernels:

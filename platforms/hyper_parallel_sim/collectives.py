@@ -9,14 +9,22 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_sim.backward import position
 from hyper_parallel_sim.clocks import host
-from hyper_parallel_sim.memory import Access, Allocation, Operation
+from hyper_parallel_sim.memory import Access, Allocation, Operation, findings
 from hyper_parallel_sim.regions import Region
 from hyper_parallel_sim.schemas import Signature, dense_tensors
 
 # C++ does not keep the Python half of a Work alive.
 _unwaited: set[SimWork] = set()
+
+
+class SimCollectives(CoalescingCollectives):
+    """Coalesces as an accelerator does while checking is on, when the simulator stands in front of gloo."""
+
+    def can_coalesce(self, group: dist.ProcessGroup, device: torch.device) -> bool:
+        return findings.checking_since is not None
 
 
 class Flight:
@@ -66,6 +74,7 @@ class SimWork(dist.Work):
         super().__init__()
         self._work, self._flight, self._copies = work, flight, copies
         self._waited = False
+        _unwaited.add(self)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._waited:
@@ -99,16 +108,38 @@ class SimWork(dist.Work):
 def start_collective(operator: Any, signature: Signature, args: Any, kwargs: dict[str, Any]) -> Any:
     buffers = signature.tensors(args, kwargs)
     flight = Flight(Operation.issue(operator), buffers)
-    copies = {id(tensor): tensor.detach().clone() for tensor, _ in buffers}
-    originals = {id(copies[id(tensor)]): tensor for tensor, _ in buffers}
     try:
-        result = operator(*tree_map_only(torch.Tensor, lambda t: copies.get(id(t), t), args), **kwargs)
+        if operator is torch.ops.c10d.allgather_into_tensor_coalesced_.default:
+            return _gather_joined(flight, *args[:3])
+        return _run_on_copies(flight, buffers, operator, args, kwargs)
     except BaseException:
         flight.land()
         raise
+
+
+def _gather_joined(
+    flight: Flight, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any
+) -> Any:
+    """Run a coalesced all-gather as a plain one, since gloo's coalesced form is unsafe."""
+    joined, ranks = (
+        torch.cat([each.detach().flatten() for each in inputs]),
+        dist.ProcessGroup.unbox(group).size(),
+    )
+    rows = joined.new_empty(ranks, joined.numel())
+    _, boxed = torch.ops.c10d._allgather_base_(rows.view(-1), joined, group)
+    parts = rows.split([each.numel() for each in inputs], dim=1)
+    copies = [(output.view(part.shape), part, True) for output, part in zip(outputs, parts, strict=True)]
+    return SimWork(dist.Work.unbox(boxed), flight, copies).boxed()
+
+
+def _run_on_copies(
+    flight: Flight, buffers: list[tuple[torch.Tensor, bool]], operator: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    copies = {id(tensor): tensor.detach().clone() for tensor, _ in buffers}
+    originals = {id(copies[id(tensor)]): tensor for tensor, _ in buffers}
+    result = operator(*tree_map_only(torch.Tensor, lambda t: copies.get(id(t), t), args), **kwargs)
     *tensors, boxed = result if isinstance(result, tuple) else (result,)
     work = SimWork(dist.Work.unbox(boxed), flight, [(t, copies[id(t)], writes) for t, writes in buffers])
-    _unwaited.add(work)
     tensors = tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), tensors)
     return (*tensors, work.boxed()) if tensors else work.boxed()
 
