@@ -8,13 +8,23 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from hyper_parallel.platform import Capabilities, Collectives, Event, Kernels, Stream
+from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_cpu import CpuPlatform
 from hyper_parallel_cpu.kernels import CompiledKernels, chosen_kernels
 from hyper_parallel_cpu.products import Operands
 from hyper_parallel_sim import streams
 from hyper_parallel_sim.checking import checked, is_checking
-from hyper_parallel_sim.collectives import SimCollectives
+
+
+class SimCollectives(CoalescingCollectives):
+    """Coalesces as an accelerator does while checking is on, when the simulator stands in front of gloo."""
+
+    def can_coalesce(self, group: dist.ProcessGroup, device: torch.device) -> bool:
+        return is_checking()
 
 
 class _WatchedKernels(CompiledKernels):

@@ -9,22 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from hyper_parallel.platform.coalesced import CoalescingCollectives
 from hyper_parallel_sim.backward import position
 from hyper_parallel_sim.clocks import host
-from hyper_parallel_sim.memory import Access, Allocation, Operation, findings
+from hyper_parallel_sim.memory import Access, Allocation, Operation
 from hyper_parallel_sim.regions import Region
 from hyper_parallel_sim.schemas import Signature, dense_tensors
 
 # C++ does not keep the Python half of a Work alive.
 _unwaited: set[SimWork] = set()
-
-
-class SimCollectives(CoalescingCollectives):
-    """Coalesces as an accelerator does while checking is on, when the simulator stands in front of gloo."""
-
-    def can_coalesce(self, group: dist.ProcessGroup, device: torch.device) -> bool:
-        return findings.checking_since is not None
 
 
 class Flight:
@@ -121,11 +113,8 @@ def _gather_joined(
     flight: Flight, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any
 ) -> Any:
     """Run a coalesced all-gather as a plain one, since gloo's coalesced form is unsafe."""
-    joined, ranks = (
-        torch.cat([each.detach().flatten() for each in inputs]),
-        dist.ProcessGroup.unbox(group).size(),
-    )
-    rows = joined.new_empty(ranks, joined.numel())
+    joined = torch.cat([each.detach().flatten() for each in inputs])
+    rows = joined.new_empty(dist.ProcessGroup.unbox(group).size(), joined.numel())
     _, boxed = torch.ops.c10d._allgather_base_(rows.view(-1), joined, group)
     parts = rows.split([each.numel() for each in inputs], dim=1)
     copies = [(output.view(part.shape), part, True) for output, part in zip(outputs, parts, strict=True)]

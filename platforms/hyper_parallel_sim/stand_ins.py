@@ -15,8 +15,8 @@ from hyper_parallel_ascend.backend import HcclCollectives
 from hyper_parallel_cpu import CpuPlatform
 from hyper_parallel_cuda import CudaPlatform
 from hyper_parallel_sim.attention import register_flash_attention
+from hyper_parallel_sim.backend import SimCollectives
 from hyper_parallel_sim.checking import checked
-from hyper_parallel_sim.collectives import SimCollectives
 from hyper_parallel_sim.operators import Refusal
 from hyper_parallel_sim.refusals import refuse_as_ascend, refuse_as_cuda
 from hyper_parallel_sim.runtimes import CudaRuntime, TorchNpu
